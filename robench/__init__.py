@@ -1,0 +1,26 @@
+"""robench says how robust an image classifier really is."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from robench.errors import InputError as InputError
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from robench.api.attack import attack as attack
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "attack": "robench.api.attack",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'robench' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, "InputError", "__version__"])

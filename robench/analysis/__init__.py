@@ -1,0 +1,1 @@
+"""Spectra, frequency bands, detection and Grad-CAM."""

@@ -1,0 +1,1 @@
+"""Threat models, the step loop, the attacks built on it, and the judge."""

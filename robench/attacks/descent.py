@@ -1,0 +1,81 @@
+"""The step loop. Every gradient attack, and adversarial training, is this loop with another loss or schedule."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from robench.attacks.threats import TINY, Ball, length, per_image
+from robench.runtime.batching import Batcher
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""(scores, rows) to one value a row, which the attack lowers. `rows` says which of the loop's rows are in the batch."""
+
+Slope = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""(images, rows) to the scores and the gradient of a loss with respect to the images."""
+
+
+class Watcher(Protocol):
+    def see(self, rows: Tensor, x: Tensor, scores: Tensor) -> None:
+        """Is shown every point at which a gradient was taken."""
+
+    def unfinished(self, rows: Tensor) -> Tensor:
+        """Those of `rows` that need another step."""
+
+
+def slope_of(model: Callable[[Tensor], Tensor], loss: Loss) -> Slope:
+    def slope(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            scores = model(x).float()
+            (gradient,) = torch.autograd.grad(loss(scores, rows).sum(), x)
+        return scores.detach(), gradient
+
+    return slope
+
+
+def cosine_sizes(steps: int, first: float) -> list[float]:
+    return [first * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
+
+
+@torch.no_grad()
+def descend(
+    slope: Slope,
+    threat: Ball,
+    origin: Tensor,
+    start: Tensor,
+    sizes: Sequence[float],
+    *,
+    momentum: float = 0.0,
+    batcher: Batcher | None = None,
+    watcher: Watcher | None = None,
+) -> Tensor:
+    """Takes one step of each of `sizes` (in units of ε) from `start`, and returns where each row ended.
+
+    All rows take a step before any takes the next, so batches stay full while the watcher retires rows.
+    """
+    x = start.clone()
+    velocity = torch.zeros_like(x) if momentum else None
+    active = torch.arange(len(x), device=x.device)
+    batcher = batcher or Batcher(max(len(x), 1))
+
+    def advance(size: float, part: slice) -> None:
+        rows = active[part]
+        here = x.index_select(0, rows)
+        scores, gradient = slope(here, rows)
+        if watcher:
+            watcher.see(rows, here, scores)
+        if velocity is not None:
+            weight = per_image(1 / length(gradient.abs(), 1).clamp_min(TINY))
+            gradient = velocity.index_select(0, rows).mul_(momentum).addcmul_(gradient, weight)
+            velocity.index_copy_(0, rows, gradient)
+        x.index_copy_(0, rows, threat.step(here, gradient, size, origin.index_select(0, rows)))
+
+    for size in sizes:
+        batcher.run(len(active), partial(advance, size))
+        if watcher and not len(active := watcher.unfinished(active)):
+            break
+    return x

@@ -1,0 +1,165 @@
+"""Threat models: the set of images that an attacker may make of a clean one, and how to move inside it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from robench.errors import InputError, unknown_name
+from robench.models.dct import BLOCK, block_dct, inverse_block_dct
+from robench.quantities import parse_number
+
+TINY = 1e-30
+COEFFICIENT_RANGE = 2048 / 255
+
+
+def per_image(values: Tensor) -> Tensor:
+    """One value an image, shaped to broadcast over its pixels."""
+    return values.view(-1, 1, 1, 1)
+
+
+def length(delta: Tensor, order: float = 2) -> Tensor:
+    return torch.linalg.vector_norm(delta.flatten(1), order, dim=1)
+
+
+@dataclass(frozen=True)
+class Threat(ABC):
+    eps: float
+    norm: ClassVar[str]
+    rounding: ClassVar[float] = 1e-7
+    """What float32 pixels may add to a distance."""
+
+    @abstractmethod
+    def distance(self, x: Tensor, origin: Tensor) -> Tensor: ...
+
+    def contains(self, x: Tensor, origin: Tensor) -> Tensor:
+        pixels = x.flatten(1)
+        near = self.distance(x, origin) <= self.eps * (1 + 1e-5) + self.rounding
+        return near & (pixels.amin(1) >= 0) & (pixels.amax(1) <= 1)
+
+
+class Ball(Threat):
+    """A threat model that robench's own attacks can search."""
+
+    reach: ClassVar[float] = 1.0
+    """The step, in units of ε, that takes a search most of the way to a new optimum."""
+
+    @abstractmethod
+    def direction(self, gradient: Tensor) -> Tensor:
+        """The step of length 1 that gains most along `gradient`."""
+
+    @abstractmethod
+    def project(self, x: Tensor, origin: Tensor) -> Tensor:
+        """An allowed image near `x`. May overwrite `x`."""
+
+    def noise(self, origin: Tensor) -> Tensor:
+        """A random offset of length at most ε."""
+        return self.direction(torch.randn_like(origin)).mul_(self.eps)
+
+    def sample(self, origin: Tensor) -> Tensor:
+        return self.project(self.noise(origin).add_(origin), origin)
+
+    def step(self, x: Tensor, gradient: Tensor, size: float, origin: Tensor) -> Tensor:
+        """Moves `size`·ε against the gradient and stays inside."""
+        return self.project(torch.add(x, self.direction(gradient), alpha=-size * self.eps), origin)
+
+
+class Linf(Ball):
+    norm = "linf"
+
+    def distance(self, x: Tensor, origin: Tensor) -> Tensor:
+        return (x - origin).abs_().flatten(1).amax(1)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return gradient.sign()
+
+    def project(self, x: Tensor, origin: Tensor) -> Tensor:
+        return x.sub_(origin).clamp_(-self.eps, self.eps).add_(origin).clamp_(0, 1)
+
+    def noise(self, origin: Tensor) -> Tensor:
+        return torch.empty_like(origin).uniform_(-self.eps, self.eps)
+
+
+class L2(Ball):
+    norm = "l2"
+    reach = 2.0
+    rounding = 2e-6
+
+    def distance(self, x: Tensor, origin: Tensor) -> Tensor:
+        return length(x - origin)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        # Scaled first, or the squares of a tiny gradient underflow.
+        gradient = gradient / per_image(gradient.abs().flatten(1).amax(1).clamp_min(TINY))
+        return gradient.div_(per_image(length(gradient).clamp_min(TINY)))
+
+    def project(self, x: Tensor, origin: Tensor) -> Tensor:
+        """Clipping to [0, 1] frees some of the budget, which goes to the pixels that are not clipped."""
+        delta = x.sub_(origin)
+        scale = (self.eps / length(delta).clamp_min(TINY)).clamp_max(1)
+        for _ in range(2):
+            wanted = torch.addcmul(origin, delta, per_image(scale))
+            clipped = wanted.clamp(0, 1)
+            free = length(delta * (wanted - clipped).sign_().abs_().neg_().add_(1))
+            spare = (self.eps**2 - length(clipped.sub_(origin)) ** 2).clamp_min(0)
+            scale = (scale**2 + spare / (free**2).clamp_min(TINY)).sqrt().clamp_max(1)
+        return torch.addcmul(origin, delta, per_image(scale)).clamp_(0, 1)
+
+
+class Dct(Ball):
+    """Every coefficient of the 8×8 block DCT moves by at most ε of its range, 2048 on the 0–255 scale."""
+
+    norm = "dct"
+    rounding = 1e-7
+
+    def distance(self, x: Tensor, origin: Tensor) -> Tensor:
+        return block_dct(x - origin).abs_().flatten(1).amax(1) / COEFFICIENT_RANGE
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return inverse_block_dct(block_dct(gradient).sign_()).mul_(COEFFICIENT_RANGE)
+
+    def project(self, x: Tensor, origin: Tensor) -> Tensor:
+        """Clipping pixels moves coefficients, so the two limits take turns, and what still sticks out is shrunk."""
+        limit = self.eps * COEFFICIENT_RANGE
+        coefficients = block_dct(x - origin)
+        for _ in range(3):
+            x = inverse_block_dct(coefficients.clamp_(-limit, limit)).add_(origin).clamp_(0, 1)
+            coefficients = block_dct(x - origin)
+        largest = coefficients.unflatten(1, (BLOCK**2, -1)).abs().amax(1)
+        scale = (limit / largest.clamp_min(TINY)).clamp_max(1).repeat_interleave(BLOCK, 2).repeat_interleave(BLOCK, 3)
+        return torch.lerp(origin, x, scale).clamp_(0, 1).contiguous()
+
+    def noise(self, origin: Tensor) -> Tensor:
+        limit = self.eps * COEFFICIENT_RANGE
+        return inverse_block_dct(block_dct(origin).uniform_(-limit, limit))
+
+
+class L1(Threat):
+    norm = "l1"
+    rounding = 1e-4
+
+    def distance(self, x: Tensor, origin: Tensor) -> Tensor:
+        return length(x - origin, 1)
+
+
+NORMS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "dct": Dct, "l1": L1}
+
+
+def parse_threat(norm: str, eps: str | float) -> Threat:
+    kind = NORMS.get(norm.lower())
+    if kind is None:
+        raise unknown_name("norm", norm, NORMS)
+    radius = parse_number(eps, "--eps")
+    if radius < 0:
+        raise InputError(f"--eps cannot be negative, and {eps} is")
+    if radius >= 1 and kind in (Linf, Dct):
+        raise InputError(f"--eps {eps} allows any image, since pixels lie in [0, 1]: did you mean {radius:g}/255?")
+    return kind(radius)
+
+
+def searchable(threat: Threat) -> Ball:
+    if not isinstance(threat, Ball):
+        raise InputError(f"--norm {threat.norm} is only available through the reference: use --attack autoattack")
+    return threat

@@ -1,0 +1,53 @@
+"""The command line: one module a command, each of which parses, calls the API and renders."""
+
+import os
+import sys
+import traceback
+from typing import Annotated, NoReturn
+
+import typer
+
+from robench import __version__, progress
+from robench.errors import InputError, first_line
+
+BAD_INPUT, OTHER_FAILURE = 2, 4
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"robench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def robench(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Says how robust an image classifier really is."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with progress.shown():
+            app(arguments, prog_name="robench")
+    except InputError as error:
+        _fail(str(error), BAD_INPUT)
+    except Exception as error:
+        _fail(f"{first_line(error)} (ROBENCH_DEBUG=1 shows where)", OTHER_FAILURE)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    if os.environ.get("ROBENCH_DEBUG"):
+        traceback.print_exc()
+    print(f"error: {progress.printable(message)}", file=sys.stderr)
+    sys.exit(status)

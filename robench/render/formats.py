@@ -1,0 +1,135 @@
+"""Records and tables as text. Whatever a user named stays text in every format."""
+
+import csv
+import html
+import io
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from robench.errors import unknown_name
+from robench.progress import printable
+from robench.render.table import Cell, Table
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html", ".htm": "html"}
+FORMATS = ("table", "json", "csv", "markdown", "latex", "html")
+
+_LATEX = str.maketrans(
+    {char: f"\\{char}" for char in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "–": "--"}
+    | {"ε": r"$\varepsilon$", "∞": r"$\infty$", "×": r"$\times$", "±": r"$\pm$", "α": r"$\alpha$", "β": r"$\beta$"}
+)
+
+
+def choose_format(name: str | None, output: Path | None) -> str:
+    """The named format, else the one that the output file's suffix implies."""
+    if name is None:
+        return SUFFIXES.get(output.suffix.lower(), "table") if output else "table"
+    if name.lower() not in FORMATS:
+        raise unknown_name("format", name, FORMATS)
+    return name.lower()
+
+
+def render(records: Sequence["BaseModel"], tables: Sequence[Table], form: str) -> str:
+    """JSON and CSV hold the records' own values; the other formats hold the tables."""
+    if form == "json":
+        from robench.results.record import to_json
+
+        return to_json(records)
+    if form == "csv":
+        return _csv(records)
+    if form == "html":
+        return html_page(tables[0].title if tables else "robench", "".join(map(html_table, tables)))
+    return "\n".join(map({"table": _plain, "markdown": _markdown, "latex": _latex}[form], tables))
+
+
+def show(tables: Sequence[Table]) -> None:
+    """Draws the tables on a terminal."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table as RichTable
+    from rich.text import Text
+
+    console = Console()
+    for table in tables:
+        grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for header in table.headers:
+            grid.add_column(
+                Text(printable(header)), justify="right" if header in table.numeric else "left", overflow="fold"
+            )
+        for row in table.rows:
+            cells = [Cell(cell) if isinstance(cell, str) else cell for cell in row]
+            grid.add_row(*(Text(printable(cell.text), cell.style) for cell in cells))
+        console.print(
+            Text(printable(table.title), "bold"), grid, *(Text(printable(note)) for note in table.notes), sep="\n"
+        )
+
+
+def html_table(table: Table) -> str:
+    notes = "".join(f"<p>{_html(note)}</p>\n" for note in table.notes)
+    return f"<h2>{_html(table.title)}</h2>\n{_grid(table, 'unsafehtml', _html)}\n{notes}"
+
+
+def html_page(title: str, body: str) -> str:
+    return (
+        f'<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<title>{_html(title)}</title>\n'
+        "<style>body{font-family:system-ui,sans-serif;margin:2rem}table{border-collapse:collapse}"
+        "th,td{padding:.3rem .8rem;border-bottom:1px solid #ddd;text-align:left}</style>\n"
+        f"{body}</html>\n"
+    )
+
+
+def _grid(table: Table, style: str, escape: Callable[[str], str]) -> str:
+    from tabulate import tabulate
+
+    rows = [[escape(text) for text in row] for row in table.texts()]
+    headers = [escape(header) for header in table.headers]
+    return tabulate(rows, headers, style, disable_numparse=True, colalign=table.alignments() if rows else None)
+
+
+def _html(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _plain(table: Table) -> str:
+    return "\n".join([printable(table.title), _grid(table, "simple", printable), *map(printable, table.notes)]) + "\n"
+
+
+def _markdown(table: Table) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$#@])", r"\\\1", printable(text))
+
+    return "\n\n".join([f"**{escape(table.title)}**", _grid(table, "pipe", escape), *map(escape, table.notes)]) + "\n"
+
+
+def _latex(table: Table) -> str:
+    def escape(text: str) -> str:
+        return printable(text).translate(_LATEX)
+
+    notes = "".join(f"\\par {escape(note)}\n" for note in table.notes)
+    grid = _grid(table, "latex_raw", escape)
+    return f"\\begin{{table}}\n\\centering\n\\caption{{{escape(table.title)}}}\n{grid}\n{notes}\\end{{table}}\n"
+
+
+def _csv(records: Sequence["BaseModel"]) -> str:
+    rows = [{key: _csv_cell(value) for key, value in record.model_dump(mode="json").items()} for record in records]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet would run these as formulas.
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)

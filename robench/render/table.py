@@ -1,0 +1,35 @@
+"""A table as its reader will see it, before any format is chosen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    style: str = ""
+    """A rich style, used on a terminal."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str | Cell]]
+    notes: Sequence[str] = ()
+    numeric: Sequence[str] = ()
+    """The headers of the columns that align right."""
+
+    def texts(self) -> list[list[str]]:
+        return [[cell if isinstance(cell, str) else cell.text for cell in row] for row in self.rows]
+
+    def alignments(self) -> list[str]:
+        return ["right" if header in self.numeric else "left" for header in self.headers]
+
+
+def percent(share: float) -> str:
+    return f"{share:.2%}"
+
+
+def percent_range(interval: tuple[float, float]) -> str:
+    return f"{interval[0] * 100:.1f}–{interval[1]:.1%}"

@@ -1,0 +1,23 @@
+"""Error bars and calibration."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Z_95 = 1.959963984540054
+CALIBRATION_BINS = 15
+
+
+def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
+    """The 95% Wilson score interval of a proportion."""
+    centre = (successes + Z_95**2 / 2) / (trials + Z_95**2)
+    half = Z_95 * math.sqrt(successes * (trials - successes) / trials + Z_95**2 / 4) / (trials + Z_95**2)
+    return (0.0 if successes == 0 else centre - half, 1.0 if successes == trials else centre + half)
+
+
+def calibration_error(confidence: ArrayLike, correct: ArrayLike) -> float:
+    """Expected calibration error over 15 bins of equal width."""
+    confidence = np.asarray(confidence, dtype=float)
+    gaps, _ = np.histogram(confidence, CALIBRATION_BINS, (0, 1), weights=confidence - np.asarray(correct))
+    return float(np.abs(gaps).sum() / len(confidence))

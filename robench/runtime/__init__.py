@@ -1,0 +1,1 @@
+"""Device, precision, batching and random state."""

@@ -1,0 +1,48 @@
+"""Splitting work into batches that fit in memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from robench import progress
+
+T = TypeVar("T")
+
+
+@dataclass
+class Batcher:
+    """Runs work a batch at a time. When memory runs out, the batch shrinks for good and the work goes on."""
+
+    size: int
+
+    def run(self, count: int, work: Callable[[slice], T]) -> list[T]:
+        """`work` may be called again for the same rows, so it must finish its model passes before it changes state."""
+        results, done = [], 0
+        while done < count:
+            # Even batches: a last one of a few rows would cost nearly as much as a full one.
+            batches_left = -((done - count) // self.size)
+            size = -((done - count) // batches_left)
+            try:
+                results.append(work(slice(done, done + size)))
+                done += size
+            except (RuntimeError, MemoryError) as error:
+                if size == 1 or not is_out_of_memory(error):
+                    raise
+                self.size = size // 2
+                progress.say(f"Out of memory: going on with batches of {self.size}.")
+        return results
+
+    def map(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """`function` over the rows of `tensors`, joined again."""
+        parts = self.run(len(tensors[0]), lambda rows: function(*(tensor[rows] for tensor in tensors)))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA has an exception class for it; the CPU and MPS allocators raise a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
+    )
