@@ -1,0 +1,73 @@
+"""The built-in architectures, by name. A name may carry options, as in `substitution:beta=1/4,frequencies=highest`."""
+
+import inspect
+import re
+from collections.abc import Callable
+from importlib import import_module
+
+from robench.errors import InputError, unknown_name
+from robench.models.architectures.network import Network, Task
+from robench.models.dct import require_whole_blocks
+from robench.quantities import listed, parse_number
+
+_ON_BLOCKS = ("sf-vgg11", "sf-resnet18", "sf-efficientnet", "sf-densenet", "c88-resnet18", "interpolation", "substitution")  # fmt: skip
+_BACKBONES = ("vgg11", "resnet18", "efficientnet", "densenet", *_ON_BLOCKS)
+ARCHITECTURES = (*_BACKBONES, "cifar-resnet18", "preact-resnet18", "wideresnet", "small-cnn")
+
+_WIDERESNET = re.compile(r"(?:wrn|wideresnet)-?(\d+)-(\d+)")
+
+
+def is_architecture(name: str) -> bool:
+    return _split(name)[0] in ARCHITECTURES
+
+
+def takes_raw_pixels(name: str) -> bool:
+    """The SF layer and its mixtures scale pixels themselves, so these networks need no normalisation."""
+    return _split(name)[0] in _ON_BLOCKS
+
+
+def check_architecture(name: str) -> None:
+    """Fails on an unknown name or option, without building anything."""
+    _builder(name, {})
+
+
+def build_architecture(
+    name: str, *, classes: int, channels: int, size: int | tuple[int, int], **options: float | str
+) -> Network:
+    """A network with fresh weights, drawn from torch's global generator."""
+    build, settings = _builder(name, options)
+    height, width = (size, size) if isinstance(size, int) else size
+    if takes_raw_pixels(name):
+        require_whole_blocks(height, width)
+    return build(Task(classes, channels, (height, width)), **settings)
+
+
+def _split(name: str) -> tuple[str, dict[str, float | str]]:
+    family, _, text = name.strip().lower().partition(":")
+    family = family.replace("_", "-")
+    pairs = (part.partition("=") for part in listed(text))
+    options: dict[str, float | str] = {key.strip(): value.strip() for key, _, value in pairs}
+    if sizes := _WIDERESNET.fullmatch(family):
+        return "wideresnet", {"depth": sizes[1], "width": sizes[2]} | options
+    return family, options
+
+
+def _builder(name: str, options: dict[str, float | str]) -> tuple[Callable[..., Network], dict[str, float | str]]:
+    family, named = _split(name)
+    if family not in ARCHITECTURES:
+        raise unknown_name("architecture", family, ARCHITECTURES)
+    # Only the backbones need torchvision, which takes a second to import.
+    module = import_module(f"{__name__}.{'backbones' if family in _BACKBONES else 'small_images'}")
+    build = getattr(module, family.replace("-", "_"))
+    _, *parameters = inspect.signature(build).parameters.values()
+    kinds = {parameter.name: parameter.annotation for parameter in parameters}
+    settings = named | options
+    for key, value in settings.items():
+        if key not in kinds:
+            raise unknown_name(f"{family} option", key, kinds)
+        if kinds[key] is not str:
+            number = parse_number(value, key)
+            if kinds[key](number) != number:
+                raise InputError(f"{key} must be a whole number, not {value}")
+            settings[key] = kinds[key](number)
+    return build, settings

@@ -1,0 +1,140 @@
+"""The four backbones of the SF-CNN paper and their SF forms, from torchvision's parts."""
+
+from torch import nn
+from torchvision import models
+from torchvision.models.efficientnet import MBConvConfig
+from torchvision.models.resnet import BasicBlock, conv1x1
+from torchvision.ops import Conv2dNormActivation
+
+from robench.models.architectures.network import Network, Task, global_pool, stage_names
+from robench.models.architectures.spatial_frequency import Interpolation, SFLayer, Substitution
+
+EFFICIENTNET_HEAD = 1792
+
+
+def resnet18(task: Task) -> Network:
+    whole = models.resnet18(num_classes=task.classes)
+    whole.conv1, whole.avgpool = _taking(task.channels, whole.conv1), global_pool()
+    return Network(stage_names("maxpool", "layer1", "layer2", "layer3", "layer4"), **dict(whole.named_children()))
+
+
+def sf_resnet18(task: Task) -> Network:
+    return _resnet18_after(SFLayer(task.channels), task)
+
+
+def c88_resnet18(task: Task) -> Network:
+    return interpolation(task, alpha=0)
+
+
+def interpolation(task: Task, *, alpha: float = 0.5) -> Network:
+    return _resnet18_after(Interpolation(task.channels, alpha), task)
+
+
+def substitution(task: Task, *, beta: float = 0.25, frequencies: str = "lowest") -> Network:
+    return _resnet18_after(Substitution(task.channels, beta, frequencies), task)
+
+
+def _resnet18_after(first: SFLayer, task: Task) -> Network:
+    def stage(before: int, width: int) -> nn.Module:
+        shortcut = nn.Sequential(conv1x1(before, width, 2), nn.BatchNorm2d(width))
+        return nn.Sequential(BasicBlock(before, width, 2, shortcut), BasicBlock(width, width))
+
+    return Network(
+        stage_names("sf", "layer3", "layer4"),
+        sf=first,
+        layer3=stage(first.width, 256),
+        layer4=stage(256, 512),
+        avgpool=global_pool(),
+        fc=nn.Linear(512, task.classes),
+    )
+
+
+def vgg11(task: Task) -> Network:
+    return _vgg(task, None)
+
+
+def sf_vgg11(task: Task) -> Network:
+    return _vgg(task, SFLayer(task.channels))
+
+
+def _vgg(task: Task, first: SFLayer | None) -> Network:
+    features = models.vgg.make_layers(models.vgg.cfgs["A"][4 if first else 0 :])
+    features[0] = _taking(first.width if first else task.channels, features[0])
+    # torchvision always pools to 7×7, which for small images only repeats values and adds 100 M weights.
+    height, width = (min(side, 7) for side in task.shrunk(64 if first else 32))
+    network = Network(
+        stage_names(*["sf"] * bool(first), *(f"features.{index - 1}" for index in _round_pools_up(features))),
+        **({"sf": first} if first else {}),
+        features=features,
+        avgpool=nn.Sequential(nn.AdaptiveAvgPool2d((height, width)), nn.Flatten()),
+        classifier=nn.Sequential(
+            *(nn.Linear(512 * height * width, 4096), nn.ReLU(), nn.Dropout()),
+            *(nn.Linear(4096, 4096), nn.ReLU(), nn.Dropout()),
+            nn.Linear(4096, task.classes),
+        ),
+    )
+    if not first:  # without batch norm, pixels fade under the default draw; DCT coefficients are large enough
+        for layer in features:
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    return network
+
+
+def efficientnet(task: Task) -> Network:
+    whole = models.efficientnet_v2_m(num_classes=task.classes)
+    whole.features[0][0] = _taking(task.channels, whole.features[0][0])
+    return _efficientnet(task, list(whole.features[:-1]))
+
+
+def sf_efficientnet(task: Task) -> Network:
+    first = SFLayer(task.channels)
+    kept = [MBConvConfig(6, 3, 2, first.width, 304, 18), MBConvConfig(6, 3, 1, 304, 512, 5)]
+    return _efficientnet(task, [first, *models.EfficientNet(kept, dropout=0, num_classes=1).features[1:-1]])
+
+
+def _efficientnet(task: Task, stages: list[nn.Module]) -> Network:
+    stages.append(Conv2dNormActivation(512, EFFICIENTNET_HEAD, 1, activation_layer=nn.SiLU))
+    return Network(
+        stage_names(*(f"features.{index}" for index in range(len(stages)))),
+        features=nn.Sequential(*stages),
+        avgpool=global_pool(),
+        classifier=nn.Sequential(nn.Dropout(0.3), nn.Linear(EFFICIENTNET_HEAD, task.classes)),
+    )
+
+
+def densenet(task: Task) -> Network:
+    return _densenet(task, None)
+
+
+def sf_densenet(task: Task) -> Network:
+    return _densenet(task, SFLayer(task.channels))
+
+
+def _densenet(task: Task, first: SFLayer | None) -> Network:
+    whole = models.DenseNet(num_init_features=192 if first else 64, num_classes=task.classes)
+    whole.features.conv0 = _taking(first.width if first else task.channels, whole.features.conv0)
+    for layer in whole.features:
+        _round_pools_up(layer)
+    return Network(
+        stage_names("sf" if first else "features.pool0", *(f"features.denseblock{n}" for n in (1, 2, 3, 4))),
+        **({"sf": first} if first else {}),
+        features=whole.features,
+        avgpool=nn.Sequential(nn.ReLU(), global_pool()),
+        classifier=whole.classifier,
+    )
+
+
+def _taking(channels: int, conv: nn.Conv2d) -> nn.Conv2d:
+    """`conv`, or one like it with another number of input channels."""
+    if conv.in_channels == channels:
+        return conv
+    size, stride, padding = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
+    return nn.Conv2d(channels, conv.out_channels, size, stride, padding, bias=conv.bias is not None)
+
+
+def _round_pools_up(block: nn.Module) -> list[int]:
+    """Keeps small feature maps from vanishing. Returns where the pools are among the block's children."""
+    pools = {i: pool for i, pool in enumerate(block.children()) if isinstance(pool, nn.MaxPool2d | nn.AvgPool2d)}
+    for pool in pools.values():
+        pool.ceil_mode = True
+    return list(pools)

@@ -1,0 +1,60 @@
+"""The form that every built-in architecture takes."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a network is built for."""
+
+    classes: int
+    channels: int
+    size: tuple[int, int]
+
+    def shrunk(self, factor: int) -> tuple[int, int]:
+        """The size of a feature map after strides that multiply to `factor`."""
+        return -(-self.size[0] // factor), -(-self.size[1] // factor)
+
+
+class Network(nn.Module):
+    """Layers in a row that end in a linear head.
+
+    Layers keep the names of each architecture's best-known implementation, so that its checkpoints load.
+    """
+
+    def __init__(self, stages: dict[str, str], **layers: nn.Module) -> None:
+        super().__init__()
+        self._stage_paths = stages
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.penultimate(x))
+
+    def penultimate(self, x: Tensor) -> Tensor:
+        """The N×D features that the head classifies."""
+        for layer in self._layers()[:-1]:
+            x = layer(x)
+        return x
+
+    @property
+    def head(self) -> nn.Module:
+        return self._layers()[-1]
+
+    def stages(self) -> dict[str, nn.Module]:
+        """`init`, `conv1`, `conv2` and so on, which give feature maps, then `fc`: the modules to hook, in order."""
+        return {name: self.get_submodule(path) for name, path in self._stage_paths.items()} | {"fc": self.head}
+
+    def _layers(self) -> list[nn.Module]:
+        *body, last = self.children()
+        return [*body, *last] if isinstance(last, nn.Sequential) else [*body, last]
+
+
+def stage_names(first: str, *later: str) -> dict[str, str]:
+    return {"init": first} | {f"conv{number}": path for number, path in enumerate(later, 1)}
+
+
+def global_pool() -> nn.Module:
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())

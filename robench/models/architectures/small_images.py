@@ -1,0 +1,146 @@
+"""Networks for images of about 32 pixels."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from robench.errors import InputError
+from robench.models.architectures.network import Network, Task, global_pool, stage_names
+
+Block = Callable[[int, int, int], nn.Module]
+"""(input width, output width, stride) to a residual block."""
+
+MAX_DEPTH, MAX_WIDTH = 1000, 64
+
+
+def _conv(before: int, width: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(before, width, size, stride, (size - 1) // 2, bias=False)
+
+
+def _stage(block: Block, before: int, width: int, stride: int, count: int) -> nn.Sequential:
+    return nn.Sequential(block(before, width, stride), *(block(width, width, 1) for _ in range(count - 1)))
+
+
+def _resnet18_stages(block: Block) -> dict[str, nn.Module]:
+    widths = enumerate(pairwise([64, 64, 128, 256, 512]), 1)
+    return {f"layer{number}": _stage(block, before, width, min(number, 2), 2) for number, (before, width) in widths}
+
+
+class _BasicBlock(nn.Module):
+    def __init__(self, before: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = _conv(before, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = _conv(width, width), nn.BatchNorm2d(width)
+        self.shortcut = nn.Sequential(*[_conv(before, width, 1, stride), nn.BatchNorm2d(width)] * (before != width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).add_(self.shortcut(x)).relu_()
+
+
+def cifar_resnet18(task: Task) -> Network:
+    stages = _resnet18_stages(_BasicBlock)
+    return Network(
+        stage_names("relu", *stages),
+        conv1=_conv(task.channels, 64),
+        bn1=nn.BatchNorm2d(64),
+        relu=nn.ReLU(inplace=True),
+        **stages,
+        avgpool=global_pool(),
+        linear=nn.Linear(512, task.classes),
+    )
+
+
+class _PreActBlock(nn.Module):
+    """As Rice et al. have it: the shortcut takes the block's input before its activation."""
+
+    def __init__(self, before: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.bn1, self.conv1 = nn.BatchNorm2d(before), _conv(before, width, 3, stride)
+        self.bn2, self.conv2 = nn.BatchNorm2d(width), _conv(width, width)
+        self.shortcut = nn.Sequential(*[_conv(before, width, 1, stride)] * (before != width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv2(self.bn2(self.conv1(self.bn1(x).relu_())).relu_()).add_(self.shortcut(x))
+
+
+def preact_resnet18(task: Task) -> Network:
+    stages = _resnet18_stages(_PreActBlock)
+    return Network(
+        stage_names("conv1", *stages),
+        conv1=_conv(task.channels, 64),
+        **stages,
+        bn=nn.BatchNorm2d(512),
+        relu=nn.ReLU(inplace=True),
+        avgpool=global_pool(),
+        linear=nn.Linear(512, task.classes),
+    )
+
+
+class _WideBlock(nn.Module):
+    def __init__(self, before: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.bn1, self.conv1 = nn.BatchNorm2d(before), _conv(before, width, 3, stride)
+        self.bn2, self.conv2 = nn.BatchNorm2d(width), _conv(width, width)
+        self.convShortcut = _conv(before, width, 1, stride) if before != width else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        active = self.bn1(x).relu_()
+        residual = self.conv2(self.bn2(self.conv1(active)).relu_())
+        return residual.add_(x if self.convShortcut is None else self.convShortcut(active))
+
+
+def wideresnet(task: Task, *, depth: int = 34, width: int = 10) -> Network:
+    if (depth - 4) % 6 or not 10 <= depth <= MAX_DEPTH or not 1 <= width <= MAX_WIDTH:
+        raise InputError(
+            f"a WideResNet's depth is 10, 16, 22, 28, 34 and so on up to {MAX_DEPTH}, "
+            f"and its width 1 to {MAX_WIDTH}, which {depth}-{width} does not fit"
+        )
+    widths = enumerate(pairwise([16, 16 * width, 32 * width, 64 * width]), 1)
+    stages = {
+        f"block{n}": nn.Sequential(OrderedDict(layer=_stage(_WideBlock, before, after, min(n, 2), (depth - 4) // 6)))
+        for n, (before, after) in widths
+    }
+    network = Network(
+        stage_names("conv1", *stages),
+        conv1=_conv(task.channels, 16),
+        **stages,
+        bn1=nn.BatchNorm2d(64 * width),
+        relu=nn.ReLU(inplace=True),
+        avgpool=global_pool(),
+        fc=nn.Linear(64 * width, task.classes),
+    )
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    return network
+
+
+def _smooth_unit(before: int, width: int, size: int = 3, stride: int = 1) -> nn.Module:
+    return nn.Sequential(_conv(before, width, size, stride), nn.BatchNorm2d(width), nn.SiLU())
+
+
+class _SmoothStage(nn.Module):
+    def __init__(self, before: int, width: int) -> None:
+        super().__init__()
+        self.down = _smooth_unit(before, width, 3, 2)
+        self.residual = nn.Sequential(_smooth_unit(width, width), _smooth_unit(width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.down(x)
+        return x + self.residual(x)
+
+
+def small_cnn(task: Task) -> Network:
+    """Does its work at low resolution, which is cheap, with a smooth activation, which one-step attacks follow well."""
+    height, width = (min(side, 4) for side in task.shrunk(8))
+    return Network(
+        stage_names("stem", "layer1", "layer2"),
+        stem=_smooth_unit(task.channels, 32, 4, 2),
+        layer1=_SmoothStage(32, 96),
+        layer2=_SmoothStage(96, 192),
+        pool=nn.Sequential(nn.AdaptiveAvgPool2d((height, width)), nn.Flatten()),
+        hidden=nn.Sequential(nn.Linear(192 * height * width, 192, bias=False), nn.BatchNorm1d(192), nn.SiLU()),
+        fc=nn.Linear(192, task.classes),
+    )
