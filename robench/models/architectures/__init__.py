@@ -10,8 +10,9 @@ from robench.models.architectures.network import Network, Task
 from robench.models.dct import require_whole_blocks
 from robench.quantities import listed, parse_number
 
-_ON_BLOCKS = ("sf-vgg11", "sf-resnet18", "sf-efficientnet", "sf-densenet", "c88-resnet18", "interpolation", "substitution")  # fmt: skip
-_BACKBONES = ("vgg11", "resnet18", "efficientnet", "densenet", *_ON_BLOCKS)
+_PLAIN = ("vgg11", "resnet18", "efficientnet", "densenet")
+_ON_BLOCKS = (*(f"sf-{name}" for name in _PLAIN), "c88-resnet18", "interpolation", "substitution")
+_BACKBONES = (*_PLAIN, *_ON_BLOCKS)
 ARCHITECTURES = (*_BACKBONES, "cifar-resnet18", "preact-resnet18", "wideresnet", "small-cnn")
 
 _WIDERESNET = re.compile(r"(?:wrn|wideresnet)-?(\d+)-(\d+)")

@@ -2,11 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 from torch import Tensor, nn
 
-from robench.errors import InputError
+from robench.errors import InputError, unknown_name
 from robench.models.architectures.network import Network, Task, global_pool, stage_names
 
 Block = Callable[[int, int, int], nn.Module]
@@ -53,20 +54,23 @@ def cifar_resnet18(task: Task) -> Network:
 
 
 class _PreActBlock(nn.Module):
-    """As Rice et al. have it: the shortcut takes the block's input before its activation."""
-
-    def __init__(self, before: int, width: int, stride: int) -> None:
+    def __init__(self, before: int, width: int, stride: int, *, raw_shortcut: bool) -> None:
         super().__init__()
+        self.raw_shortcut = raw_shortcut or before == width
         self.bn1, self.conv1 = nn.BatchNorm2d(before), _conv(before, width, 3, stride)
         self.bn2, self.conv2 = nn.BatchNorm2d(width), _conv(width, width)
         self.shortcut = nn.Sequential(*[_conv(before, width, 1, stride)] * (before != width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv2(self.bn2(self.conv1(self.bn1(x).relu_())).relu_()).add_(self.shortcut(x))
+        active = self.bn1(x).relu_()
+        return self.conv2(self.bn2(self.conv1(active)).relu_()).add_(self.shortcut(x if self.raw_shortcut else active))
 
 
-def preact_resnet18(task: Task) -> Network:
-    stages = _resnet18_stages(_PreActBlock)
+def preact_resnet18(task: Task, *, shortcut: str = "activated") -> Network:
+    """Two forms share their layer names. In that of Rice et al., a shortcut that widens takes the activated input."""
+    if shortcut not in ("activated", "raw"):
+        raise unknown_name("shortcut", shortcut, ["activated", "raw"])
+    stages = _resnet18_stages(partial(_PreActBlock, raw_shortcut=shortcut == "raw"))
     return Network(
         stage_names("conv1", *stages),
         conv1=_conv(task.channels, 64),
@@ -132,15 +136,23 @@ class _SmoothStage(nn.Module):
         return x + self.residual(x)
 
 
+class _Cells(nn.Module):
+    """Flattens cell by cell, which is how channels-last tensors already lie."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
 def small_cnn(task: Task) -> Network:
     """Does its work at low resolution, which is cheap, with a smooth activation, which one-step attacks follow well."""
     height, width = (min(side, 4) for side in task.shrunk(8))
+    pool = nn.Identity() if (height, width) == task.shrunk(8) else nn.AdaptiveAvgPool2d((height, width))
     return Network(
         stage_names("stem", "layer1", "layer2"),
-        stem=_smooth_unit(task.channels, 32, 4, 2),
+        stem=_smooth_unit(task.channels, 32, 5, 2),
         layer1=_SmoothStage(32, 96),
         layer2=_SmoothStage(96, 192),
-        pool=nn.Sequential(nn.AdaptiveAvgPool2d((height, width)), nn.Flatten()),
+        pool=nn.Sequential(pool, _Cells()),
         hidden=nn.Sequential(nn.Linear(192 * height * width, 192, bias=False), nn.BatchNorm1d(192), nn.SiLU()),
         fc=nn.Linear(192, task.classes),
     )
