@@ -1,26 +1,192 @@
 """A labelled set of images, wherever its pixels are kept."""
 
+import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from robench import progress
+from robench.data.framing import Framing, Size, parse_size
+from robench.errors import InputError
 
-class ImageSet(ABC):
+VALUES_AT_A_TIME = 2**22
+
+Rows = Tensor | np.ndarray | Sequence[int] | slice
+
+
+class Store(ABC):
+    """Where pixels are kept. A store can be pickled, and read from several threads at once."""
+
+    channels_are_loose = False
+    """Whether grey or colour is only an accident of storage, so that a model may have whichever it takes."""
+
+    @property
+    @abstractmethod
+    def size(self) -> tuple[int, int]: ...
+
+    @property
+    @abstractmethod
+    def channels(self) -> int: ...
+
+    @abstractmethod
+    def read(self, rows: np.ndarray, framing: Framing, out: np.ndarray) -> None:
+        """Fills `out`, float32 N×C×H×W, with pixels in [0, 1]."""
+
+    @abstractmethod
+    def contents(self, rows: np.ndarray) -> Iterator[Any]:
+        """Buffers that together decide the pixels of `rows`."""
+
+    @abstractmethod
+    def verify(self, rows: np.ndarray) -> None:
+        """Raises what reading `rows` would, as cheaply as it can."""
+
+
+@dataclass(eq=False, repr=False)
+class ImageSet:
     name: str
+    store: Store
     labels: Tensor
     """One int64 class index an image."""
-    shape: tuple[int, int, int]
-    """Channels, height and width of what `read` returns."""
-    classes: list[str] | None
+    classes: list[str] | None = None
+    numbered: bool = True
+    """Whether the source gave the indices. If not, they are only the alphabetical order of `classes`."""
+    framing: Framing = field(default_factory=Framing)
+    adversarial: bool = False
+    """Whether robench saved these as adversarial examples, on which low accuracy is no mistake."""
+    path: Path | None = None
+    """The file or folder that they come from."""
+    rows: np.ndarray | None = None
+    """Where each image lies in the store, if that is not simply its index."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    @abstractmethod
-    def read(self, rows: Tensor) -> Tensor:
-        """The images at `rows`: a fresh, contiguous float32 N×C×H×W tensor in [0, 1], on the CPU."""
+    def __repr__(self) -> str:
+        return f"ImageSet({self.name!r}, {len(self)} images)"
+
+    @cached_property
+    def store_rows(self) -> np.ndarray:
+        return np.arange(len(self)) if self.rows is None else self.rows
 
     @property
-    @abstractmethod
+    def shape(self) -> tuple[int, int, int]:
+        """Channels, height and width of what `read` returns."""
+        return (self.framing.channels or self.store.channels, *(self.framing.size or self.store.size))
+
+    @property
+    def class_count(self) -> int:
+        return len(self.classes) if self.classes else int(self.labels.max()) + 1
+
+    def read(self, rows: Rows) -> Tensor:
+        """The images at `rows`: a fresh, contiguous float32 N×C×H×W tensor in [0, 1], on the CPU."""
+        wanted = self.store_rows[_index(rows)]
+        out = torch.empty(len(wanted), *self.shape, dtype=torch.float32, device="cpu")
+        if len(wanted):
+            self.store.read(wanted, self._full_framing(), out.numpy())
+        return out
+
+    def subset(self, rows: Rows) -> "ImageSet":
+        index = _index(rows)
+        return replace(self, labels=torch.from_numpy(self.labels.numpy()[index]), rows=self.store_rows[index])
+
+    def framed(self, size: Size | None = None, channels: int | None = None) -> "ImageSet":
+        """The same images, brought to this size and these channels as they are read."""
+        old = self.framing
+        new = replace(old, size=old.size if size is None else parse_size(size), channels=channels or old.channels)
+        return self if new == old else replace(self, framing=new)
+
+    @cached_property
     def fingerprint(self) -> str:
-        """Equal for two sets only if they hold the same pixels and labels in the same order."""
+        """Equal for two sets only if they hold the same pixels and labels in the same order, wherever their files lie."""
+        digest = hashlib.sha256(repr(self._full_framing()).encode() + self.labels.numpy().tobytes())
+        for rows in self._runs():
+            for buffer in self.store.contents(rows):
+                digest.update(buffer)
+        return digest.hexdigest()
+
+    def verify(self) -> None:
+        """Finds an unreadable image now, not hours into a run."""
+        with progress.task(f"Checking {self.name}", len(self)) as advance:
+            for rows in self._runs():
+                self.store.verify(rows)
+                advance(len(rows))
+
+    def _full_framing(self) -> Framing:
+        channels, height, width = self.shape
+        return replace(self.framing, size=(height, width), channels=channels)
+
+    def _runs(self) -> list[np.ndarray]:
+        return runs(self.store_rows, self.shape)
+
+
+Parts = dict[str, Callable[[], ImageSet]]
+"""A data set's own parts, unopened: any of train, validation and test, or just `all` if it has none."""
+
+
+def runs(rows: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
+    """`rows` in runs small enough to hold in memory, for images of this shape."""
+    length = max(1, VALUES_AT_A_TIME // int(np.prod(shape)))
+    return [rows[start : start + length] for start in range(0, len(rows), length)]
+
+
+def require_images(count: int, where: object) -> None:
+    if not count:
+        raise InputError(f"{where} holds no images")
+
+
+def _index(rows: Rows) -> np.ndarray | slice:
+    if isinstance(rows, slice):
+        return rows
+    index = rows.cpu().numpy() if isinstance(rows, Tensor) else np.asarray(rows)
+    return index if index.size else index.astype(np.int64)
+
+
+class JoinedStore(Store):
+    """Several sets, one after another."""
+
+    def __init__(self, sets: Sequence[ImageSet]) -> None:
+        self.sets = sets
+        self.starts = np.cumsum([0, *map(len, sets)])
+        self.channels_are_loose = sets[0].store.channels_are_loose
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.sets[0].store.size
+
+    @property
+    def channels(self) -> int:
+        return self.sets[0].store.channels
+
+    def read(self, rows: np.ndarray, framing: Framing, out: np.ndarray) -> None:
+        for store, its_rows, places in self._shares(rows):
+            share = np.empty((len(its_rows), *out.shape[1:]), np.float32)
+            store.read(its_rows, framing, share)
+            out[places] = share
+
+    def contents(self, rows: np.ndarray) -> Iterator[Any]:
+        for store, its_rows, places in self._shares(rows):
+            yield places
+            yield from store.contents(its_rows)
+
+    def verify(self, rows: np.ndarray) -> None:
+        for store, its_rows, _ in self._shares(rows):
+            store.verify(its_rows)
+
+    def _shares(self, rows: np.ndarray) -> Iterator[tuple[Store, np.ndarray, np.ndarray]]:
+        owners = np.searchsorted(self.starts, rows, "right") - 1
+        for owner in np.unique(owners):
+            images, places = self.sets[owner], np.flatnonzero(owners == owner)
+            yield images.store, images.store_rows[rows[places] - self.starts[owner]], places
+
+
+def joined(sets: Sequence[ImageSet]) -> ImageSet:
+    if len(sets) == 1:
+        return sets[0]
+    return replace(sets[0], store=JoinedStore(sets), labels=torch.cat([images.labels for images in sets]), rows=None)

@@ -1,0 +1,91 @@
+"""Fetches a named data set's official files, with the addresses and checksums that torchvision keeps."""
+
+import hashlib
+import tempfile
+import urllib.request
+from http.client import HTTPException
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from robench import progress
+from robench.errors import InputError, blaming, first_line
+from robench.files import check_writable, replacing
+
+TIMEOUT_SECONDS = 8
+
+
+class Download(NamedTuple):
+    url: str
+    md5: str
+    folder: str = ""
+    """Under the data root."""
+
+
+def official_files(name: str, part: str) -> list[Download]:
+    from torchvision import datasets
+
+    if name in ("cifar10", "cifar100"):
+        cifar = getattr(datasets, name.upper())
+        return [Download(cifar.url, cifar.tgz_md5)]
+    if name == "svhn":
+        url, _, md5 = datasets.SVHN.split_list[part]
+        return [Download(url, md5)]
+    if name == "mnist":
+        mirror = next(url for url in datasets.MNIST.mirrors if url.startswith("https"))
+        return [Download(mirror + file, md5, "MNIST/raw") for file, md5 in datasets.MNIST.resources]
+    if name == "imagenette":
+        return [Download(*datasets.Imagenette._ARCHIVES["320px"])]
+    flowers = datasets.Flowers102
+    return [
+        Download(flowers._download_url_prefix + file, md5, "flowers-102") for file, md5 in flowers._file_dict.values()
+    ]
+
+
+def download(name: str, part: str, root: Path) -> None:
+    """Only whole, checked files ever appear under `root`. An archive that the user put there is used."""
+    with FileLock(check_writable(root / f".{name}.lock")):
+        for url, md5, folder in official_files(name, part):
+            target = root / folder / url.rpartition("/")[2]
+            if not target.exists():
+                _fetch(name, url, md5, target)
+            if target.name.endswith((".tgz", ".tar.gz")):
+                _unpack(target, md5)
+
+
+def _fetch(name: str, url: str, md5: str, target: Path) -> None:
+    by_hand = f"save {url} in {target.parent}, or point --data-root at a copy"
+    try:
+        with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, replacing(target) as scratch:
+            with (
+                scratch.open("wb") as file,
+                progress.task(f"Downloading {target.name}", response.length or 0) as advance,
+            ):
+                while chunk := response.read(2**18):
+                    advance(file.write(chunk))
+            if _md5(scratch) != md5:
+                raise InputError(f"the download of {name} has the wrong checksum: {by_hand}")
+    except (OSError, HTTPException) as error:
+        raise InputError(f"{name} is not here and cannot be downloaded ({first_line(error)}): {by_hand}") from error
+
+
+def _unpack(archive: Path, md5: str) -> None:
+    from torchvision.datasets.utils import extract_archive
+
+    if _md5(archive) != md5:
+        raise InputError(f"{archive} has the wrong checksum: delete it, and it is downloaded again")
+    with blaming(f"cannot unpack {archive}"), tempfile.TemporaryDirectory(dir=archive.parent, prefix=".") as scratch:
+        extract_archive(archive, scratch)
+        for folder in Path(scratch).iterdir():
+            if not (target := archive.parent / folder.name).exists():
+                folder.rename(target)
+                continue
+            for file in folder.iterdir():
+                if not (target / file.name).exists():
+                    file.rename(target / file.name)
+
+
+def _md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()

@@ -1,0 +1,123 @@
+"""Whatever a user gives as a data set, as an ImageSet."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from robench.data.array_files import npy_parts, npz_parts
+from robench.data.arrays import from_arrays
+from robench.data.folders import entries, folder_parts
+from robench.data.framing import Size
+from robench.data.images import ImageSet, Parts, joined
+from robench.data.named import READERS, known_name, named_parts
+from robench.data.parquet import parquet_parts
+from robench.data.tables import TABLE_SUFFIXES, table_parts
+from robench.data.torch_sets import from_dataset
+from robench.errors import InputError, unknown_name
+from robench.files import PathLike, data_folder
+
+Data = Any
+"""A name, a path, an (x, y) pair of arrays or tensors, a torch Dataset or an ImageSet."""
+
+PARTS = ("train", "validation", "test", "all")
+ADVERSARIAL_TABLE = "adversarial.csv"
+FOLDER_TABLES = ("labels.csv", "metadata.csv")
+
+
+def load_images(
+    dataset: Data,
+    *,
+    split: str = "test",
+    data_root: PathLike | None = None,
+    size: Size | None = None,
+    channels: int | None = None,
+    labels: PathLike | None = None,
+) -> ImageSet:
+    """One of the data set's own parts. A data set that has none is given whole."""
+    return own_part(open_parts(dataset, data_root, labels), split).framed(size, channels)
+
+
+def own_part(parts: Parts, part: str) -> ImageSet:
+    if part not in PARTS:
+        raise unknown_name("part", part, PARTS)
+    if part == "all" or "all" in parts:
+        return joined([parts[name]() for name in PARTS if name in parts])
+    if part == "test" and part not in parts:
+        part = "validation"
+    if part not in parts:
+        raise InputError(f"the data set has no {part} part, only {' and '.join(parts)}")
+    return parts[part]()
+
+
+def dataset_key(dataset: Data, data_root: PathLike | None = None) -> str | None:
+    """The name or absolute path that finds these images again. None for images in memory."""
+    if not isinstance(dataset, str | os.PathLike):
+        return None
+    if isinstance(dataset, str) and (name := known_name(dataset)):
+        return name
+    path = Path(dataset).expanduser()
+    if str(dataset).strip():
+        for candidate in (path, data_folder(data_root) / path):
+            if os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+                return str(candidate.resolve())
+    if isinstance(dataset, str) and not path.suffix and os.sep not in dataset:
+        raise unknown_name("data set", dataset, READERS)
+    raise InputError(f"the data set {dataset} does not exist")
+
+
+def open_parts(dataset: Data, data_root: PathLike | None = None, labels: PathLike | None = None) -> Parts:
+    key = dataset_key(dataset, data_root)
+    if labels and not (key or "").lower().endswith(".npy"):
+        raise InputError("--labels goes with a .npy file of images; any other data set has its own")
+    if key is None:
+        return {"all": partial(_in_memory, dataset)}
+    if key in READERS:
+        return named_parts(key, data_folder(data_root).absolute())
+    path = Path(key)
+    parts = _folder(path) if path.is_dir() else _file(path, Path(labels).expanduser() if labels else None)
+    if len(parts) == 1 or "all" in parts:
+        parts = {"all": parts.get("all") or next(iter(parts.values()))}
+    return {part: partial(_found_at, path, opener) for part, opener in parts.items()}
+
+
+def _in_memory(dataset: Data) -> ImageSet:
+    if isinstance(dataset, ImageSet):
+        return dataset
+    if isinstance(dataset, tuple | list) and len(dataset) == 2 and not isinstance(dataset[1], tuple):
+        return from_arrays(*dataset)
+    return from_dataset(dataset)
+
+
+def _found_at(path: Path, opener: Callable[[], ImageSet]) -> ImageSet:
+    images = opener()
+    saved_by_robench = path.name == ADVERSARIAL_TABLE or (path / ADVERSARIAL_TABLE).is_file()
+    return replace(images, name=path.name, path=path, adversarial=images.adversarial or saved_by_robench)
+
+
+def _file(path: Path, labels: Path | None) -> Parts:
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        return npz_parts(path)
+    if suffix == ".npy":
+        return npy_parts(path, labels)
+    if suffix == ".parquet":
+        return parquet_parts(path, [path])
+    if suffix in TABLE_SUFFIXES:
+        return table_parts(path)
+    raise InputError(f"{path} is not a data set: give a folder, or a .npz, .npy, .csv or .parquet file")
+
+
+def _folder(folder: Path) -> Parts:
+    for name in (ADVERSARIAL_TABLE, *FOLDER_TABLES):
+        if (folder / name).is_file():
+            return table_parts(folder / name)
+    if files := sorted(file for pattern in ("*.parquet", "*/*.parquet") for file in folder.glob(pattern)):
+        return parquet_parts(folder, files)
+    if parts := folder_parts(folder):
+        return parts
+    if not entries(folder):
+        raise InputError(f"{folder} holds no images")
+    raise InputError(f"{folder} has no class folders: make one a class, or give a CSV of file names and labels")

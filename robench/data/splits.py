@@ -1,0 +1,50 @@
+"""Fixed divisions of any data set into training, validation and test images."""
+
+from robench.data.framing import Size
+from robench.data.images import ImageSet, Parts
+from robench.data.sampling import deal
+from robench.data.sources import Data, open_parts, own_part
+from robench.errors import InputError, unknown_name
+from robench.files import PathLike
+
+SCHEMES = ("official", "80/10/10")
+DEALT = ("test", "validation", "train")
+MAX_HELD_OUT = 1000
+
+
+def load_part(
+    dataset: Data,
+    scheme: str = "official",
+    part: str = "test",
+    *,
+    data_root: PathLike | None = None,
+    size: Size | None = None,
+    channels: int | None = None,
+    labels: PathLike | None = None,
+) -> ImageSet:
+    """The three parts never share an image.
+
+    `official` keeps the data set's own test part, and takes validation images out of training unless it has those too.
+    `80/10/10` pools everything first. A data set with no test part of its own is divided 80/10/10 under either scheme.
+    """
+    return divide(open_parts(dataset, data_root, labels), scheme, part).framed(size, channels)
+
+
+def divide(parts: Parts, scheme: str, part: str) -> ImageSet:
+    if scheme not in SCHEMES:
+        raise unknown_name("split", scheme, SCHEMES)
+    if part not in DEALT:
+        raise unknown_name("part", part, DEALT)
+    if scheme == "80/10/10" or "all" in parts:
+        return _dealt(own_part(parts, "all"), DEALT, part, None)
+    if part == "test" or parts.keys() == set(DEALT):
+        return own_part(parts, part)
+    return _dealt(own_part(parts, "train"), DEALT[1:], part, MAX_HELD_OUT)
+
+
+def _dealt(images: ImageSet, names: tuple[str, ...], wanted: str, at_most: int | None) -> ImageSet:
+    """A tenth goes to each of `names` but the last, which gets the rest."""
+    if len(images) < len(names):
+        raise InputError(f"{images.name} has too few images ({len(images)}) to divide into {' and '.join(names)}")
+    tenth = max(1, min(len(images) // 10, at_most or len(images)))
+    return images.subset(deal(images.labels, [tenth] * (len(names) - 1))[names.index(wanted)])

@@ -1,0 +1,83 @@
+"""A torch Dataset of (image, label) pairs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from robench.data.arrays import ArrayStore, as_array, from_arrays
+from robench.data.framing import Framing
+from robench.data.images import ImageSet, Store, require_images
+from robench.data.labels import LABEL_NAMES, labelled
+from robench.data.pictures import picture_pixels
+from robench.errors import InputError, blaming
+from robench.runtime.seeding import seeded
+
+REPEATS = 12
+
+
+class DatasetStore(Store):
+    def __init__(self, name: str, dataset: Any) -> None:
+        self.name, self.dataset = name, dataset
+        self.channels_are_loose = isinstance(_item(dataset, 0)[0], Image.Image)
+        self.first = self._one(0)
+        if not all(np.array_equal(self.first.array, self._one(0).array) for _ in range(REPEATS)):
+            raise InputError(f"{name} gives another image each time: take the random transforms out of it")
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.first.size
+
+    @property
+    def channels(self) -> int:
+        return self.first.channels
+
+    def read(self, rows: np.ndarray, framing: Framing, out: np.ndarray) -> None:
+        for place, row in enumerate(rows):
+            self._one(row).read(np.zeros(1, int), framing, out[place : place + 1])
+
+    def contents(self, rows: np.ndarray) -> Iterator[Any]:
+        for row in rows:
+            yield from self._one(row).contents(np.zeros(1, int))
+
+    def verify(self, rows: np.ndarray) -> None:
+        for row in rows:
+            self._one(row).verify(np.zeros(1, int))
+
+    def _one(self, row: int) -> ArrayStore:
+        image, name = _item(self.dataset, row)[0], f"image {row} of {self.name}"
+        pixels = picture_pixels(image.copy(), name) if isinstance(image, Image.Image) else as_array(image)
+        return ArrayStore(name, pixels[None], isinstance(image, Tensor))
+
+
+def _item(dataset: Any, row: int) -> tuple[Any, Any]:
+    with blaming(f"item {row} of the data set is not an image and a label"):
+        item = dataset[int(row)]
+        if isinstance(item, dict):
+            image = next(item[key] for key in ("image", "img", "pixel_values", "x") if key in item)
+            return image, next(item[key] for key in LABEL_NAMES if key in item)
+        return item[0], item[1]
+
+
+def from_dataset(dataset: Any) -> ImageSet:
+    if isinstance(dataset, DataLoader):
+        dataset = dataset.dataset
+    name = type(dataset).__name__
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(f"the data set must be a name, a path, an (x, y) pair or an indexable Dataset, not {name}")
+    require_images(len(dataset), name)
+    if len(tensors := getattr(dataset, "tensors", ())) == 2 and name == "TensorDataset":
+        return from_arrays(*tensors, name=name)
+    with seeded(0):
+        store = DatasetStore(name, dataset)
+        # Asked of each item, because a `targets` attribute may not be what a transform or a subclass returns.
+        labels = [as_array(_item(dataset, row)[1]) for row in range(len(dataset))]
+    images = labelled(name, store, len(labels), labels)
+    classes = getattr(dataset, "classes", None)
+    if isinstance(classes, list) and images.class_count <= len(classes) and not getattr(dataset, "target_transform", 0):
+        return replace(images, classes=[str(name) for name in classes])
+    return images
