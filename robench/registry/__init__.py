@@ -1,1 +1,3 @@
-"""Model cards and their weights."""
+"""Model cards and weights."""
+
+from robench.registry.card import Card as Card

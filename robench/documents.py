@@ -1,0 +1,198 @@
+"""Reads the YAML files that people write (cards, recipes, suites) into checked models."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from robench.errors import InputError, unknown_name
+from robench.files import PathLike
+
+MAX_BYTES = 4 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 200_000
+"""Counted with every alias written out."""
+
+Keys = tuple[str | int, ...]
+D = TypeVar("D", bound=BaseModel)
+
+_LOADER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+
+
+class Document(BaseModel):
+    """The base of a model that is read from a file, and of its parts. An unknown key is a mistake."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """Plain values, and where each came from."""
+
+    values: Mapping[str, Any]
+    source: str
+    lines: Mapping[Keys, int] = field(default_factory=dict)
+
+    def mistake(self, keys: Keys, problem: str) -> InputError:
+        """An error that points at `keys`, as in `suite.yaml, line 7: gates[0].floor: ...`."""
+        line = next((self.lines[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in self.lines), None)
+        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
+        return InputError(
+            ": ".join(filter(None, [f"{self.source}, line {line}" if line else self.source, path, problem]))
+        )
+
+    def validate(self, model: type[D]) -> D:
+        try:
+            return model.model_validate(self.values)
+        except ValidationError as invalid:
+            # A misspelt key also shows up as a missing one, and the misspelling is the cause.
+            error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+            keys = self._written(error["loc"])
+            if error["type"] == "extra_forbidden":
+                problem = str(unknown_name("key", str(keys[-1]), _field_names(model, error["loc"][:-1])))
+            elif error["type"] == "missing":
+                problem = f"{error['loc'][-1]!r} is missing"
+            elif error["type"] == "value_error":
+                problem = str(error["ctx"]["error"])
+            else:
+                problem = f"{error['msg'].removeprefix('Input ')}, not {str(error['input'])[:60]!r}"
+            raise self.mistake(keys, problem) from None
+
+    def _written(self, location: Keys) -> Keys:
+        """`location` without the steps that pydantic adds for the members of a union."""
+        keys: Keys = ()
+        value: Any = self.values
+        for key in location:
+            if key in (value if isinstance(value, Mapping) else range(len(value) if isinstance(value, list) else 0)):
+                keys, value = (*keys, key), value[key]
+        return keys
+
+
+def read_document(path: PathLike, model: type[D]) -> D:
+    return parse_document(path).validate(model)
+
+
+def parse_document(path: PathLike) -> Parsed:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MB")
+    builder = _Builder(str(path), yaml.parse(content, _LOADER))
+    try:
+        documents = [values for values in builder.documents() if values is not None]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not UTF-8 text: {str(error).partition(chr(10))[0]}") from error
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        raise InputError(f"{path} must hold one mapping of `key: value` lines")
+    return Parsed(documents[0], str(path), builder.lines)
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True, default_flow_style=None, width=118)
+
+
+class _Builder:
+    """Turns parser events into plain values, and so meets each limit before anything large is built."""
+
+    def __init__(self, source: str, events: Iterator[Any]) -> None:
+        self.source, self.events = source, events
+        self.lines: dict[Keys, int] = {}
+        self.anchors: dict[str, tuple[Any, int]] = {}
+        self.count = 0
+
+    def documents(self) -> Iterator[Any]:
+        return (self._value(event, ()) for event in self.events if isinstance(event, yaml.NodeEvent))
+
+    def _value(self, event: Any, keys: Keys) -> Any:
+        before = self.count
+        self.lines.setdefault(keys, event.start_mark.line + 1)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise self._mistake(event, f"the alias *{event.anchor} has no anchor that ends before it")
+            value, size = self.anchors[str(event.anchor)]
+            self._spend(event, size, keys)
+            return value
+        self._spend(event, 1, keys)
+        if event.tag and event.tag != "tag:yaml.org,2002:str":
+            raise self._mistake(event, f"tags such as {event.tag} are not allowed")
+        if isinstance(event, yaml.ScalarEvent):
+            value = event.value if event.style or event.tag else _plain_scalar(event.value)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._value(item, (*keys, index)) for index, item in enumerate(self._members())]
+        else:
+            value = self._mapping(keys)
+        if event.anchor:
+            self.anchors[event.anchor] = value, self.count - before
+        return value
+
+    def _mapping(self, keys: Keys) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key in self._members():
+            if not isinstance(key, yaml.ScalarEvent):
+                raise self._mistake(key, "a key must be plain text")
+            if key.value in mapping:
+                raise self._mistake(key, f"{key.value!r} is already set on line {self.lines[*keys, key.value]}")
+            self.lines[*keys, key.value] = key.start_mark.line + 1  # type: ignore[union-attr]
+            mapping[key.value] = self._value(next(self.events), (*keys, key.value))
+        merged = mapping.pop("<<", [])
+        for other in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(other, dict):
+                raise Parsed({}, self.source, self.lines).mistake((*keys, "<<"), "only mappings can be merged")
+            mapping = other | mapping
+        return mapping
+
+    def _members(self) -> Iterator[Any]:
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            yield event
+
+    def _spend(self, event: Any, values: int, keys: Keys) -> None:
+        self.count += values
+        if self.count > MAX_VALUES:
+            raise self._mistake(event, f"more than the limit of {MAX_VALUES:,} values, with aliases written out")
+        if len(keys) > MAX_DEPTH:
+            raise self._mistake(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
+
+    def _mistake(self, event: Any, problem: str) -> InputError:
+        return InputError(f"{self.source}, line {event.start_mark.line + 1}: {problem}")
+
+
+def _plain_scalar(text: str) -> Any:
+    """A number only if it prints back as written, so `010`, `1.10` and `no` stay text until a field says otherwise."""
+    if re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", text):
+        number = float(text) if "." in text else int(text)
+        return number if str(number) == text else text
+    return _WORDS.get(text.lower(), text)
+
+
+def _field_names(model: type[BaseModel], location: Keys) -> list[str]:
+    """The keys that `model` allows at `location`."""
+    fields = {field.alias or name: field for name, field in model.model_fields.items()}
+    for index, key in enumerate(location):
+        if key in fields:
+            inner = _models_in(fields[str(key)].annotation)
+            return [name for part in inner for name in _field_names(part, location[index + 1 :])]
+    return list(fields)
+
+
+def _models_in(annotation: Any) -> list[type[BaseModel]]:
+    if arguments := get_args(annotation):
+        return [model for argument in arguments for model in _models_in(argument)]
+    return [annotation] if isinstance(annotation, type) and issubclass(annotation, BaseModel) else []

@@ -1,0 +1,96 @@
+"""What is known about a registered model."""
+
+import hashlib
+import re
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from robench.documents import Document
+from robench.errors import InputError
+
+FORMAT = 1
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Split = Literal["official", "80/10/10"]
+
+_NAME = re.compile(r"\w[\w.+=-]{0,79}(?<!\.)")
+
+
+def is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and PurePath(name).suffix not in (".py", ".pt", ".pt2", ".pth", ".safetensors")
+
+
+def check_name(name: str) -> str:
+    if not is_name(name):
+        raise InputError(
+            f"{name!r} cannot name a model: use up to 80 letters, digits and - _ . + =, unlike a file name"
+        )
+    return name
+
+
+def dataset_key(dataset: str) -> str:
+    """A data set's name, or its absolute path, as a file name."""
+    if re.fullmatch(r"[a-z0-9_-]+", dataset):
+        return dataset
+    stem = re.sub(r"[^a-z0-9]+", "-", PurePath(dataset).stem.lower())[:40]
+    return f"{stem}-{hashlib.sha256(ascii(dataset).encode()).hexdigest()[:10]}"
+
+
+class Robustness(Document):
+    """A robust accuracy measured on the stored weights."""
+
+    attack: str
+    norm: str
+    eps: str
+    samples: PositiveInt
+    accuracy: Share
+
+
+class Card(Document):
+    format: int = FORMAT
+    name: str
+    description: str | None = None
+    architecture: str
+    """A built-in architecture, or anything else that `--model` takes."""
+    dataset: str
+    """A name, or an absolute path."""
+    split: Split = "official"
+    size: tuple[PositiveInt, PositiveInt]
+    """Height and width of the images that the model is given, and so the size at which ε applies."""
+    channels: PositiveInt
+    mean: list[float] | None = None
+    std: list[PositiveFloat] | None = None
+    classes: list[str] | PositiveInt
+    """Their names, or else their number."""
+    recipe: dict[str, Any] | None = None
+    seed: int | None = None
+    run: str | None = None
+    """Identifies the training run: its data, architecture, recipe and seed."""
+    epoch: PositiveInt | None = None
+    checksum: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    """SHA-256 of the weights file. A card without one has no weights yet."""
+    weights_format: Literal["safetensors", "pt", "pt2"] = "safetensors"
+    """A TorchScript or `torch.export` file is its own architecture, so it is kept whole."""
+    clean_accuracy: Share | None = None
+    samples: PositiveInt | None = None
+    """How many held-out images `clean_accuracy` was measured on."""
+    robustness: list[Robustness] = Field(default_factory=list)
+    cost: str | None = None
+    """What it takes to build the weights."""
+    on_first_use: bool = False
+    """Whether they are cheap enough to build without being asked."""
+
+    @field_validator("name")
+    @classmethod
+    def _well_named(cls, name: str) -> str:
+        return check_name(name)
+
+    @property
+    def class_count(self) -> int:
+        return self.classes if isinstance(self.classes, int) else len(self.classes)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        return None if isinstance(self.classes, int) else self.classes

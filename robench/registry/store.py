@@ -1,0 +1,148 @@
+"""Where entries are kept: `NAME/DATASET.yaml`, with weights beside it that are named after their checksum.
+
+Writing the card is what commits an entry, so a crash or a full disk at any point leaves the old entry or the new one.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from robench import model_zoo, progress
+from robench.documents import parse_document, to_yaml
+from robench.errors import InputError, unknown_name
+from robench.files import check_writable, home, replacing, write_text
+from robench.registry.card import FORMAT, Card, check_name, dataset_key, is_name
+
+Shelf = Literal["user", "built", "zoo"]
+"""The user's own entries, zoo entries that were trained on first use, and the zoo as shipped. Searched in that order."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    card: Card
+    shelf: Shelf
+    path: Path
+    """Of the card."""
+
+    @property
+    def weights(self) -> Path | None:
+        if self.card.checksum is None:
+            return None
+        return self.path.with_name(f"{self.path.stem}.{self.card.checksum[:12]}.{self.card.weights_format}")
+
+    def read_weights(self) -> bytes:
+        """The weights file, provided that it is the one that the card describes."""
+        mend = "reinstall robench" if self.shelf == "zoo" else f"`robench models remove {self.card.name}` clears it"
+        try:
+            content = self.weights.read_bytes() if self.weights else b""
+        except OSError as error:
+            raise InputError(f"cannot read {self.weights}: {error.strerror}; {mend}") from error
+        if hashlib.sha256(content).hexdigest() != self.card.checksum:
+            raise InputError(f"{self.weights} does not match the checksum on its card, so it is damaged; {mend}")
+        return content
+
+
+def _shelves() -> dict[Shelf, Path]:
+    return {"user": home() / "models", "built": home() / "zoo", "zoo": Path(model_zoo.__file__).parent}
+
+
+def card_path(name: str, dataset: str, shelf: Shelf = "user") -> Path:
+    return _shelves()[shelf] / check_name(name) / f"{dataset_key(dataset)}.yaml"
+
+
+def names() -> list[str]:
+    return sorted({path.parent.name for root in _shelves().values() for path in root.glob("*/*.yaml")})
+
+
+def entries_named(name: str) -> list[Entry]:
+    """One entry a data set, the user's own first."""
+    found = [_read(path, shelf) for shelf, path in _cards(name)] if is_name(name) else []
+    if not found:
+        raise unknown_name("model", name, names())
+    return found
+
+
+def all_entries() -> Iterator[Entry]:
+    """A card that cannot be read is reported, and does not hide the others."""
+    for shelf, path in _cards("*"):
+        try:
+            yield _read(path, shelf)
+        except InputError as error:
+            progress.say(f"Left out: {error}")
+
+
+def _cards(pattern: str) -> list[tuple[Shelf, Path]]:
+    first: dict[Path, tuple[Shelf, Path]] = {}
+    for shelf, root in _shelves().items():
+        for path in sorted(root.glob(f"{pattern}/*.yaml")):
+            first.setdefault(path.relative_to(root), (shelf, path))
+    return list(first.values())
+
+
+def _read(path: Path, shelf: Shelf) -> Entry:
+    parsed = parse_document(path)
+    # The version alone first: a later format may have keys that this release would call mistakes.
+    if parsed.values.get("format", FORMAT) != FORMAT:
+        raise parsed.mistake(("format",), f"this release reads cards of format {FORMAT} only: upgrade robench")
+    return Entry(parsed.validate(Card), shelf, path)
+
+
+def check_free(name: str, dataset: str, *, replace: bool, run: str | None = None) -> None:
+    """Fails if the user's entry could not be saved. What the training run `run` saved earlier is not in the way."""
+    path = card_path(name, dataset)
+    if path.exists() and not replace and not (run and _read(path, "user").card.run == run):
+        raise InputError(f"{name} is already registered for {dataset}: choose another name, or pass --replace")
+    check_writable(_shelves()["user"] / ".lock")
+
+
+def save_entry(card: Card, weights: bytes, *, shelf: Shelf = "user", replace: bool = False) -> Entry:
+    card = card.model_copy(update={"checksum": hashlib.sha256(weights).hexdigest()})
+    entry = Entry(card, shelf, card_path(card.name, card.dataset, shelf))
+    assert entry.weights
+    with locked(_shelves()[shelf] / ".lock"):
+        if shelf == "user":
+            check_free(card.name, card.dataset, replace=replace, run=card.run)
+        spare = set() if entry.weights.exists() else {entry.weights}
+        try:
+            with replacing(entry.weights) as scratch:
+                scratch.write_bytes(weights)
+            write_text(entry.path, card_text(card))
+            spare = _files_beside(entry.path) - {entry.weights}
+        finally:
+            for file in spare:
+                file.unlink(missing_ok=True)
+    return entry
+
+
+def card_text(card: Card) -> str:
+    return to_yaml({"format": card.format} | card.model_dump(mode="json", exclude_defaults=True))
+
+
+def removable(name: str) -> list[Path]:
+    """The cards of this name under ROBENCH_HOME. They are not read, so that a damaged one can be removed."""
+    return [path for shelf, path in _cards(name) if shelf != "zoo"] if is_name(name) else []
+
+
+def remove_entry(path: Path) -> None:
+    with locked(path.parent.parent / ".lock"):
+        for file in (path, *_files_beside(path)):
+            file.unlink(missing_ok=True)
+        with suppress(OSError):  # entries for other data sets are still in it
+            path.parent.rmdir()
+
+
+def _files_beside(card: Path) -> set[Path]:
+    """Its weights, and whatever a killed writer left. Only for the holder of the lock."""
+    return {*card.parent.glob(f"{card.stem}.*.*"), *card.parent.glob(".*.partial")}
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits until no other command holds `path`. The lock ends with its process, however that ends."""
+    from filelock import FileLock
+
+    with FileLock(check_writable(path)):
+        yield
