@@ -9,10 +9,12 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from robench.api.attack import attack as attack
+    from robench.api.train import train as train
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "attack": "robench.api.attack",
+    "train": "robench.api.train",
 }
 
 

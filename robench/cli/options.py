@@ -36,6 +36,8 @@ Format = Annotated[str | None, option("--format", "table, json, csv, markdown, l
 Output = Annotated[Path | None, option("--output", "Write the result here; its suffix sets the format.", "FILE")]
 Plot = Annotated[Path | None, option("--plot", "Draw the result as PNG, SVG or PDF.", "FILE")]
 
+Replace = Annotated[bool, option("--replace", "Replace an entry that is already registered under this name.")]
+
 Device = Annotated[str | None, option("--device", "cpu, cuda, cuda:N or mps. Default: the best present.", "DEVICE")]
 BatchSize = Annotated[int | None, option("--batch-size", "Images in one pass through the model.", "N")]
 Seed = Annotated[int, option("--seed", "The same seed and settings repeat a run.", "N")]

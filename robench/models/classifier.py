@@ -32,14 +32,18 @@ class Classifier(nn.Module):
         for name, values in (("mean", mean), ("std", std)):
             self.register_buffer(name, None if values is None else torch.tensor(values).float().view(-1, 1, 1), False)
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def prepare(self, pixels: Tensor) -> Tensor:
+        """What the network itself is given."""
         if self.size and pixels.shape[-2:] != self.size:
             pixels = resize(pixels, self.size)
         if self.mean is not None:
             pixels = pixels - self.mean
         if self.std is not None:
             pixels = pixels / self.std
-        scores = _scores_in(self.network(pixels))
+        return pixels
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        scores = _scores_in(self.network(self.prepare(pixels)))
         if scores.ndim != 2:
             scores = scores.reshape(len(pixels), -1)
         return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores

@@ -11,6 +11,8 @@ from robench.documents import Document
 from robench.errors import InputError
 
 FORMAT = 1
+IN_MEMORY = "in-memory"
+"""The data set of a model that was given its images as Python objects."""
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Split = Literal["official", "80/10/10"]
@@ -30,11 +32,15 @@ def check_name(name: str) -> str:
     return name
 
 
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9.=]+", "-", text.lower()).strip("-.")
+
+
 def dataset_key(dataset: str) -> str:
     """A data set's name, or its absolute path, as a file name."""
     if re.fullmatch(r"[a-z0-9_-]+", dataset):
         return dataset
-    stem = re.sub(r"[^a-z0-9]+", "-", PurePath(dataset).stem.lower())[:40]
+    stem = slug(PurePath(dataset).stem).replace(".", "-")[:40]
     return f"{stem}-{hashlib.sha256(ascii(dataset).encode()).hexdigest()[:10]}"
 
 
@@ -86,6 +92,12 @@ class Card(Document):
     @classmethod
     def _well_named(cls, name: str) -> str:
         return check_name(name)
+
+    @property
+    def how_to_build(self) -> str:
+        return (
+            f"`robench train --model {self.name} --dataset {self.dataset}` builds them ({self.cost or 'cost unknown'})"
+        )
 
     @property
     def class_count(self) -> int:

@@ -17,7 +17,7 @@ from robench.files import check_writable, home, replacing, write_text
 from robench.registry.card import FORMAT, Card, check_name, dataset_key, is_name
 
 Shelf = Literal["user", "built", "zoo"]
-"""The user's own entries, zoo entries that were trained on first use, and the zoo as shipped. Searched in that order."""
+"""The user's own entries, zoo entries trained on first use, and the zoo as shipped. Searched in that order."""
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,9 @@ class Entry:
             return None
         return self.path.with_name(f"{self.path.stem}.{self.card.checksum[:12]}.{self.card.weights_format}")
 
-    def read_weights(self) -> bytes:
-        """The weights file, provided that it is the one that the card describes."""
-        mend = "reinstall robench" if self.shelf == "zoo" else f"`robench models remove {self.card.name}` clears it"
-        try:
-            content = self.weights.read_bytes() if self.weights else b""
-        except OSError as error:
-            raise InputError(f"cannot read {self.weights}: {error.strerror}; {mend}") from error
-        if hashlib.sha256(content).hexdigest() != self.card.checksum:
-            raise InputError(f"{self.weights} does not match the checksum on its card, so it is damaged; {mend}")
-        return content
+    @property
+    def usable(self) -> bool:
+        return self.card.checksum is not None or self.card.on_first_use
 
 
 def _shelves() -> dict[Shelf, Path]:
@@ -90,12 +83,32 @@ def _read(path: Path, shelf: Shelf) -> Entry:
     return Entry(parsed.validate(Card), shelf, path)
 
 
+def read_weights(entry: Entry) -> tuple[Entry, bytes]:
+    """The weights file, provided that it is the one that its card describes. The entry may have just been replaced."""
+    assert entry.weights
+    mend = "reinstall robench" if entry.shelf == "zoo" else f"`robench models remove {entry.card.name}` clears it"
+    try:
+        content = entry.weights.read_bytes()
+    except OSError as error:
+        if (newer := _read(entry.path, entry.shelf)).weights not in (entry.weights, None):
+            return read_weights(newer)
+        raise InputError(f"cannot read {entry.weights}: {error.strerror}; {mend}") from error
+    if hashlib.sha256(content).hexdigest() != entry.card.checksum:
+        raise InputError(f"{entry.weights} does not match the checksum on its card, so it is damaged; {mend}")
+    return entry, content
+
+
 def check_free(name: str, dataset: str, *, replace: bool, run: str | None = None) -> None:
     """Fails if the user's entry could not be saved. What the training run `run` saved earlier is not in the way."""
     path = card_path(name, dataset)
     if path.exists() and not replace and not (run and _read(path, "user").card.run == run):
         raise InputError(f"{name} is already registered for {dataset}: choose another name, or pass --replace")
     check_writable(_shelves()["user"] / ".lock")
+
+
+def work_lock(name: str, dataset: str, shelf: Shelf = "user") -> Path:
+    """What a command holds while it trains this entry, so that a second one waits rather than trains it too."""
+    return _shelves()[shelf] / ".locks" / f"{check_name(name)}@{dataset_key(dataset)}"
 
 
 def save_entry(card: Card, weights: bytes, *, shelf: Shelf = "user", replace: bool = False) -> Entry:
@@ -142,7 +155,15 @@ def _files_beside(card: Path) -> set[Path]:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Waits until no other command holds `path`. The lock ends with its process, however that ends."""
-    from filelock import FileLock
+    from filelock import FileLock, Timeout
 
-    with FileLock(check_writable(path)):
+    lock = FileLock(check_writable(path))
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        progress.say(f"Waiting for another robench command, which holds {path}.")
+        lock.acquire()
+    try:
         yield
+    finally:
+        lock.release()

@@ -22,6 +22,11 @@ def is_architecture(name: str) -> bool:
     return _split(name)[0] in ARCHITECTURES
 
 
+def is_backbone(name: str) -> bool:
+    """Whether it is one of the SF-CNN paper's networks, which are made for large images."""
+    return _split(name)[0] in _BACKBONES
+
+
 def takes_raw_pixels(name: str) -> bool:
     """The SF layer and its mixtures scale pixels themselves, so these networks need no normalisation."""
     return _split(name)[0] in _ON_BLOCKS

@@ -1,0 +1,92 @@
+"""From a registered name to a model that is ready to use."""
+
+import torch
+
+from robench import progress
+from robench.data.named import DEFAULT, READERS
+from robench.data.sources import Data, dataset_key, load_images
+from robench.errors import InputError
+from robench.files import PathLike
+from robench.models.classifier import Classifier
+from robench.registry import Card, store
+from robench.registry.accuracy import clean_accuracy
+from robench.registry.store import Entry
+from robench.registry.weights import restore
+from robench.runtime.device import pick_device
+
+IMAGES_TO_TRY = 64
+
+
+def load_entry(
+    name: str, dataset: Data = None, *, data_root: PathLike | None = None, device: str | torch.device | None = None
+) -> tuple[Card, Classifier]:
+    """The card and the classifier, on the CPU. A quick zoo entry is trained on `device` at first use, and then kept."""
+    entry = choose_entry(name, dataset, data_root=data_root)
+    if entry.weights is None:
+        entry = _built(entry.card, data_root, pick_device(device))
+    entry, weights = store.read_weights(entry)
+    return entry.card, restore(entry.card, weights)
+
+
+def choose_entry(name: str, dataset: Data = None, *, data_root: PathLike | None = None) -> Entry:
+    """The entry that a user means by `name`, or by `name@dataset`, when they have `dataset` at hand."""
+    name, pinned, own_dataset = name.partition("@")
+    entries = store.entries_named(name)
+    if pinned:
+        dataset = own_dataset
+    key = None if dataset is None else dataset_key(dataset, data_root)
+    if exact := [entry for entry in entries if entry.card.dataset == key]:
+        return exact[0]
+    own = [entry for entry in entries if entry.shelf == "user"]
+    if pinned or (key in READERS and len(own) != 1):
+        known = ", ".join(entry.card.dataset for entry in entries)
+        raise InputError(f"{name} has no entry for {key}, only for {known}: `robench train` makes one")
+    candidates = own or [entry for entry in entries if entry.usable] or entries
+    if len(candidates) > 1 and dataset is None:
+        candidates = [entry for entry in candidates if entry.card.dataset == DEFAULT] or candidates
+    elif len(candidates) > 1:
+        candidates = _fitting(candidates, dataset, data_root) or candidates
+    if len(candidates) > 1:
+        choices = " or ".join(f"{name}@{entry.card.dataset}" for entry in candidates)
+        raise InputError(f"{name} is registered for several data sets: say which, as --model {choices}")
+    if dataset is not None and len(entries) > 1:
+        progress.say(f"Taking {name}@{candidates[0].card.dataset}, which fits these images best.")
+    return candidates[0]
+
+
+def _fitting(entries: list[Entry], dataset: Data, data_root: PathLike | None) -> list[Entry]:
+    """Those that know these images: that classify most of a few, or else (adversarial images) take their very shape."""
+    images = load_images(dataset, data_root=data_root)
+    images = images.subset(torch.linspace(0, len(images) - 1, min(IMAGES_TO_TRY, len(images))).long())
+
+    def knows(entry: Entry) -> bool:
+        if entry.weights is None or images.shape[0] not in (1, entry.card.channels):
+            return False
+        classifier = restore(entry.card, store.read_weights(entry)[1])
+        return clean_accuracy(classifier, images.framed(entry.card.size, entry.card.channels), pick_device("cpu")) > 0.5
+
+    return list(filter(knows, entries)) or [e for e in entries if (e.card.channels, *e.card.size) == images.shape]
+
+
+def _built(card: Card, data_root: PathLike | None, device: torch.device) -> Entry:
+    if not card.on_first_use:
+        raise InputError(f"{card.name} has no weights for {card.dataset} yet: {card.how_to_build}")
+    from robench.training.peers import Peers
+    from robench.training.plan import make_plan, recipe_of
+    from robench.training.recipe import load_recipe
+    from robench.training.trainer import Trainer
+
+    with store.locked(store.work_lock(card.name, card.dataset, "built")):
+        entry = choose_entry(f"{card.name}@{card.dataset}")
+        if entry.weights:  # another command built it while this one waited
+            return entry
+        progress.say(f"Training {card.name} on {card.dataset}, this once ({card.cost}).")
+        recipe = load_recipe(recipe_of(card))
+        plan = make_plan(card.name, card.architecture, card.dataset, recipe, seed=card.seed or 0, data_root=data_root)
+        trainer = Trainer(plan, Peers(device))
+        with progress.task(f"Training {card.name}", trainer.steps) as advance:
+            for _ in range(recipe.epochs):
+                trainer.train_epoch(advance)
+        weights = trainer.weights()
+        built = plan.measured_card(weights, recipe.epochs, device).model_copy(update={"description": card.description})
+        return store.save_entry(built, weights, shelf="built")

@@ -1,0 +1,70 @@
+"""`robench train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from robench.cli import options
+from robench.cli.options import option
+from robench.cli.output import Destination
+
+
+def train(
+    arch: Annotated[
+        str | None, option("--arch", "Architecture; `robench models architectures` lists them.", "ARCH")
+    ] = None,
+    model: Annotated[str | None, option("--model", "Instead of --arch: build this card's model.", "MODEL")] = None,
+    dataset: options.Dataset = None,
+    recipe: Annotated[
+        str | None, option("--recipe", "Name or YAML file; `robench models recipes` lists them.", "RECIPE")
+    ] = None,
+    name: Annotated[str | None, option("--name", "What to register it as. Default: ARCH-RECIPE.", "NAME")] = None,
+    replace: options.Replace = False,
+    epochs: Annotated[int | None, option("--epochs", "Passes over the training images.", "N")] = None,
+    lr: Annotated[str | None, option("--lr", "Peak learning rate.", "RATE")] = None,
+    batch_size: options.BatchSize = None,
+    eps: Annotated[str | None, option("--eps", "Radius to train and validate at, as 0.03 or 8/255.", "EPS")] = None,
+    norm: Annotated[str | None, option("--norm", "linf, l2 or dct.", "NORM")] = None,
+    steps: options.Steps = None,
+    step_size: options.StepSize = None,
+    fsr: Annotated[str | None, option("--fsr", "Weight of feature spectral regularisation, as 0.01.", "BETA")] = None,
+    fsr_warmup: Annotated[str | None, option("--fsr-warmup", "Epochs over which that weight rises.", "N")] = None,
+    fsr_top: Annotated[int | None, option("--fsr-top", "How many eigenvalues it penalises.", "K")] = None,
+    awp: Annotated[str | None, option("--awp", "Size of adversarial weight perturbation, as 0.01.", "GAMMA")] = None,
+    ema: Annotated[str | None, option("--ema", "Decay of the average of the weights, as 0.999.", "DECAY")] = None,
+    image_size: Annotated[str | None, option("--image-size", "Resize images to SIDE or HEIGHTxWIDTH.", "SIZE")] = None,
+    others: Annotated[list[str] | None, option("--set", "Any other setting of the recipe.", "KEY=VALUE")] = None,
+    samples: options.Samples = None,
+    data_root: options.DataRoot = None,
+    device: options.Device = None,
+    seed: Annotated[int | None, option("--seed", "The same seed and settings repeat a run.", "N")] = None,
+    form: options.Format = None,
+    output: options.Output = None,
+    plot: options.Plot = None,
+) -> None:
+    """Train a model and register it. Run the same command again to resume."""
+    given = locals()
+    destination = Destination(form, output, plot)
+
+    from robench.api.train import train as run
+    from robench.render import plots
+    from robench.render.training import curves, summary
+    from robench.training.peers import is_first_process
+    from robench.training.recipe import Recipe, parse_settings
+
+    flags = {key: given[key] for key in Recipe.model_fields if given.get(key) is not None}
+    result = run(
+        arch,
+        dataset,
+        recipe,
+        name=name,
+        model=model,
+        seed=seed,
+        samples=samples,
+        data_root=data_root,
+        device=device,
+        replace=replace,
+        **parse_settings(others or []) | flags,
+    )
+    if is_first_process():
+        destination.emit([result], [summary(result)], lambda: curves(result))
+        plots.save_figure(curves(result), Path(result.folder) / "curves.png")

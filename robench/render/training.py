@@ -1,0 +1,70 @@
+"""A training run as a table and as curves."""
+
+from typing import TYPE_CHECKING
+
+from robench.render.plots import literal, new_figure
+from robench.render.table import Table, percent
+from robench.results.training import TrainResult
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def summary(result: TrainResult) -> Table:
+    best, last = result.history[result.best_epoch - 1], result.history[-1]
+    kept = [
+        ("best", result.model, best, result.clean_accuracy),
+        ("last", result.last_model, last, result.last_clean_accuracy),
+    ]
+    headers = ["Checkpoint", "Model", "Epoch", "Val. clean", "Val. robust", "Val. calibration error", "Test clean"]
+    rows = [
+        [kind, name, str(e.epoch), *map(percent, (e.clean_accuracy, e.robust_accuracy, e.calibration_error, accuracy))]
+        for kind, name, e, accuracy in kept
+    ]
+    notes = [
+        f"Val. robust is a quick estimate ({_validation_attack(result)}). For the real figure: "
+        f"robench attack --model {result.model} --norm {result.recipe['norm']} --eps {result.recipe['eps']}",
+        f"The log and the curves are in {result.folder}",
+    ]
+    if result.catastrophic_overfitting:
+        notes.insert(
+            0,
+            f"Catastrophic overfitting began in epoch {result.catastrophic_overfitting}: "
+            "later weights only seem robust. Train against more steps or more noise.",
+        )
+    return Table(_title(result), headers, rows, notes, headers[2:])
+
+
+def curves(result: TrainResult) -> "Figure":
+    panels = {
+        "Accuracy (%)": {
+            "clean_accuracy": "validation, clean",
+            "robust_accuracy": f"validation, {_validation_attack(result)}",
+            "train_accuracy": "training examples",
+        },
+        "Training loss": {"loss": None},
+        "Validation calibration error (%)": {"calibration_error": None},
+    }
+    figure = new_figure(12, 4)
+    figure.suptitle(literal(f"{result.model}: {_title(result)}"))
+    epochs = [epoch.epoch for epoch in result.history]
+    for axes, (title, lines) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        for field, label in lines.items():
+            scale = 100 if "%" in title else 1
+            axes.plot(epochs, [getattr(epoch, field) * scale for epoch in result.history], ".-", label=label)
+        axes.axvline(result.best_epoch, color="grey", linestyle=":", label="best checkpoint")
+        if result.catastrophic_overfitting:
+            axes.axvline(result.catastrophic_overfitting, color="red", linestyle="--", label="catastrophic overfitting")
+        axes.set(title=title, xlabel="Epoch", ylim=(0, None))
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    return figure
+
+
+def _title(result: TrainResult) -> str:
+    extras = "".join(f" + {extra.upper()}" for extra in ("awp", "ema", "fsr") if result.recipe[extra])
+    return f"{result.architecture} on {result.dataset}, {result.recipe['method']} training{extras}"
+
+
+def _validation_attack(result: TrainResult) -> str:
+    return f"{result.recipe['validation_steps']} steps of CW at {result.recipe['norm']} {result.recipe['eps']}"

@@ -1,0 +1,121 @@
+"""The training methods: which images a batch is trained on, and by what loss. Inner attacks are `descend`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from robench.attacks.descent import descend, slope_of
+from robench.attacks.losses import log_odds
+from robench.attacks.threats import Ball
+from robench.models.classifier import Classifier
+from robench.runtime.device import half_precision
+from robench.training.recipe import Recipe
+from robench.training.regularisers import perturbed_weights, top_eigenvalue_sum
+
+TRADES_NOISE = 0.001
+FSR_WARMUP = 0.1
+"""The share of the run over which FSR's weight rises, unless the recipe gives T₀. The paper does not."""
+
+
+def autocast(device: torch.device, recipe: Recipe) -> torch.autocast:
+    torch.clear_autocast_cache()  # inside a caller's own autocast, 16-bit copies of earlier weights would live on
+    dtype = half_precision(device) if recipe.precision == "auto" else None
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+def divergence(clean: Tensor, adversarial: Tensor) -> Tensor:
+    """KL(clean ‖ adversarial) for each image, from scores."""
+    return functional.kl_div(adversarial.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True).sum(1)
+
+
+def ramp(done: float, length: float) -> float:
+    return min(1, done / length) if length else 1
+
+
+class Method:
+    """Trains on one batch at a time.
+
+    `update` is called with the loss, the scores and the labels whenever the weights hold fresh gradients.
+    """
+
+    def __init__(self, model: Classifier, recipe: Recipe, update: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+        self.model, self.recipe, self.update = model, recipe, update
+        self.done = 0.0
+        """The share of the run that this batch completes."""
+        self.carried: Tensor | None = None
+        """Free training's perturbation, which passes from batch to batch."""
+
+    def train(self, x: Tensor, y: Tensor) -> None:
+        threat = self.recipe.threat
+        threat = replace(threat, eps=threat.eps * ramp(self.done, self.recipe.eps_warmup))
+        if self.recipe.method == "free":
+            self._replay(x, y, threat)
+        else:
+            self._learn(x, self.examples(x, y, threat), y)
+
+    def examples(self, x: Tensor, y: Tensor, threat: Ball) -> Tensor:
+        recipe = self.recipe
+        if recipe.method == "standard":
+            return x
+        slope = slope_of(self.model, lambda scores, rows: log_odds(scores, y[rows]))
+        # One context for all steps, so that the weights are cast to 16 bits once.
+        with autocast(x.device, recipe):
+            if recipe.method == "n-fgsm":
+                # The step is centred on the noisy image, which is to say that it is not projected back.
+                noisy = threat.noise(x).mul_(recipe.noise).add_(x).clamp_(0, 1)
+                return descend(slope, replace(threat, eps=threat.eps * recipe.step_in_eps), noisy, noisy, [1])
+            self.model.eval()
+            if recipe.method == "trades":
+                clean = self.model(x).detach().float()
+                slope = slope_of(self.model, lambda scores, rows: -divergence(clean[rows], scores))
+                start = threat.project(torch.randn_like(x).mul_(TRADES_NOISE).add_(x), x)
+            else:
+                start = threat.sample(x)
+            found = descend(slope, threat, x, start, [recipe.step_in_eps] * recipe.steps)
+            self.model.train()
+            return found
+
+    def _replay(self, x: Tensor, y: Tensor, threat: Ball) -> None:
+        """Free training is an attack whose every gradient also updates the weights."""
+
+        def slope(here: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            with torch.enable_grad():
+                here = here.detach().requires_grad_()
+                scores = self._learn(x[rows], here, y[rows])
+            assert here.grad is not None
+            return scores, -here.grad
+
+        start = x if self.carried is None else threat.project(x + self.carried, x)
+        self.carried = descend(slope, threat, x, start, [self.recipe.step_in_eps] * self.recipe.replays) - x
+
+    def _learn(self, x: Tensor, examples: Tensor, y: Tensor) -> Tensor:
+        gamma = self.recipe.awp if self.done > self.recipe.awp_start else 0
+        self.model.zero_grad()
+        with perturbed_weights(self.model, gamma, lambda: self.loss(x, examples, y)[0]):
+            loss, scores = self.loss(x, examples, y)
+            loss.backward()
+        self.update(loss.detach(), scores, y)
+        return scores
+
+    def loss(self, x: Tensor, examples: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss of a batch, and the scores of its training examples."""
+        recipe = self.recipe
+        features, scores = self._forward(examples)
+        if recipe.method == "trades":
+            clean = self._forward(x)[1]
+            loss = functional.cross_entropy(clean, y) + recipe.trades_beta * divergence(clean, scores).mean()
+        else:
+            loss = functional.cross_entropy(scores, y)
+        if recipe.fsr:
+            warmup = FSR_WARMUP if recipe.fsr_warmup is None else recipe.fsr_warmup / recipe.epochs
+            loss = loss + recipe.fsr * ramp(self.done, warmup) * top_eigenvalue_sum(features, recipe.fsr_top)
+        return loss, scores.detach()
+
+    def _forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        network = self.model.network
+        with autocast(x.device, self.recipe):
+            features = network.penultimate(self.model.prepare(x))  # type: ignore[operator]
+            return features, network.head(features).float()  # type: ignore[operator]

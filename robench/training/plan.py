@@ -1,0 +1,112 @@
+"""Settles what a recipe leaves open, for one architecture and data set."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from robench.data.images import ImageSet
+from robench.data.sampling import spread_order
+from robench.data.sources import Data, dataset_key, open_parts
+from robench.data.splits import divide
+from robench.errors import InputError
+from robench.files import PathLike
+from robench.models.architectures import check_architecture, is_backbone, takes_raw_pixels
+from robench.models.dct import BLOCK, require_whole_blocks
+from robench.registry import Card
+from robench.registry.accuracy import clean_accuracy
+from robench.registry.card import IN_MEMORY
+from robench.registry.weights import restore
+from robench.training.recipe import Recipe
+
+PAPER_SIZES = {"cifar10": 96, "imagenette": 256, "flowers102": 320}
+"""What the SF-CNN paper resizes each data set to for its backbones."""
+DIGITS_SIZE = 32
+PHOTOGRAPHS = ("cifar10", "cifar100", "imagenette", "flowers102")
+"""Sets in which a mirrored image is known to keep its class."""
+VALUES_FOR_STATISTICS = 2**23
+
+
+@dataclass(frozen=True)
+class Plan:
+    card: Card
+    """Complete but for what only the trained weights can tell."""
+    recipe: Recipe
+    seed: int
+    train: ImageSet
+    validation: ImageSet
+    test: ImageSet
+
+    def measured_card(self, weights: bytes, epoch: int, device: torch.device) -> Card:
+        """The card of these weights, with their accuracy as they are stored."""
+        accuracy = clean_accuracy(restore(self.card, weights), self.test, device)
+        return self.card.model_copy(update={"epoch": epoch, "clean_accuracy": accuracy, "samples": len(self.test)})
+
+
+def recipe_of(card: Card) -> dict[str, Any]:
+    """The settings that build a card's model."""
+    if card.recipe is None:
+        raise InputError(f"robench did not train {card.name}, so its card has no recipe")
+    return {"image_size": card.size, "channels": card.channels, "split": card.split} | card.recipe
+
+
+def make_plan(
+    name: str,
+    architecture: str,
+    dataset: Data,
+    recipe: Recipe,
+    *,
+    seed: int = 0,
+    samples: int | None = None,
+    data_root: PathLike | None = None,
+) -> Plan:
+    check_architecture(architecture)
+    key = dataset_key(dataset, data_root) or IN_MEMORY
+    parts = open_parts(dataset, data_root)
+    whole = [divide(parts, recipe.split, part) for part in ("train", "validation", "test")]
+    size = recipe.image_size or _usual_size(architecture, key, whole[0])
+    channels = recipe.channels or (3 if key == "digits" else whole[0].shape[0])
+    train, validation, test = (_at_most(samples, part).framed(size, channels) for part in whole)
+    if takes_raw_pixels(architecture):
+        require_whole_blocks(*train.shape[1:])
+    if len(train.labels.unique()) < 2:
+        raise InputError(f"training needs images of two classes or more, and those of {train.name} have one")
+    recipe = recipe.model_copy(update={"flip": key in PHOTOGRAPHS}) if recipe.flip is None else recipe
+    mean, std = (None, None) if takes_raw_pixels(architecture) else _statistics(train)
+    identity = (architecture, recipe.model_dump(), seed, train.fingerprint, validation.fingerprint)
+    card = Card(
+        name=name,
+        architecture=architecture,
+        dataset=key,
+        split="80/10/10" if "all" in parts else recipe.split,
+        size=train.shape[1:],
+        channels=channels,
+        mean=mean,
+        std=std,
+        classes=train.classes or max(part.class_count for part in whole),
+        recipe=recipe.model_dump(exclude_none=True),
+        seed=seed,
+        run=hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
+    )
+    return Plan(card, recipe, seed, train, _at_most(recipe.validation_samples, validation), test)
+
+
+def _usual_size(architecture: str, dataset: str, images: ImageSet) -> int | tuple[int, ...]:
+    if dataset == "digits":
+        return DIGITS_SIZE
+    if is_backbone(architecture) and dataset in PAPER_SIZES:
+        return PAPER_SIZES[dataset]
+    multiple = BLOCK if takes_raw_pixels(architecture) else 1
+    return tuple(-(-side // multiple) * multiple for side in images.shape[1:])
+
+
+def _at_most(count: int | None, images: ImageSet) -> ImageSet:
+    return images if count is None or count >= len(images) else images.subset(spread_order(images.labels)[:count])
+
+
+def _statistics(images: ImageSet) -> tuple[list[float], list[float]]:
+    """The mean and deviation of each channel, over a sample."""
+    sample = _at_most(max(1, VALUES_FOR_STATISTICS // torch.Size(images.shape).numel()), images).read(slice(None))
+    std, mean = torch.std_mean(sample, (0, 2, 3))
+    return [round(value, 3) for value in mean.tolist()], [round(max(value, 0.01), 3) for value in std.tolist()]

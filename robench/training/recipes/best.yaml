@@ -1,0 +1,6 @@
+# For the most robustness, whatever the time: TRADES with weight perturbation, which gives the best published figures
+# without extra data, and on top of it averaged weights, a cosine schedule and a gentle start.
+base: trades-awp
+schedule: cosine
+warmup: 0.025
+ema: 0.9995

@@ -1,0 +1,10 @@
+# A few seconds of ordinary training, for the zoo's entries on the digits.
+method: standard
+epochs: 3
+batch_size: 64
+shift: 0
+optimizer: adam
+lr: 0.001
+schedule: linear
+warmup: 0.2
+eps: 0.01

@@ -1,0 +1,3 @@
+# PGD adversarial training with adversarial weight perturbation (Wu et al.).
+base: pgd-at
+awp: 0.01

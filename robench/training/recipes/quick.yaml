@@ -1,0 +1,15 @@
+# Adversarial training in few passes: three attack steps, an optimiser that converges fast, and averaged weights.
+method: pgd
+steps: 3 # each of 2/3 eps
+eps: 8/255
+eps_warmup: 0.1
+epochs: 30
+batch_size: 256
+shift: 0.0625
+optimizer: muon
+lr: 0.02
+momentum: 0.85
+weight_decay: 0.05
+schedule: linear
+warmup: 0.05
+ema: 0.995

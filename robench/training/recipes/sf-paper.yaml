@@ -1,0 +1,13 @@
+# The SF-CNN paper (Liao et al.): Glorot weights, Adam as it comes, and 80/10/10 of the pooled images.
+# The paper gives no number of epochs or batch size, and names no augmentation.
+method: standard
+epochs: 30
+batch_size: 128
+split: 80/10/10
+shift: 0
+flip: false
+init: glorot
+optimizer: adam
+lr: 0.001
+schedule: constant
+eps: 0.01

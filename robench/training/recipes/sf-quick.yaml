@@ -1,0 +1,13 @@
+# Ordinary training in four epochs: what the zoo's sf-resnet18 for CIFAR-10 was trained by.
+method: standard
+epochs: 4
+batch_size: 400
+shift: 0.0625
+optimizer: muon
+lr: 0.02
+momentum: 0.85
+weight_decay: 0.03
+schedule: linear
+warmup: 0.05
+eps: 0.01
+store_as: float16

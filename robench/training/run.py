@@ -1,0 +1,127 @@
+"""A whole run: trains, validates, keeps the best and the last weights, and survives being killed."""
+
+import csv
+import io
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from robench import progress
+from robench.errors import blaming
+from robench.files import replacing, write_text
+from robench.results.training import Epoch
+from robench.training.peers import Peers
+from robench.training.plan import Plan
+from robench.training.trainer import Diverged, Trainer
+from robench.training.validation import overfitting_began, validate
+
+STATE_FILE, STATE_FORMAT = "state.pt", 1
+
+
+class Run:
+    def __init__(self, plan: Plan, peers: Peers, folder: Path) -> None:
+        self.plan, self.peers, self.folder = plan, peers, folder
+        self._state_path = folder / STATE_FILE
+        self.trainer = Trainer(plan, peers)
+        self.history: list[Epoch] = []
+        self.best_weights = b""
+        if state := peers.from_first(self._read_state):
+            self._resume(state)
+            progress.say(f"Resuming after epoch {len(self.history)} of {plan.recipe.epochs}.")
+
+    @property
+    def best(self) -> Epoch:
+        """By robust accuracy on the validation images, or for standard training by clean. A tie goes to the later."""
+        standard = self.plan.recipe.method == "standard"
+        return max(self.history, key=lambda e: (0 if standard else e.robust_accuracy, e.clean_accuracy, e.epoch))
+
+    def finish(self, on_epoch: Callable[[Epoch], None] | None = None) -> None:
+        with progress.task(f"Training {self.plan.card.name}", self.trainer.steps - self.trainer.step) as advance:
+            while len(self.history) < self.plan.recipe.epochs:
+                try:
+                    self._run_epoch(advance)
+                except Diverged as error:
+                    raise Diverged(f"{error} in epoch {len(self.history) + 1}: {self._salvage()}") from None
+                if on_epoch and self.peers.first:
+                    on_epoch(self.history[-1])
+
+    def _run_epoch(self, advance: progress.Advance) -> None:
+        recipe, started, rate = self.plan.recipe, time.perf_counter(), self.trainer.rate
+        loss, accuracy = self.trainer.train_epoch(advance)
+        measured = self.peers.from_first(
+            lambda: validate(self.trainer.result, self.plan.validation, recipe, self.peers.device)
+        )
+        epoch = Epoch(
+            epoch=len(self.history) + 1,
+            lr=recipe.lr * rate,
+            loss=loss,
+            train_accuracy=accuracy,
+            seconds=time.perf_counter() - started,
+            **measured,
+        )
+        self.history.append(epoch)
+        if self.best is epoch:
+            self.best_weights = self.trainer.weights()
+        if self.peers.first:
+            self._write_state()
+            self._write_log()
+        progress.say(
+            f"Epoch {epoch.epoch}/{recipe.epochs}: loss {loss:.3f}; validation: clean {epoch.clean_accuracy:.1%}, "
+            f"robust {epoch.robust_accuracy:.1%}, calibration error {epoch.calibration_error:.1%}; "
+            f"{epoch.seconds:.1f} s"
+        )
+        if overfitting_began(self.history, recipe) == epoch.epoch:
+            progress.say("Catastrophic overfitting: the network now beats its training attack, and no stronger one.")
+
+    def _write_state(self) -> None:
+        state = {
+            "format": STATE_FORMAT,
+            "trainer": self.trainer.state_dict(),
+            "history": [epoch.model_dump() for epoch in self.history],
+            "best": torch.frombuffer(bytearray(self.best_weights), dtype=torch.uint8),
+        }
+        # Through a file object, so that a full disk is an OSError that says so.
+        with replacing(self._state_path) as scratch, scratch.open("wb") as file:
+            torch.save(state, file)
+
+    def _read_state(self) -> dict[str, Any] | None:
+        for litter in self.folder.glob(".*.partial"):
+            litter.unlink()
+        if not self._state_path.exists():
+            return None
+        with blaming(f"cannot resume from {self._state_path}: delete it to start again"):
+            state = torch.load(self._state_path, "cpu", weights_only=True)
+            if state["format"] != STATE_FORMAT:
+                raise ValueError("a later release wrote it")
+            return state
+
+    def _resume(self, state: dict[str, Any]) -> None:
+        self.trainer.load_state_dict(state["trainer"])
+        self.history = [Epoch(**epoch) for epoch in state["history"]]
+        self.best_weights = state["best"].numpy().tobytes()
+        if self.peers.first:
+            self._write_log()
+
+    def discard_state(self) -> None:
+        self._state_path.unlink(missing_ok=True)
+
+    def _write_log(self) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(Epoch.model_fields), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(epoch.model_dump() for epoch in self.history)
+        write_text(self.folder / "log.csv", text.getvalue())
+
+    def _salvage(self) -> str:
+        """Writes out the weights of the epochs that went well, and says what to do."""
+        state = self._read_state() if self.peers.first else None
+        if not state:
+            return "try a lower --lr"
+        self._resume(state)
+        for name, weights in (("best", self.best_weights), ("last", self.trainer.weights())):
+            with replacing(self.folder / f"{name}.safetensors") as scratch:
+                scratch.write_bytes(weights)
+        return f"the best and the last good weights are in {self.folder}; try a lower --lr"

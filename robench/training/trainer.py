@@ -1,0 +1,139 @@
+"""The training loop, an epoch at a time."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robench.errors import InputError
+from robench.progress import Advance
+from robench.registry.weights import as_classifier, encode_weights, fresh_network
+from robench.runtime.batching import is_out_of_memory
+from robench.runtime.seeding import derive_seed, seeded
+from robench.runtime.tuning import keep_freed_memory
+from robench.training.feed import Feed, augment
+from robench.training.methods import Method
+from robench.training.optimizers import Optimizer, initialise, rate_factor
+from robench.training.peers import Peers
+from robench.training.plan import Plan
+from robench.training.regularisers import update_average
+
+STEPS_BETWEEN_CHECKS = 50
+"""Looking at the loss makes a GPU wait for the host."""
+NORM_MOMENTUM = 0.1
+
+
+class Diverged(ArithmeticError):
+    """The loss or a weight is no longer a finite number."""
+
+
+class Trainer:
+    """An epoch's randomness comes from the seed and its number alone, so a resumed run needs only `state_dict`."""
+
+    def __init__(self, plan: Plan, peers: Peers) -> None:
+        self.plan, self.recipe, self.peers = plan, plan.recipe, peers
+        self.share = min(self.recipe.batch_size, len(plan.train)) // peers.count
+        """This process's part of a batch."""
+        if self.share < 2:
+            raise InputError(f"a batch is too small to give two images to each of {peers.count} processes")
+        self.steps_an_epoch = len(plan.train) // (self.share * peers.count)
+        self.steps = self.steps_an_epoch * self.recipe.epochs
+        self.step = 0
+        keep_freed_memory()
+        self.feed = Feed(plan.train, peers.device)
+        with seeded(derive_seed(plan.seed, "weights")), torch.inference_mode(False):
+            self.network = fresh_network(plan.card)
+            initialise(self.network, self.recipe.init)
+            self.model = as_classifier(self.network, plan.card)
+            self.model.to(peers.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.result = copy.deepcopy(self.model) if self.recipe.ema else self.model
+            """What is validated and kept: the average of the weights, if the recipe takes one."""
+            self.optimizer = Optimizer(self.network, self.recipe)
+        self._totals = torch.zeros(3, device=peers.device)
+
+    @property
+    def rate(self) -> float:
+        return rate_factor(self.recipe, min(self.step, self.steps - 1), self.steps)
+
+    def train_epoch(self, advance: Advance) -> tuple[float, float]:
+        """Returns the mean loss, and the accuracy on the examples that were trained on."""
+        epoch = self.step // self.steps_an_epoch
+        method = Method(self.model.train(), self.recipe, self._update)
+        with _training(self.peers.device), seeded(derive_seed(self.plan.seed, epoch, self.peers.rank)):
+            self._totals = torch.zeros(3, device=self.peers.device)
+            for x, y in self.feed.batches(self._order(epoch)):
+                if self.step * NORM_MOMENTUM < 1:
+                    _set_norm_momentum(self.model, 1 / (self.step + 1))
+                method.done = (self.step + 1) / self.steps
+                method.train(augment(x, self.recipe.shift, bool(self.recipe.flip)), y)
+                if self.recipe.ema:
+                    update_average(self.result, self.model, self.recipe.ema, self.step)
+                self.step += 1
+                advance(1)
+                if self.step % STEPS_BETWEEN_CHECKS == 0:
+                    _require_finite([self._totals])
+            self.peers.average([t for t in (*self.model.buffers(), *self.result.buffers()) if t.ndim == 1])
+            _require_finite([self._totals, *self.network.state_dict().values()])
+        loss, accuracy, updates = self._totals.tolist()
+        return loss / updates, accuracy / updates
+
+    def _order(self, epoch: int) -> Tensor:
+        """This process's rows for each step. All processes shuffle alike, and a last short batch is left out."""
+        generator = torch.Generator().manual_seed(derive_seed(self.plan.seed, epoch, "order"))
+        rows = torch.randperm(len(self.plan.train), generator=generator)
+        shape = torch.Size([self.steps_an_epoch, self.peers.count, self.share])
+        return rows[: shape.numel()].view(shape)[:, self.peers.rank]
+
+    def _update(self, loss: Tensor, scores: Tensor, labels: Tensor) -> None:
+        figures = torch.stack([loss, (scores.argmax(1) == labels).float().mean(), torch.ones_like(loss)])
+        self.peers.average([figures, *(w.grad for w in self.network.parameters() if w.grad is not None)])
+        self._totals += figures
+        self.optimizer.step(self.rate)
+
+    def weights(self) -> bytes:
+        """The result so far, as a weights file."""
+        return encode_weights(self.result.network.state_dict(), self.recipe.store_as)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epochs": self.step // self.steps_an_epoch,
+            "model": self.model.state_dict(),
+            "result": self.result.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["epochs"] * self.steps_an_epoch
+        self.model.load_state_dict(state["model"])
+        self.result.load_state_dict(state["result"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+def _set_norm_momentum(model: nn.Module, momentum: float) -> None:
+    """Batch norm starts with a plain mean of the batches, so that its made-up first statistics do not linger."""
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            layer.momentum = momentum
+
+
+def _require_finite(tensors: list[Tensor]) -> None:
+    if not torch.stack([tensor.sum(dtype=torch.float32) for tensor in tensors]).isfinite().all():
+        raise Diverged("the loss is no longer a finite number")
+
+
+@contextmanager
+def _training(device: torch.device) -> Iterator[None]:
+    """Gradients on, whatever the caller has set, and cuDNN free to time its algorithms."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(f"a training batch does not fit in the memory of {device}: lower --batch-size") from error
+    finally:
+        torch.backends.cudnn.benchmark = before
