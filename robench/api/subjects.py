@@ -1,17 +1,65 @@
 """Pairs a model with the images that it is to be tested on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Unpack
 
+import torch
+
+from robench import progress
+from robench.api.image_choice import choose_images, dataset_of, verify_once
+from robench.api.model_loading import Model as Model
+from robench.api.model_loading import load_model
+from robench.api.sanity import Trial
+from robench.api.source import Source as Source
+from robench.api.source import settled
+from robench.data.classes import match_classes
+from robench.data.framing import Framing
 from robench.data.images import ImageSet
+from robench.data.sampling import sample_rows
+from robench.models.checksum import model_checksum
 from robench.models.classifier import Classifier
+from robench.registry import Card
+from robench.runtime.device import pick_device, true_float32
+from robench.runtime.seeding import seeded
+from robench.runtime.working_copy import working_copy
 
 
 @dataclass
 class Subject:
     name: str
     classifier: Classifier
+    """It may hold the caller's own module, in any mode: run it through `working_copy`."""
     images: ImageSet
+    """At the model's input size, and labelled with the model's class indices."""
     checksum: str
-    """Of the weights."""
+    """Of the weights, the preprocessing and the user's code."""
     origin: dict[str, object]
-    """The API arguments that load this model and these images again."""
+    """The arguments of `load_subject` that load all this again, as JSON. A model or data set in memory is None."""
+    check_passes: int = 0
+    """How many images the checks passed through the model."""
+    card: Card | None = None
+
+
+def load_subject(model: Model, *, device: str | torch.device | None = None, **source: Unpack[Source]) -> Subject:
+    """Loads both, and raises InputError unless they fit each other. The checks run on `device`."""
+    given, where = settled(source), pick_device(device)
+    with seeded(0):
+        loaded = load_model(model, given, lambda: choose_images(given, Framing())[0], where)
+        classifier, card = loaded.classifier, loaded.card
+        whole, as_on_card = choose_images(given, loaded.framing, card)
+        if given.get("samples", 0) > len(whole):
+            progress.say(f"{whole.name} has only {len(whole):,} images.")
+        rows = sample_rows(whole.labels, given.get("samples", len(whole)))
+        with working_copy(classifier, where) as twin, true_float32(where), torch.no_grad():
+            trial = Trial(twin, where)
+            sample, classes = trial.fit(whole.subset(rows), len(whole.labels.unique()))
+            classifier.output, classifier.single_probability = twin.output, twin.single_probability
+            whole = replace(whole, framing=sample.framing)
+            images = match_classes(whole, classes, classifier.classes, given.get("class_map")).subset(rows)
+            verify_once(images)
+            if not (images.adversarial or given.get("allow_low_accuracy")):
+                on_card = card.clean_accuracy if card and as_on_card else None
+                trial.check_accuracy(images, classes, on_card, doubt_normalisation=not loaded.declared)
+    dataset = dataset_of(given, card)
+    origin = {"model": loaded.spec} | given | {"dataset": dataset if isinstance(dataset, str) else None}
+    return Subject(loaded.name, classifier, images, model_checksum(classifier, loaded.code), origin, trial.passes, card)

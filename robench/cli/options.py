@@ -14,7 +14,8 @@ Models = Annotated[
     list[str],
     option(
         "--model",
-        "Registered name, file.py:factory or package.module:factory; several with commas.",
+        "Registered name, file.py:factory, package.module:factory, timm:NAME, hf:REPO, torchvision:NAME, "
+        "or a TorchScript or torch.export file; several with commas.",
         "MODEL",
         "--models",
     ),

@@ -104,7 +104,7 @@ class ImageSet:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for two sets only if they hold the same pixels and labels in the same order, wherever their files lie."""
+        """Equal for two sets only if they hold the same pixels and labels in the same order. Paths do not count."""
         digest = hashlib.sha256(repr(self._full_framing()).encode() + self.labels.numpy().tobytes())
         for rows in self._runs():
             for buffer in self.store.contents(rows):

@@ -39,7 +39,7 @@ def labelled(name: str, store: Store, count: int, labels: Any, among: Iterable[A
     if values.dtype.kind in "USO" and values.ndim == 1:
         texts = [text.strip() for text in values.astype(str).tolist()]
         names = sorted({*texts, *(str(text).strip() for text in among or ())})
-        if not all(re.fullmatch(r"-?\d{1,6}(\.0*)?", text) for text in names):
+        if not all(re.fullmatch(r"-?\d{1,6}(\.0*)?", text) for text in set(texts)):
             places = {text: place for place, text in enumerate(names)}
             return ImageSet(name, store, torch.tensor([places[text] for text in texts]), names, numbered=False)
         values = np.array([float(text) for text in texts])

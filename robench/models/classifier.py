@@ -9,6 +9,9 @@ from torch.nn import functional
 
 from robench.errors import InputError
 
+# Keeps the logit of a saturated probability finite.
+TINY = 1e-30
+
 
 class Classifier(nn.Module):
     """Maps pixels in [0, 1] to one score a class, for two classes or more. Resizing and normalisation happen inside."""
@@ -29,6 +32,10 @@ class Classifier(nn.Module):
         self.network = network
         self.size = size
         self.classes = classes
+        self.output: str | None = None
+        """Which of several outputs holds the scores, by its name in `outputs_of`. By default the first."""
+        self.single_probability = False
+        """Whether a single output is the probability of class 1, not its logit."""
         for name, values in (("mean", mean), ("std", std)):
             self.register_buffer(name, None if values is None else torch.tensor(values).float().view(-1, 1, 1), False)
 
@@ -43,23 +50,57 @@ class Classifier(nn.Module):
         return pixels
 
     def forward(self, pixels: Tensor) -> Tensor:
-        scores = _scores_in(self.network(self.prepare(pixels)))
+        scores = self.network(self.prepare(pixels))
+        if not isinstance(scores, Tensor):
+            outputs = outputs_of(scores)
+            scores = outputs[self.output or next(iter(outputs))]
         if scores.ndim != 2:
             scores = scores.reshape(len(pixels), -1)
-        return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
+        if scores.shape[1] > 1:
+            return scores
+        if self.single_probability:
+            scores = (scores + TINY).log() - (1 - scores + TINY).log()
+        return torch.cat([torch.zeros_like(scores), scores], 1)
+
+    def prepare(self, pixels: Tensor) -> Tensor:
+        """What the network is given."""
+        if self.size and pixels.shape[-2:] != self.size:
+            pixels = resize(pixels, self.size)
+        if self.mean is not None:
+            pixels = pixels - self.mean
+        return pixels if self.std is None else pixels / self.std
+
+    def normalising(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> "Classifier":
+        """A classifier around the same network, with this normalisation in place of its own."""
+        twin = Classifier(self.network, mean=mean, std=std, size=self.size, classes=self.classes)
+        twin.output, twin.single_probability = self.output, self.single_probability
+        return twin
+
+    @property
+    def normalisation(self) -> tuple[list[float] | None, list[float] | None]:
+        mean, std = (None if values is None else values.flatten().tolist() for values in (self.mean, self.std))
+        return mean, std
 
 
 def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
     return functional.interpolate(pixels, size, mode="bilinear", antialias=size[0] < pixels.shape[-2])
 
 
-def _scores_in(output: Any) -> Tensor:
-    if isinstance(output, Tensor):
-        return output
-    if hasattr(output, "logits"):
-        return _scores_in(output.logits)
-    if isinstance(output, Mapping) and "logits" in output:
-        return _scores_in(output["logits"])
-    if isinstance(output, tuple | list) and output:
-        return _scores_in(output[0])
+def outputs_of(output: Any) -> dict[str, Tensor]:
+    """The tensors in what a network returned that could be its scores. One named `logits` is the only candidate."""
+    if found := _tensors_in(output, ""):
+        return found
     raise InputError(f"the model returned {type(output).__name__}, in which robench finds no logits")
+
+
+def _tensors_in(output: Any, name: str) -> dict[str, Tensor]:
+    if isinstance(output, Tensor):
+        return {name: output} if output.is_floating_point() else {}
+    if hasattr(output, "logits"):
+        output = {"logits": output.logits}
+    elif isinstance(output, tuple | list):
+        output = dict(enumerate(output))
+    if not isinstance(output, Mapping):
+        return {}
+    keys = ["logits"] if "logits" in output else output
+    return {path: value for key in keys for path, value in _tensors_in(output[key], f"{name}[{key!r}]").items()}

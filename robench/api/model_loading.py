@@ -1,0 +1,136 @@
+"""From whatever a user gives as a model to a Classifier."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from robench import progress
+from robench.data.framing import Framing
+from robench.data.images import ImageSet
+from robench.errors import InputError
+from robench.files import PathLike
+from robench.models.architectures import build_architecture, check_architecture, is_architecture
+from robench.models.classifier import Classifier
+from robench.models.exported import load_model_file
+from robench.models.factories import absolute_spec, build_from_factory, call_factory
+from robench.models.hubs import HUBS, load_published
+from robench.models.weights import Checkpoint
+from robench.registry import Card
+from robench.runtime.working_copy import duplicate
+
+Model = PathLike | nn.Module | Callable[[], nn.Module] | None
+"""What `--model` takes, a module, a function that returns one, or None with `arch` and `weights`."""
+
+MODEL_SUFFIXES = (".pt", ".pt2", ".pth", ".th", ".ts", ".jit", ".torchscript", ".ckpt", ".safetensors", ".bin", ".tar")
+
+
+@dataclass
+class Loaded:
+    name: str
+    classifier: Classifier
+    spec: str | None = None
+    """What finds the model again from any folder. None for one in memory."""
+    framing: Framing = field(default_factory=Framing)
+    """The input that the model says it takes."""
+    card: Card | None = None
+    declared: bool = False
+    """Whether the normalisation came with the model, so that there is no reason to doubt it."""
+    code: str = ""
+    """A digest of the source files that built it."""
+
+
+def load_model(model: Model, given: dict[str, Any], images: Callable[[], ImageSet], device: torch.device) -> Loaded:
+    """`given` is a settled Source. `images` is asked only by a built-in architecture, for the shape to build for."""
+    arch, weights = given.get("arch"), given.get("weights")
+    spec = os.fspath(model).strip() if isinstance(model, str | os.PathLike) else None
+    if arch and spec and not weights and _is_file_name(spec):
+        model, weights = None, spec
+    elif spec and weights and is_architecture(spec) and not arch:
+        model, arch = None, spec
+    if "weights_key" in given and not weights:
+        raise InputError("--weights-key chooses within a checkpoint, so it needs --weights")
+    checkpoint = Checkpoint(Path(weights).expanduser(), given.get("weights_key")) if weights else None
+    if arch and model is not None:
+        raise InputError("--arch and --model each say what the network is: give one of them")
+    if model is None:
+        loaded = _built_in(arch, checkpoint, images)
+        loaded.spec = spec and (str(Path(spec).expanduser().resolve()) if _is_file_name(spec) else spec)
+    elif spec is not None and spec.partition(":")[0] in HUBS and ":" in spec:
+        classifier, framing = load_published(spec, checkpoint)
+        loaded = Loaded(spec, classifier, spec, framing, declared=not checkpoint)
+    else:
+        loaded = _in_memory(model, bool(checkpoint)) if spec is None else _named(spec, given, device)
+        if checkpoint:
+            checkpoint.load_into(loaded.classifier.network)
+    _normalise(loaded, checkpoint, given.get("mean"), given.get("std"))
+    return loaded
+
+
+def _is_file_name(spec: str) -> bool:
+    return spec.lower().endswith(MODEL_SUFFIXES) or ("@" not in spec and ":" not in spec[2:] and os.sep in spec)
+
+
+def _built_in(arch: str | None, checkpoint: Checkpoint | None, images: Callable[[], ImageSet]) -> Loaded:
+    if not arch:
+        raise InputError("name a model with --model, or give --arch and --weights")
+    check_architecture(arch)
+    if not checkpoint:
+        raise InputError(f"--arch {arch} needs --weights; `robench train --arch {arch}` makes some")
+    data = images()
+
+    def build(classes: int = data.class_count, channels: int = data.shape[0]) -> nn.Module:
+        return build_architecture(arch, classes=classes, channels=channels, size=data.shape[1:])
+
+    return Loaded(f"{arch} ({checkpoint.path.name})", Classifier(checkpoint.built(build)))
+
+
+def _in_memory(model: Any, will_change: bool) -> Loaded:
+    if not callable(model):
+        raise InputError(
+            f"a model is a torch.nn.Module, a function that returns one or a name, not {type(model).__name__}"
+        )
+    network = call_factory(model, "the factory")
+    network = duplicate(network) if will_change else network
+    classifier = _as_classifier(network)
+    return Loaded(type(classifier.network).__name__, classifier)
+
+
+def _as_classifier(network: nn.Module) -> Classifier:
+    """Always a new one, since the checks adjust it."""
+    return network.normalising(*network.normalisation) if isinstance(network, Classifier) else Classifier(network)
+
+
+def _named(spec: str, given: dict[str, Any], device: torch.device) -> Loaded:
+    if spec.endswith(".py"):
+        raise InputError(f"say which function of {spec} builds the model: --model {spec}:FACTORY")
+    if _is_file_name(spec) and not spec.rpartition(":")[0].endswith(".py") and "@" not in spec:
+        path = Path(spec).expanduser().resolve()
+        network, framing = load_model_file(path, device)
+        return Loaded(spec, Classifier(network), str(path), framing)
+    if ":" in spec:
+        network, code = build_from_factory(spec)
+        return Loaded(spec, _as_classifier(network), absolute_spec(spec), code=code)
+    from robench.api.zoo import load_entry
+
+    card, classifier = load_entry(spec, given.get("dataset"), data_root=given["data_root"], device=device)
+    framing = Framing(card.size, card.channels)
+    return Loaded(card.name, classifier, f"{card.name}@{card.dataset}", framing, card, declared=True)
+
+
+def _normalise(
+    loaded: Loaded, checkpoint: Checkpoint | None, mean: list[float] | None, std: list[float] | None
+) -> None:
+    """There is only ever one normalisation: the user's, else the checkpoint's, else the model's own."""
+    own_mean, own_std = loaded.classifier.normalisation
+    if checkpoint and checkpoint.normalisation:
+        own_mean, own_std = checkpoint.normalisation
+        if not (mean and std):
+            progress.say(f"Taking the normalisation that is saved in {checkpoint.path.name}.")
+    elif not (mean or std):
+        return
+    loaded.classifier, loaded.declared = loaded.classifier.normalising(mean or own_mean, std or own_std), False

@@ -1,0 +1,109 @@
+"""Whole models in a file: TorchScript and torch.export."""
+
+import io
+import json
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from robench.data.framing import Framing
+from robench.errors import InputError, blaming
+from robench.models.checkpoints import read_checkpoint, require_file
+
+_TRAINING_FLAGS = ("training", "train")
+
+
+def load_model_file(path: Path, device: torch.device) -> tuple[nn.Module, Framing]:
+    """The model, and the input that it was exported for, as far as the file says."""
+    require_file(path, "the model file")
+    with blaming(f"cannot load the model in {path}"), warnings.catch_warnings(action="ignore"):
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                names = {name.rpartition("/")[2] for name in archive.namelist()}
+                if "constants.pkl" in names:
+                    return _torchscript(path), Framing()
+                if names & {"archive_format", "serialized_exported_program.json"}:
+                    _refuse_pickled_code(path, archive)
+                    return _exported(path, device)
+    read_checkpoint(path)
+    raise InputError(f"{path} holds only weights: add --arch NAME, or use --model file.py:factory --weights {path}")
+
+
+def _saved_while_training(path: Path) -> InputError:
+    return InputError(
+        f"{path} was captured in training mode, which cannot be undone: call model.eval() and save it again"
+    )
+
+
+def _torchscript(path: Path) -> nn.Module:
+    network = torch.jit.load(path, map_location="cpu")
+    for kind, place in (("aten::batch_norm", 5), ("aten::dropout", 2)):
+        # Scripting leaves the flag a variable; only tracing makes it a constant.
+        if any(node.inputsAt(place).toIValue() is True for node in network.inlined_graph.findAllNodes(kind, False)):
+            raise _saved_while_training(path)
+    return network
+
+
+def _refuse_pickled_code(path: Path, archive: zipfile.ZipFile) -> None:
+    """torch.export.load unpickles, or links, whatever it cannot read as plain tensors."""
+    for name in archive.namelist():
+        plain = not any(word in name for word in ("aotinductor", "custom_obj", "opaque_obj"))
+        try:
+            if name.endswith("_config.json"):
+                plain &= not any(entry["use_pickle"] for entry in json.loads(archive.read(name))["config"].values())
+            elif name.endswith(".pt") or name.rpartition("/")[2] in (
+                "serialized_state_dict.json",
+                "serialized_constants.json",
+            ):
+                if content := archive.read(name):
+                    torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        except Exception:
+            plain = False
+        if not plain:
+            raise InputError(
+                f"loading {path} would run pickled code ({name}): "
+                "export a model of plain tensors, or save its state_dict() and give a factory"
+            )
+
+
+def _exported(path: Path, device: torch.device) -> tuple[nn.Module, Framing]:
+    from torch.export.passes import move_to_device_pass
+
+    with path.open("rb") as file:
+        program = move_to_device_pass(torch.export.load(file), device)
+    for node in program.graph.nodes:
+        arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
+        if any(arg.name in _TRAINING_FLAGS and value is True for arg, value in zip(arguments, node.args, strict=False)):
+            raise _saved_while_training(path)
+    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    if len(inputs) != 1 or inputs[0].ndim != 4:
+        raise InputError(f"{path} must take one input, a batch of images of shape N×C×H×W")
+    batch, channels, height, width = (side if isinstance(side, int) else None for side in inputs[0].shape)
+    graph = program.module(check_guards=False)
+    graph.validate_inputs = False  # type: ignore[assignment]
+    return Exported(graph, batch), Framing((height, width) if height and width else None, channels)
+
+
+class Exported(nn.Module):
+    """Takes batches of any size, even if the graph was exported for one size."""
+
+    def __init__(self, graph: nn.Module, batch: int | None) -> None:
+        super().__init__()
+        self.graph, self.batch = graph, batch
+
+    def forward(self, x: Tensor) -> Any:
+        if self.batch is None:
+            return self.graph(x)
+        padded = torch.cat([x, x.new_zeros(-len(x) % self.batch, *x.shape[1:])]).contiguous()
+        outputs = torch.vmap(self.graph)(padded.unflatten(0, (-1, self.batch)))
+        return tree_map(lambda output: output.flatten(0, 1)[: len(x)] if output.ndim > 1 else output, outputs)
+
+    def train(self, mode: bool = True) -> Self:
+        """The graph's mode is fixed, and it raises if asked to change."""
+        self.training = mode
+        return self

@@ -1,0 +1,103 @@
+"""Models built by the user's own code: `file.py:factory` or `package.module:factory`."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from importlib import import_module, invalidate_caches
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from robench.errors import InputError, blaming, unknown_name
+from robench.models.checkpoints import require_file
+from robench.models.checksum import is_installed
+
+# What the last factory file imported from beside itself. Another project's `models.py` must not be mistaken for it.
+_neighbours: set[str] = set()
+
+
+def absolute_spec(spec: str) -> str:
+    where, _, name = spec.rpartition(":")
+    return f"{Path(where).expanduser().resolve()}:{name}" if where.endswith(".py") else spec
+
+
+def build_from_factory(spec: str) -> tuple[nn.Module, str]:
+    """The model, and a digest of the source files that made it."""
+    where, _, name = absolute_spec(spec).rpartition(":")
+    file = Path(where) if where.endswith(".py") else None
+    if file:
+        require_file(file, "the model file")
+    for stale in _neighbours:
+        sys.modules.pop(stale, None)
+    _neighbours.clear()
+    before = set(sys.modules)
+    folders = [file.parent, _package_root(file), Path.cwd()] if file else [Path.cwd()]
+    try:
+        with _as_a_script(where, folders):
+            with blaming(f"cannot import {where}"):
+                module = _run(file) if file else import_module(where)
+            network = call_factory(_attribute(module, name), spec)
+    finally:
+        sources = {key: path for key in set(sys.modules) - before if (path := _own_source(sys.modules[key], folders))}
+        _neighbours.update(sources)
+    paths = {*sources.values(), *([Path(module.__file__)] if module.__file__ else [])}
+    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths)
+    return network, f"{name}{digests}"
+
+
+def call_factory(factory: Any, name: str) -> nn.Module:
+    if isinstance(factory, nn.Module):
+        return factory
+    with blaming(f"calling {name} with no arguments failed"):
+        network = factory()
+    if not isinstance(network, nn.Module):
+        raise InputError(f"{name} returned {type(network).__name__}, not a torch.nn.Module")
+    return network
+
+
+def _attribute(module: ModuleType, name: str) -> Any:
+    try:
+        return attrgetter(name)(module)
+    except AttributeError:
+        public = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise unknown_name("factory", name, public) from None
+
+
+def _run(file: Path) -> ModuleType:
+    """From the source itself: cached bytecode can miss an edit made within the same second."""
+    module = ModuleType(f"robench_factory_{hashlib.sha256(bytes(file)).hexdigest()[:12]}")
+    module.__file__ = str(file)
+    module.__package__ = ".".join(file.parent.relative_to(_package_root(file)).parts)
+    sys.modules[module.__name__] = module
+    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _package_root(file: Path) -> Path:
+    return next((folder for folder in file.parents if not (folder / "__init__.py").exists()), file.parent)
+
+
+def _own_source(module: ModuleType | None, folders: list[Path]) -> Path | None:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py") or is_installed(file):
+        return None
+    return Path(file) if any(map(Path(file).is_relative_to, folders)) else None
+
+
+@contextmanager
+def _as_a_script(name: str, folders: list[Path]) -> Iterator[None]:
+    """Research code imports its neighbours, parses the command line and prints. None of that may disturb robench."""
+    path, argv = sys.path[:], sys.argv
+    sys.path[:0], sys.argv = map(str, folders), [name]
+    invalidate_caches()
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except SystemExit as stop:
+        raise InputError(f"{name} exited ({stop.code}): put its script under `if __name__ == '__main__':`") from stop
+    finally:
+        sys.path[:], sys.argv = path, argv

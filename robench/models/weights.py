@@ -1,0 +1,139 @@
+"""Finds a network's weights in a checkpoint, whatever wrapped it when it was saved, and loads them strictly."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from robench import progress
+from robench.errors import InputError, blaming, unknown_name
+from robench.models.checkpoints import State, read_checkpoint
+
+_WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|wa)(?![a-z])", re.IGNORECASE)
+# TRADES' unused block, the copy inside Madry's attacker, counters, and what Lightning saves of losses and metrics.
+_UNUSED = re.compile(
+    r"(?<![^.])(sub_block1|attacker|criterion|loss|loss_fn|\w*metrics?)\.|(num_batches_tracked|n_averaged|total_ops|total_params)$"
+)
+_MEAN, _STD = (re.compile(rf"(?<![^.])(new_|pixel_)?({names})$") for names in ("mean|mu", "std|sigma"))
+
+
+@dataclass
+class _Place:
+    """Somewhere in a checkpoint that a network's weights may lie."""
+
+    name: str
+    state: State
+    """By the network's own keys."""
+    missing: list[str]
+    unexpected: list[str]
+    normalisation: tuple[list[float], list[float]] | None
+
+
+class Checkpoint:
+    def __init__(self, path: Path, key: str | None = None) -> None:
+        """`key` chooses among several sets of weights, such as raw and averaged ones."""
+        self.path, self.key = path, key
+        self.normalisation: tuple[list[float], list[float]] | None = None
+        """The mean and deviation that were saved beside the weights last loaded, if any."""
+
+    @cached_property
+    def states(self) -> dict[str, State]:
+        return read_checkpoint(self.path)
+
+    def load_into(self, network: nn.Module) -> None:
+        places = self._places(network)
+        place, own = places[0], network.state_dict()
+        reshaped = [
+            f"{key} is {tuple(value.shape)} but should be {tuple(own[key].shape)}"
+            for key, value in place.state.items()
+            if not nn.parameter.is_lazy(own[key]) and value.shape != own[key].shape
+        ]
+        faults = {"missing": place.missing, "unexpected": place.unexpected, "wrong shape": reshaped}
+        if any(faults.values()):
+            listing = "; ".join(f"{kind}: {_some(keys)}" for kind, keys in faults.items() if keys)
+            raise InputError(f"{self.path} does not fit the model: {listing}")
+        with blaming(f"{self.path} does not fit the model"):
+            network.load_state_dict(own | place.state)
+        self.normalisation = place.normalisation
+        if others := [other.name for other in places[1:] if not other.missing and not other.unexpected]:
+            progress.say(
+                f"Using {place.name or 'the top level'} of {self.path.name}; --weights-key chooses {_some(others)} instead."
+            )
+
+    def built(self, build: Callable[..., nn.Module]) -> nn.Module:
+        """`build(classes=, channels=)` for as many of each as the weights have, loaded. Both arguments are optional."""
+        network = build()
+        saved, changes = self._places(network)[0].state, {}
+        for option, kind, end, axis in (("classes", nn.Linear, -1, 0), ("channels", nn.Conv2d, 0, 1)):
+            layers = [(name, layer) for name, layer in network.named_modules() if isinstance(layer, kind)]
+            if layers and (weight := saved.get(f"{layers[end][0]}.weight")) is not None and weight.ndim > 1:
+                count = weight.shape[axis]
+                if count != layers[end][1].weight.shape[axis] and (option == "classes" or count in (1, 3)):
+                    changes[option] = count
+        network = build(**changes) if changes else network
+        self.load_into(network)
+        return network
+
+    def _places(self, network: nn.Module) -> list[_Place]:
+        """The best fit first, and among equal fits the averaged weights, which are what their authors evaluate."""
+        own = [key for key, value in network.state_dict().items() if isinstance(value, Tensor)]
+        places = [place for path, state in self.states.items() for place in _places_in(path, state, own)]
+        if self.key is not None:
+            if not any(place.name == self.key for place in places):
+                raise unknown_name("--weights-key", self.key, {place.name for place in places if place.name})
+            places = [place for place in places if place.name == self.key]
+        return sorted(places, key=lambda p: (len(p.missing), len(p.unexpected), not _AVERAGED.search(p.name)))
+
+
+def _places_in(path: str, saved: State, own: list[str]) -> Iterable[_Place]:
+    saved = {plain: saved[key] for plain, key in _unwrapped(saved).items()}
+    wanted = _unwrapped(own)
+    # The network may itself be the one that is wrapped, as in Sequential(Normalize(...), network).
+    shared = "".join(os.path.commonprefix(list(wanted)).rpartition(".")[:2])
+    for outer in dict.fromkeys(["", shared]):
+        inner = {plain.removeprefix(outer): key for plain, key in wanted.items()}
+        prefixes = _prefixes(saved, inner)
+        whole = [prefix for prefix in prefixes if all(prefix + key in saved or _UNUSED.search(key) for key in inner)]
+        for prefix in whole or prefixes:
+            state = {key: saved[prefix + plain] for plain, key in inner.items() if prefix + plain in saved}
+            used = {other + plain for other in whole or [prefix] for plain in inner}
+            spare = {key: value for key, value in saved.items() if key not in used and not _UNUSED.search(key)}
+            normalisation = _take_normalisation(spare)
+            missing = [
+                key
+                for key in own
+                if key not in state and not key.endswith("num_batches_tracked") and "sub_block1." not in key
+            ]
+            yield _Place((path + prefix).rstrip("."), state, missing, list(spare), normalisation)
+        if whole:
+            return
+
+
+def _unwrapped(keys: Iterable[str]) -> dict[str, str]:
+    """Each key by its name without DataParallel's and torch.compile's additions, unless two would then be one."""
+    plain = {_WRAPPERS.sub("", key): key for key in keys}
+    return plain if len(plain) == len(list(keys)) else {key: key for key in keys}
+
+
+def _prefixes(saved: State, wanted: Iterable[str]) -> list[str]:
+    """What stands before the network's first or last key, wherever the checkpoint has them."""
+    keys = list(wanted)
+    found = [key.removesuffix(end) for end in keys[:1] + keys[-1:] for key in saved if f".{key}".endswith(f".{end}")]
+    return [prefix for prefix in dict.fromkeys(["", *found]) if not _UNUSED.search(prefix)]
+
+
+def _take_normalisation(spare: State) -> tuple[list[float], list[float]] | None:
+    """Removes the constants of a normalising layer from `spare`, and returns them."""
+    means, stds = ([key for key in spare if name.search(key) and spare[key].numel() <= 4] for name in (_MEAN, _STD))
+    if len(means) != 1 or len(stds) != 1:
+        return None
+    return spare.pop(means[0]).flatten().tolist(), spare.pop(stds[0]).flatten().tolist()
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
