@@ -9,12 +9,18 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from robench.api.attack import attack as attack
+    from robench.api.models import list_models as list_models
+    from robench.api.models import remove_model as remove_model
+    from robench.api.models import show_model as show_model
     from robench.api.train import train as train
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "attack": "robench.api.attack",
     "train": "robench.api.train",
+    "list_models": "robench.api.models",
+    "show_model": "robench.api.models",
+    "remove_model": "robench.api.models",
 }
 
 

@@ -179,7 +179,7 @@ def _plain_scalar(text: str) -> Any:
     if re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", text):
         number = float(text) if "." in text else int(text)
         return number if str(number) == text else text
-    return _WORDS.get(text.lower(), text)
+    return _WORDS.get(text.lower(), text) if text in (text.lower(), text.title(), text.upper()) else text
 
 
 def _field_names(model: type[BaseModel], location: Keys) -> list[str]:

@@ -34,13 +34,13 @@ def choose_entry(name: str, dataset: Data = None, *, data_root: PathLike | None 
     entries = store.entries_named(name)
     if pinned:
         dataset = own_dataset
-    key = None if dataset is None else dataset_key(dataset, data_root)
+    known = dataset is None or (isinstance(dataset, str) and any(entry.card.dataset == dataset for entry in entries))
+    key = dataset if known else dataset_key(dataset, data_root)
     if exact := [entry for entry in entries if entry.card.dataset == key]:
         return exact[0]
     own = [entry for entry in entries if entry.shelf == "user"]
     if pinned or (key in READERS and len(own) != 1):
-        known = ", ".join(entry.card.dataset for entry in entries)
-        raise InputError(f"{name} has no entry for {key}, only for {known}: `robench train` makes one")
+        raise store.no_entry(name, key, entries)
     candidates = own or [entry for entry in entries if entry.usable] or entries
     if len(candidates) > 1 and dataset is None:
         candidates = [entry for entry in candidates if entry.card.dataset == DEFAULT] or candidates
@@ -70,7 +70,9 @@ def _fitting(entries: list[Entry], dataset: Data, data_root: PathLike | None) ->
 
 def _built(card: Card, data_root: PathLike | None, device: torch.device) -> Entry:
     if not card.on_first_use:
-        raise InputError(f"{card.name} has no weights for {card.dataset} yet: {card.how_to_build}")
+        raise InputError(
+            f"{card.name} has no weights for {card.dataset} yet: `{card.build_command}` builds them ({card.cost})"
+        )
     from robench.training.peers import Peers
     from robench.training.plan import make_plan, recipe_of
     from robench.training.recipe import load_recipe

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from robench import __version__, progress
-from robench.cli import train
+from robench.cli import models, train
 from robench.errors import InputError, first_line
 
 BAD_INPUT, OTHER_FAILURE = 2, 4
@@ -21,6 +21,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command()(train.train)
+app.command()(train.recipes)
+app.add_typer(models.app, name="models")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,22 +1,21 @@
-"""`robench train`."""
+"""`robench train` and `robench recipes`."""
 
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from robench.cli import options
 from robench.cli.options import option
 from robench.cli.output import Destination
+from robench.errors import unknown_name
 
 
 def train(
-    arch: Annotated[
-        str | None, option("--arch", "Architecture; `robench models architectures` lists them.", "ARCH")
-    ] = None,
+    arch: Annotated[str | None, option("--arch", "Architecture; `robench models list` shows them all.", "ARCH")] = None,
     model: Annotated[str | None, option("--model", "Instead of --arch: build this card's model.", "MODEL")] = None,
     dataset: options.Dataset = None,
-    recipe: Annotated[
-        str | None, option("--recipe", "Name or YAML file; `robench models recipes` lists them.", "RECIPE")
-    ] = None,
+    recipe: Annotated[str | None, option("--recipe", "YAML file, or a name from `robench recipes`.", "RECIPE")] = None,
     name: Annotated[str | None, option("--name", "What to register it as. Default: ARCH-RECIPE.", "NAME")] = None,
     replace: options.Replace = False,
     epochs: Annotated[int | None, option("--epochs", "Passes over the training images.", "N")] = None,
@@ -68,3 +67,17 @@ def train(
     if is_first_process():
         destination.emit([result], [summary(result)], lambda: curves(result))
         plots.save_figure(curves(result), Path(result.folder) / "curves.png")
+
+
+def recipes(name: Annotated[str | None, typer.Argument(help="A built-in recipe.", metavar="[NAME]")] = None) -> None:
+    """List the built-in training recipes, or print one to copy and edit."""
+    from robench.training.recipe import built_in_recipes
+
+    texts = built_in_recipes()
+    if name is None:
+        for key, text in texts.items():
+            print(f"{key:12}{text.splitlines()[0].removeprefix('# ')}")
+    elif name in texts:
+        print(texts[name], end="")
+    else:
+        raise unknown_name("recipe", name, texts)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shlex
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
@@ -63,6 +64,8 @@ class Card(Document):
     dataset: str
     """A name, or an absolute path."""
     split: Split = "official"
+    held_out: str | None = None
+    """The fingerprint of the test part, if robench dealt it, by which the same data is known wherever it lies."""
     size: tuple[PositiveInt, PositiveInt]
     """Height and width of the images that the model is given, and so the size at which ε applies."""
     channels: PositiveInt
@@ -94,10 +97,8 @@ class Card(Document):
         return check_name(name)
 
     @property
-    def how_to_build(self) -> str:
-        return (
-            f"`robench train --model {self.name} --dataset {self.dataset}` builds them ({self.cost or 'cost unknown'})"
-        )
+    def build_command(self) -> str:
+        return shlex.join(["robench", "train", "--model", self.name, "--dataset", self.dataset])
 
     @property
     def class_count(self) -> int:

@@ -58,6 +58,11 @@ def entries_named(name: str) -> list[Entry]:
     return found
 
 
+def no_entry(name: str, dataset: object, entries: list[Entry]) -> InputError:
+    known = ", ".join(entry.card.dataset for entry in entries)
+    return InputError(f"{name} has no entry for {dataset}, only for {known}: `robench train` makes one")
+
+
 def all_entries() -> Iterator[Entry]:
     """A card that cannot be read is reported, and does not hide the others."""
     for shelf, path in _cards("*"):

@@ -80,6 +80,7 @@ def make_plan(
         architecture=architecture,
         dataset=key,
         split="80/10/10" if "all" in parts else recipe.split,
+        held_out=whole[2].framed(size, channels).fingerprint if "all" in parts else None,
         size=train.shape[1:],
         channels=channels,
         mean=mean,

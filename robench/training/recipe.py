@@ -103,6 +103,11 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
 
 
+def built_in_recipes() -> dict[str, str]:
+    """The text of each. Its first line says what it is."""
+    return {name: recipe_path(name).read_text(encoding="utf-8") for name in recipe_names()}
+
+
 def recipe_path(recipe: PathLike, folder: Path = Path()) -> Path:
     """A built-in name, or a file, which is looked for in `folder`."""
     name = str(recipe).strip().lower().replace("_", "-")

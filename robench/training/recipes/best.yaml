@@ -1,5 +1,5 @@
-# For the most robustness, whatever the time: TRADES with weight perturbation, which gives the best published figures
-# without extra data, and on top of it averaged weights, a cosine schedule and a gentle start.
+# For the most robustness, whatever the time.
+# TRADES with weight perturbation, and on top of it averaged weights, a cosine schedule and a gentle start.
 base: trades-awp
 schedule: cosine
 warmup: 0.025

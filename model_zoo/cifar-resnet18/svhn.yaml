@@ -1,0 +1,11 @@
+format: 1
+name: cifar-resnet18
+description: 'FSR paper, Section 3: no defence'
+architecture: cifar-resnet18
+dataset: svhn
+size: [32, 32]
+channels: 3
+classes: 10
+recipe: {base: pgd-at, method: standard}
+seed: 0
+cost: 48 PFLOP, by estimate 33 hours on two cores

@@ -1,0 +1,12 @@
+format: 1
+name: sf-vgg11
+description: SF-CNN paper, Table 1
+architecture: sf-vgg11
+dataset: flowers102
+split: 80/10/10
+size: [320, 320]
+channels: 3
+classes: 102
+recipe: {base: sf-paper}
+seed: 0
+cost: 4.3 PFLOP, by estimate 3 hours on two cores

@@ -1,0 +1,11 @@
+format: 1
+name: vgg11
+architecture: vgg11
+dataset: digits
+size: [32, 32]
+channels: 3
+classes: 10
+recipe: {base: digits}
+seed: 0
+cost: a few seconds on two cores
+on_first_use: true

@@ -1,0 +1,11 @@
+format: 1
+name: wideresnet-at-fsr
+description: FSR paper, Table 6
+architecture: wrn-34-10
+dataset: cifar10
+size: [32, 32]
+channels: 3
+classes: 10
+recipe: {base: pgd-at, fsr: 0.01}
+seed: 0
+cost: 3,000 PFLOP, by estimate 87 days on two cores

@@ -1,0 +1,54 @@
+"""`robench models`. Listing, showing and removing need no torch, and so import none."""
+
+from pathlib import Path
+
+from robench.errors import InputError
+from robench.files import PathLike
+from robench.registry import store
+from robench.registry.card import dataset_key
+from robench.results.models import Registered
+
+
+def list_models(dataset: PathLike | None = None) -> list[Registered]:
+    """The user's entries, and then the zoo's."""
+    return [describe(entry) for entry in store.all_entries() if _is_for(entry.path, dataset)]
+
+
+def show_model(name: str, dataset: PathLike | None = None) -> list[Registered]:
+    """The entries of this name: one a data set."""
+    name, dataset = _unpinned(name, dataset)
+    entries = store.entries_named(name)
+    if found := [describe(entry) for entry in entries if _is_for(entry.path, dataset)]:
+        return found
+    raise store.no_entry(name, dataset, entries)
+
+
+def remove_model(name: str, dataset: PathLike | None = None) -> None:
+    """Deletes one of the user's entries, or the weights that a zoo entry was given on first use."""
+    name, dataset = _unpinned(name, dataset)
+    cards = [path for path in store.removable(name) if _is_for(path, dataset)]
+    if not cards:
+        show_model(name, dataset)
+        raise InputError(f"{name} is part of the zoo, which cannot be removed")
+    if len(cards) > 1:
+        raise InputError(f"{name} has several entries: give --dataset {' or '.join(path.stem for path in cards)}")
+    store.remove_entry(cards[0])
+
+
+def describe(entry: store.Entry) -> Registered:
+    status = "ready" if entry.weights else "trains on first use" if entry.usable else "no weights"
+    weights = str(entry.weights) if entry.weights else None
+    return Registered(**dict(entry.card), source=entry.shelf, status=status, weights=weights)
+
+
+def _unpinned(name: str, dataset: PathLike | None) -> tuple[str, PathLike | None]:
+    name, _, pinned = name.partition("@")
+    return name, pinned or dataset
+
+
+def _is_for(card: Path, dataset: PathLike | None) -> bool:
+    """Goes by the card's file name, so that neither a damaged card nor a deleted data set is in the way."""
+    if dataset is None:
+        return True
+    spellings = (str(dataset), str(dataset).lower().replace("-", ""), str(Path(dataset).expanduser().resolve()))
+    return card.stem in map(dataset_key, spellings)

@@ -1,0 +1,86 @@
+"""Registry entries as tables."""
+
+from collections.abc import Sequence
+from textwrap import wrap
+from typing import Any
+
+from robench.render.table import Cell, Table, percent
+from robench.results.models import Registered
+
+MAX_LISTED, WIDTH = 12, 80
+
+
+def listing(entries: Sequence[Registered]) -> list[Table]:
+    """What can be used now, and then, a line a name, what would have to be trained."""
+    usable = sorted(
+        (entry for entry in entries if entry.status != "no weights"),
+        key=lambda entry: (entry.source != "user", entry.status != "ready", entry.name),
+    )
+    rows: list[list[str | Cell]] = [
+        [
+            entry.name,
+            entry.dataset,
+            entry.architecture,
+            _shape(entry),
+            "" if entry.clean_accuracy is None else percent(entry.clean_accuracy),
+            "yours" if entry.source == "user" else "zoo",
+            Cell(entry.status, "green" if entry.status == "ready" else "dim"),
+        ]
+        for entry in usable
+    ]
+    headers = ["Model", "Data set", "Architecture", "Input", "Clean", "From", "Weights"]
+    unbuilt: dict[tuple[str, str], list[str]] = {}
+    for entry in entries:
+        if entry.status == "no weights":
+            unbuilt.setdefault((entry.name, entry.architecture), []).append(entry.dataset)
+    cards = Table(
+        "Cards without weights",
+        ["Model", "Data sets", "Architecture"],
+        [[name, ", ".join(datasets), architecture] for (name, architecture), datasets in unbuilt.items()],
+        ["`robench models show NAME` says how to build one, and what that costs."],
+    )
+    return [Table("Models", headers, rows, numeric=["Clean"]), *[cards] * bool(unbuilt)]
+
+
+def details(entry: Registered) -> Table:
+    fields: dict[str, Any] = {
+        "Description": entry.description,
+        "Architecture": entry.architecture,
+        "Split": entry.split if entry.recipe else None,
+        "Input": _shape(entry),
+        "Mean": entry.mean,
+        "Deviation": entry.std,
+        "Classes": entry.classes,
+        "Recipe": entry.recipe,
+        "Seed": entry.seed,
+        "Epoch": entry.epoch,
+        "Clean accuracy": entry.samples and f"{percent(entry.clean_accuracy or 0)} of {entry.samples:,} images",
+        **{
+            f"Robust, {r.norm} {r.eps}": f"{percent(r.accuracy)} of {r.samples:,} images, under {r.attack}"
+            for r in entry.robustness
+        },
+        "Weights": entry.weights or entry.status,
+        "SHA-256": entry.checksum,
+        "Cost to build": entry.cost,
+    }
+    rows = [
+        ["" if number else key, line]
+        for key, value in fields.items()
+        if value is not None
+        for number, line in enumerate(wrap(_text(value), WIDTH, break_long_words=False, break_on_hyphens=False))
+    ]
+    notes = [f"To build it: {entry.build_command}"] * (entry.status == "no weights")
+    return Table(f"{entry.name} on {entry.dataset}", ["Field", "Value"], rows, notes)
+
+
+def _shape(entry: Registered) -> str:
+    return "×".join(map(str, (entry.channels, *entry.size)))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{key}={_text(item).replace(', ', ',')}" for key, item in value.items())
+    if not isinstance(value, list):
+        return f"{value:g}" if isinstance(value, float) else str(value)
+    more = f" and {len(value) - MAX_LISTED} more" if len(value) > MAX_LISTED else ""
+    return ", ".join(map(_text, value[:MAX_LISTED])) + more
