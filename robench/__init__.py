@@ -8,6 +8,7 @@ from robench.errors import InputError as InputError
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from robench.api.add import add_model as add_model
     from robench.api.attack import attack as attack
     from robench.api.models import list_models as list_models
     from robench.api.models import remove_model as remove_model
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "attack": "robench.api.attack",
     "train": "robench.api.train",
+    "add_model": "robench.api.add",
     "list_models": "robench.api.models",
     "show_model": "robench.api.models",
     "remove_model": "robench.api.models",

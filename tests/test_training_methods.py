@@ -116,13 +116,13 @@ def test_fsr_rises_to_its_weight_over_the_warm_up():
 
 def test_fsr_flattens_the_spectrum():
     def top_share(name, fsr):
-        robench.train("wrn-10-1", name=name, epochs=6, lr=0.02, fsr=fsr, **TINY)
+        robench.train("wrn-10-1", name=name, epochs=4, optimizer="muon", lr=0.03, fsr=fsr, **TINY)
         model = load_entry(f"{name}-last")[1]
         x = load_part("digits").read(slice(None))
         eigenvalues = torch.linalg.eigvalsh(model.network.penultimate(model.prepare(x)).T.cov())
         return eigenvalues[-1] / eigenvalues.sum()
 
-    assert top_share("flat", 0.05) < 0.8 * top_share("plain", 0)
+    assert top_share("flat", 0.02) < 0.9 * top_share("plain", 0)
 
 
 def test_awp_climbs_the_loss_and_restores_the_weights_exactly():

@@ -1,5 +1,7 @@
 """From a registered name to a model that is ready to use."""
 
+from pathlib import Path
+
 import torch
 
 from robench import progress
@@ -7,12 +9,19 @@ from robench.data.named import DEFAULT, READERS
 from robench.data.sources import Data, dataset_key, load_images
 from robench.errors import InputError
 from robench.files import PathLike
+from robench.models.architectures import is_architecture
 from robench.models.classifier import Classifier
+from robench.models.exported import load_model_file
+from robench.models.factories import build_from_factory
+from robench.models.hubs import HUBS, load_published
+from robench.models.weights import Checkpoint
 from robench.registry import Card, store
 from robench.registry.accuracy import clean_accuracy
 from robench.registry.store import Entry
-from robench.registry.weights import restore
+from robench.registry.weights import as_classifier, restore, with_weights
 from robench.runtime.device import pick_device
+from robench.runtime.seeding import seeded
+from robench.runtime.working_copy import duplicate
 
 IMAGES_TO_TRY = 64
 
@@ -20,12 +29,29 @@ IMAGES_TO_TRY = 64
 def load_entry(
     name: str, dataset: Data = None, *, data_root: PathLike | None = None, device: str | torch.device | None = None
 ) -> tuple[Card, Classifier]:
-    """The card and the classifier, on the CPU. A quick zoo entry is trained on `device` at first use, and then kept."""
-    entry = choose_entry(name, dataset, data_root=data_root)
-    if entry.weights is None:
-        entry = _built(entry.card, data_root, pick_device(device))
+    """The card and its classifier. A quick zoo entry is trained on `device` at first use, and then kept."""
+    entry, where = choose_entry(name, dataset, data_root=data_root), pick_device(device)
+    return _loaded(entry if entry.weights else _built(entry.card, data_root, where), where)
+
+
+def _loaded(entry: Entry, device: torch.device) -> tuple[Card, Classifier]:
     entry, weights = store.read_weights(entry)
-    return entry.card, restore(entry.card, weights)
+    assert entry.weights
+    return entry.card, classifier_of(entry.card, weights, entry.weights, device)
+
+
+def classifier_of(card: Card, weights: bytes, file: Path, device: torch.device) -> Classifier:
+    """`weights` are the contents of `file`."""
+    if card.weights_format == "pt":
+        return as_classifier(load_model_file(file, device)[0], card).eval()
+    if is_architecture(card.architecture):
+        return restore(card, weights)
+    with seeded(0):
+        if card.architecture.partition(":")[0] in HUBS:
+            return as_classifier(load_published(card.architecture, Checkpoint(file))[0].network, card).eval()
+        network = build_from_factory(card.architecture)[0]
+    network = duplicate(network.network if isinstance(network, Classifier) else network)
+    return as_classifier(with_weights(network, card, weights), card).eval()
 
 
 def choose_entry(name: str, dataset: Data = None, *, data_root: PathLike | None = None) -> Entry:
@@ -56,14 +82,14 @@ def choose_entry(name: str, dataset: Data = None, *, data_root: PathLike | None 
 
 def _fitting(entries: list[Entry], dataset: Data, data_root: PathLike | None) -> list[Entry]:
     """Those that know these images: that classify most of a few, or else (adversarial images) take their very shape."""
-    images = load_images(dataset, data_root=data_root)
+    images, cpu = load_images(dataset, data_root=data_root), pick_device("cpu")
     images = images.subset(torch.linspace(0, len(images) - 1, min(IMAGES_TO_TRY, len(images))).long())
 
     def knows(entry: Entry) -> bool:
         if entry.weights is None or images.shape[0] not in (1, entry.card.channels):
             return False
-        classifier = restore(entry.card, store.read_weights(entry)[1])
-        return clean_accuracy(classifier, images.framed(entry.card.size, entry.card.channels), pick_device("cpu")) > 0.5
+        card, classifier = _loaded(entry, cpu)
+        return clean_accuracy(classifier, images.framed(card.size, card.channels), cpu) > 0.5
 
     return list(filter(knows, entries)) or [e for e in entries if (e.card.channels, *e.card.size) == images.shape]
 

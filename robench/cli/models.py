@@ -7,6 +7,7 @@ import typer
 from robench import progress
 from robench.cli import options
 from robench.cli.output import Destination
+from robench.cli.source import Source, with_source
 
 app = typer.Typer(help="List, show, add and remove registered models.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -32,6 +33,30 @@ def show(name: Name, dataset: Only = None, form: options.Format = None, output: 
 
     entries = show_model(name, dataset)
     Destination(form, output).emit(entries, [details(entry) for entry in entries])
+
+
+@app.command()
+@with_source
+def add(
+    name: Annotated[str, typer.Argument(help="What to register it as.", metavar="NAME")],
+    model: Annotated[
+        str | None, options.option("--model", "file.py:factory, timm:NAME, a TorchScript file and so on.", "MODEL")
+    ] = None,
+    *,
+    source: Source,
+    replace: options.Replace = False,
+    device: options.Device = None,
+    form: options.Format = None,
+    output: options.Output = None,
+) -> None:
+    """Check a model, measure its clean accuracy, and register it."""
+    destination = Destination(form, output)
+
+    from robench.api.add import add_model
+    from robench.render.models import details
+
+    entry = add_model(name, model, replace=replace, device=device, **source)
+    destination.emit([entry], [details(entry)])
 
 
 @app.command()

@@ -66,9 +66,14 @@ class Card(Document):
     split: Split = "official"
     held_out: str | None = None
     """The fingerprint of the test part, if robench dealt it, by which the same data is known wherever it lies."""
+    data_options: dict[Literal["labels", "part", "class_map"], str | dict[str, str]] = Field(default_factory=dict)
+    """Options that go with this data set, and so need not be given again."""
     size: tuple[PositiveInt, PositiveInt]
     """Height and width of the images that the model is given, and so the size at which ε applies."""
     channels: PositiveInt
+    crop: Share = 1
+    """The share of the shorter side that resizing keeps. 0 stretches the whole image."""
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     mean: list[float] | None = None
     std: list[PositiveFloat] | None = None
     classes: list[str] | PositiveInt
@@ -80,7 +85,7 @@ class Card(Document):
     epoch: PositiveInt | None = None
     checksum: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
     """SHA-256 of the weights file. A card without one has no weights yet."""
-    weights_format: Literal["safetensors", "pt", "pt2"] = "safetensors"
+    weights_format: Literal["safetensors", "pt"] = "safetensors"
     """A TorchScript or `torch.export` file is its own architecture, so it is kept whole."""
     clean_accuracy: Share | None = None
     samples: PositiveInt | None = None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 from safetensors.torch import load, save
-from torch import Tensor
+from torch import Tensor, nn
 
 from robench.errors import blaming
 from robench.models.architectures import Network, build_architecture
@@ -27,7 +27,7 @@ def fresh_network(card: Card) -> Network:
     return build_architecture(card.architecture, classes=card.class_count, channels=card.channels, size=card.size)
 
 
-def as_classifier(network: torch.nn.Module, card: Card) -> Classifier:
+def as_classifier(network: nn.Module, card: Card) -> Classifier:
     return Classifier(network, mean=card.mean, std=card.std, size=card.size, classes=card.class_names)
 
 
@@ -35,6 +35,10 @@ def restore(card: Card, weights: bytes) -> Classifier:
     """The built-in architecture that `card` names, with `weights`, in evaluation mode on the CPU."""
     with seeded(0):
         network = fresh_network(card)
-    with blaming(f"the weights of {card.name} do not fit its card"):
+    return as_classifier(with_weights(network, card, weights), card).eval()
+
+
+def with_weights(network: nn.Module, card: Card, weights: bytes) -> nn.Module:
+    with blaming(f"the weights of {card.name} no longer fit {card.architecture}"):
         network.load_state_dict(load(weights))
-    return as_classifier(network, card).eval()
+    return network

@@ -40,7 +40,8 @@ def working_copy(model: M, device: torch.device) -> Iterator[M]:
 def duplicate(model: M) -> M:
     """A deep copy, even of layers such as weight norm that keep a computed tensor, which `deepcopy` refuses."""
     computed = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
-    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed if not value.is_leaf})
+    with torch.no_grad():  # or the copies of TorchScript's parameters are computed tensors too
+        return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed if not value.is_leaf})
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:

@@ -1,0 +1,109 @@
+"""`robench models add`."""
+
+import tempfile
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from robench.api.model_loading import Model
+from robench.api.models import describe
+from robench.api.subjects import Source, Subject, load_subject
+from robench.api.zoo import choose_entry, classifier_of
+from robench.errors import InputError
+from robench.models.architectures import Network, is_architecture
+from robench.models.classifier import Classifier
+from robench.registry import Card, store
+from robench.registry.accuracy import clean_accuracy
+from robench.registry.card import IN_MEMORY, check_name
+from robench.registry.weights import encode_weights
+from robench.results.models import Registered
+from robench.runtime.device import pick_device, true_float32
+from robench.runtime.seeding import seeded
+from robench.runtime.working_copy import working_copy
+
+DATA_OPTIONS = ("labels", "part", "class_map")
+
+
+def add_model(
+    name: str,
+    model: Model = None,
+    *,
+    replace: bool = False,
+    device: str | torch.device | None = None,
+    **source: Unpack[Source],
+) -> Registered:
+    """Checks a model against its images, measures its clean accuracy, and registers it with a copy of its weights."""
+    check_name(name)
+    where = pick_device(device)
+    subject = load_subject(model, device=where, **source)
+    card, weights = _card_and_weights(name, subject, where)
+    store.check_free(name, card.dataset, replace=replace)
+    _require_same_scores(card, weights, subject, where)
+    with seeded(0):
+        accuracy = clean_accuracy(subject.classifier, subject.images, where)
+    card = card.model_copy(update={"clean_accuracy": accuracy, "samples": len(subject.images)})
+    return describe(store.save_entry(card, weights, replace=replace))
+
+
+def _card_and_weights(name: str, subject: Subject, device: torch.device) -> tuple[Card, bytes]:
+    origin: dict[str, Any] = subject.origin
+    classifier, framing, network = subject.classifier, subject.images.framing, subject.classifier.network
+    dataset = origin["dataset"] or IN_MEMORY
+    architecture = subject.card.architecture if subject.card else origin.get("arch") or origin["model"]
+    if architecture is None:
+        raise InputError("a model in memory cannot be built again: register it as file.py:factory, with its weights")
+    whole_file = None
+    if subject.card:
+        whole_file = choose_entry(origin["model"]).weights if subject.card.weights_format == "pt" else None
+    elif ":" not in architecture[2:] and not is_architecture(architecture):
+        whole_file = Path(architecture)
+    built_in = isinstance(network, Network) and is_architecture(architecture)
+    outputs = network.head.weight.shape[:1] if built_in else _scores(classifier, subject, device).shape[1:]  # type: ignore[union-attr,index]
+    mean, std = classifier.normalisation
+    # A registered model that is added again, under another name, has still seen the same images.
+    same_data = subject.card is not None and subject.card.dataset == dataset
+    history = (
+        subject.card.model_dump(include={"split", "held_out", "recipe", "seed"}) if subject.card and same_data else {}
+    )
+    card = Card(
+        name=name,
+        architecture=architecture,
+        dataset=dataset,
+        size=subject.images.shape[1:],
+        channels=subject.images.shape[0],
+        crop=framing.crop,
+        interpolation=framing.interpolation,
+        mean=mean and _short(mean),
+        std=std and _short(std),
+        classes=list(classifier.classes or ()) or outputs[0],
+        data_options={key: origin[key] for key in DATA_OPTIONS if key in origin},
+        weights_format="pt" if whole_file else "safetensors",
+        **history,
+    )
+    return card, whole_file.read_bytes() if whole_file else encode_weights(network.state_dict())
+
+
+def _short(values: list[float]) -> list[float]:
+    """The fewest digits that give the same float32."""
+    return [float(str(value)) for value in torch.tensor(values).numpy()]
+
+
+def _require_same_scores(card: Card, weights: bytes, subject: Subject, device: torch.device) -> None:
+    """What is registered must be the model that was measured."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, f"weights.{card.weights_format}")).write_bytes(weights)
+        rebuilt = classifier_of(card, weights, file, device)
+    rebuilt.output, rebuilt.single_probability = subject.classifier.output, subject.classifier.single_probability
+    original, again = (_scores(classifier, subject, device) for classifier in (subject.classifier, rebuilt))
+    if not torch.allclose(original, again, rtol=1e-3, atol=1e-3 * original.abs().max().item()):
+        raise InputError(
+            f"{subject.name} gives other scores when it is built again from its weights, so it cannot be registered: "
+            "all that it has learnt must be in its state_dict()"
+        )
+
+
+def _scores(classifier: Classifier, subject: Subject, device: torch.device) -> Tensor:
+    with seeded(0), working_copy(classifier, device) as model, true_float32(device), torch.no_grad():
+        return model(subject.images.read(slice(4)).to(device))
