@@ -51,7 +51,7 @@ def _is_own_data(card: Card, dataset: Data, parts: Parts) -> bool:
     same_name = isinstance(dataset, str) and dataset == card.dataset
     if card.held_out is None or card.dataset in READERS:
         return same_name
-    enough = len(own_part(parts, "all")) >= len(DEALT)
+    enough = "all" in parts and len(own_part(parts, "all")) >= len(DEALT)
     if enough and divide(parts, card.split, "test").framed(card.size, card.channels).fingerprint == card.held_out:
         return True
     if same_name:

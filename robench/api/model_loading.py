@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,8 @@ Model = PathLike | nn.Module | Callable[[], nn.Module] | None
 """What `--model` takes, a module, a function that returns one, or None with `arch` and `weights`."""
 
 MODEL_SUFFIXES = (".pt", ".pt2", ".pth", ".th", ".ts", ".jit", ".torchscript", ".ckpt", ".safetensors", ".bin", ".tar")
+RESNET18S = ("resnet18", "cifar-resnet18", "preact-resnet18")
+"""Three networks that people all call ResNet-18."""
 
 
 @dataclass
@@ -83,10 +87,19 @@ def _built_in(arch: str | None, checkpoint: Checkpoint | None, images: Callable[
         raise InputError(f"--arch {arch} needs --weights; `robench train --arch {arch}` makes some")
     data = images()
 
-    def build(classes: int = data.class_count, channels: int = data.shape[0]) -> nn.Module:
-        return build_architecture(arch, classes=classes, channels=channels, size=data.shape[1:])
+    def network(name: str) -> nn.Module:
+        channels, height, width = data.shape
+        build = partial(build_architecture, name, classes=data.class_count, channels=channels, size=(height, width))
+        return checkpoint.built(build)
 
-    return Loaded(f"{arch} ({checkpoint.path.name})", Classifier(checkpoint.built(build)))
+    try:
+        return Loaded(f"{arch} ({checkpoint.path.name})", Classifier(network(arch)))
+    except InputError as error:
+        for other in RESNET18S if arch in RESNET18S else ():
+            with suppress(InputError):
+                network(other)
+                error = InputError(f"{error}. It does fit --arch {other}")
+        raise error from None
 
 
 def _in_memory(model: Any, will_change: bool) -> Loaded:
@@ -101,7 +114,11 @@ def _in_memory(model: Any, will_change: bool) -> Loaded:
 
 
 def _as_classifier(network: nn.Module) -> Classifier:
-    """Always a new one, since the checks adjust it."""
+    """Always a new one, since the checks adjust it. robench spreads and compiles the work by itself."""
+    if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _as_classifier(network.module)
+    if isinstance(compiled := getattr(network, "_orig_mod", None), nn.Module):
+        return _as_classifier(compiled)
     return network.normalising(*network.normalisation) if isinstance(network, Classifier) else Classifier(network)
 
 
@@ -118,7 +135,7 @@ def _named(spec: str, given: dict[str, Any], device: torch.device) -> Loaded:
     from robench.api.zoo import load_entry
 
     card, classifier = load_entry(spec, given.get("dataset"), data_root=given["data_root"], device=device)
-    framing = Framing(card.size, card.channels)
+    framing = Framing(card.size, card.channels, card.crop, card.interpolation)
     return Loaded(card.name, classifier, f"{card.name}@{card.dataset}", framing, card, declared=True)
 
 

@@ -1,17 +1,19 @@
 """Cheap trials of a model on its images, which stop a run whose figures would mean nothing."""
 
 import math
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from robench import progress
+from robench.data.classes import IMAGENET_CLASSES
 from robench.data.images import VALUES_AT_A_TIME, ImageSet
 from robench.data.sampling import spread_order
 from robench.errors import InputError, first_line
 from robench.models.classifier import Classifier, outputs_of
+from robench.registry import Card
 from robench.runtime.batching import Batcher, is_out_of_memory
 
 STAGES = (32, 96, 256)
@@ -24,6 +26,7 @@ BELOW_CARD = 0.05
 BETTER_NORMALISED = 0.08
 NO_DOUBT_ABOVE = 0.9
 
+CAUSES_WITH_CARD = "another normalisation (--mean, --std), other labels (--class-map), data or model changed since"
 GO_ON = "--allow-low-accuracy goes on regardless"
 
 
@@ -62,18 +65,21 @@ class Trial:
             shape = tuple(next(iter(outputs.values())).shape)
             raise InputError(f"{cannot}: for {len(x)} of them it returned shape {shape}, not one row of scores each")
         if len(outputs) > 1 and self.model.output is None:
-            # Features are wider than logits, and a confidence or a loss is narrower.
-            self.model.output = min(
-                widths, key=lambda name: (widths[name] < class_count, abs(widths[name] - class_count))
-            )
+            self.model.output = min(widths, key=lambda name: _unlike_logits(widths[name], class_count))
             progress.say(f"The model has several outputs: taking output{self.model.output} as its scores.")
         name = self.model.output or next(iter(widths))
         if widths[name] == 1:
-            # A probability stays within [0, 1] on inputs far stronger than any image, and a logit does not.
-            wild = torch.cat([self.model.prepare(x[:1]), torch.randn_like(x)]) * torch.tensor(30.0)
-            values = torch.cat([outputs[name], self._outputs(torch.cat([wild, -wild]), cannot)[name]])
-            self.model.single_probability = not ((values < 0) | (values > 1)).any()
+            self.model.single_probability = self._gives_probability(images, name, cannot)
         return max(widths[name], 2)
+
+    def _gives_probability(self, images: ImageSet, output: str, complaint: str) -> bool:
+        """A probability stays within [0, 1] even on inputs far stronger than any image, and a logit does not."""
+        x = self.model.prepare(images.read(spread_order(images.labels)[:8]).to(self.device))
+        values = [self._outputs(x, complaint)[output]]
+        wild = 30 * torch.cat([x[:1], torch.randn_like(x[:3])])
+        with suppress(InputError):  # a model may insist on real pixels
+            values.append(self._outputs(torch.cat([wild, -wild]), complaint)[output])
+        return not any(((value < 0) | (value > 1)).any() for value in values)
 
     def _outputs(self, inputs: Tensor, complaint: str) -> dict[str, Tensor]:
         self.passes += len(inputs)
@@ -87,11 +93,12 @@ class Trial:
             raise InputError(f"{complaint} ({cause})") from error
         return outputs_of(output)
 
-    def check_accuracy(self, images: ImageSet, classes: int, on_card: float | None, doubt_normalisation: bool) -> None:
+    def check_accuracy(self, images: ImageSet, classes: int, card: Card | None, doubt_normalisation: bool) -> None:
+        """`card` is given if its accuracy was measured on these images."""
         order = spread_order(images.labels)[: STAGES[-1]]
         self.batcher.size = max(2, min(self.batcher.size, VALUES_AT_A_TIME // 2 // math.prod(images.shape)))
         other = self._otherwise_normalised(images.subset(order[:8])) if doubt_normalisation else None
-        evidence = Evidence(classes, on_card)
+        evidence = Evidence(classes, card if card and card.clean_accuracy is not None else None)
         for start, end in zip((0, *STAGES), STAGES, strict=False):
             if not len(stage := images.subset(order[start:end])):
                 break
@@ -116,10 +123,16 @@ class Trial:
         return torch.cat(batches).cpu()
 
 
+def _unlike_logits(width: int, class_count: int) -> tuple[int, ...]:
+    """Features are wider than logits, and a confidence is narrower."""
+    classes = max(width, 2)
+    return classes != class_count, classes != IMAGENET_CLASSES, classes < class_count, width == 1, width
+
+
 @dataclass
 class Evidence:
     classes: int
-    on_card: float | None
+    card: Card | None
     count: int = 0
     correct: int = 0
     one_below: int = 0
@@ -147,9 +160,15 @@ class Evidence:
         """The standard deviation of a guesser's accuracy."""
         return math.sqrt((self.classes - 1) / self.count) / self.classes
 
+    def _floor(self) -> float:
+        """The accuracy above which there is nothing to suspect."""
+        if not self.card:
+            return self._above_chance(NEAR_CHANCE) + 3 * self._luck()
+        # A card's own figure is an estimate too.
+        return max((self.card.clean_accuracy or 0) - BELOW_CARD - 1 / math.sqrt(self.card.samples or math.inf), 0)
+
     def clears(self) -> bool:
-        floor = max(self._above_chance(NEAR_CHANCE) + 3 * self._luck(), (self.on_card or 0) - BELOW_CARD)
-        return self.accuracy >= floor and self.gained - self.lost < BETTER_NORMALISED / 2 * self.count
+        return self.accuracy >= self._floor() and self.gained - self.lost < BETTER_NORMALISED / 2 * self.count
 
     def judge(self, name: str, normalised: bool) -> None:
         found = f"clean accuracy is {self.accuracy:.0%} on {self.count} images of {name}"
@@ -162,15 +181,17 @@ class Evidence:
             )
             raise InputError(f"{found}, but {self.accuracy + gain:.0%} {cause}; {GO_ON}")
         near = max(self._above_chance(NEAR_CHANCE), 1 / self.classes + 2 * self._luck())
-        if self.accuracy <= near and _unlikely(self.correct, self.count, self._above_chance(WORKING)):
+        if self.card:
+            if _unlikely(self.correct, self.count, self._floor()):
+                expected = f"far from its card's {self.card.clean_accuracy:.0%}"
+                raise InputError(f"{found}, {expected}. Likely causes: {CAUSES_WITH_CARD}; {GO_ON}")
+        elif self.accuracy <= near and _unlikely(self.correct, self.count, self._above_chance(WORKING)):
             raise InputError(f"{found}, near chance ({1 / self.classes:.1%}). {self._causes(normalised)}; {GO_ON}")
-        if self.on_card and _unlikely(self.correct, self.count, max(self.on_card - BELOW_CARD, 0)):
-            raise InputError(f"{found}, far from its card's {self.on_card:.0%}. {self._causes(normalised)}; {GO_ON}")
 
     def _causes(self, normalised: bool) -> str:
         if self.one_below > self.count / 2 and self.classes > 2:
             return "The labels seem to count from 1: add --class-map 1-based"
-        causes: Sequence[str] = (
+        causes = (
             "normalisation wrong or applied twice" if normalised else "normalisation omitted (--mean, --std)",
             "weights not loaded (--weights)",
             "classes in another order (--class-map)",

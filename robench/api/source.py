@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
+from robench import progress
 from robench.data.classes import ClassMap, read_class_map
 from robench.data.framing import Size, parse_size
+from robench.data.named import known_name
 from robench.data.sources import Data, dataset_key
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike, data_folder
@@ -51,6 +53,8 @@ def settled(source: Source) -> dict[str, Any]:
         "dataset": lambda dataset: dataset_key(dataset, given.get("data_root")) or dataset,
     }
     plain = {key: readers[key](value) if key in readers else value for key, value in given.items()}
+    if isinstance(name := given.get("dataset"), str) and known_name(name) and Path(name).is_dir():
+        progress.say(f"Taking the named data set {name}. For the folder of that name, write ./{name}")
     return plain | {"data_root": _absolute(data_folder(given.get("data_root")))}
 
 

@@ -35,6 +35,8 @@ class Subject:
     """Of the weights, the preprocessing and the user's code."""
     origin: dict[str, object]
     """The arguments of `load_subject` that load all this again, as JSON. A model or data set in memory is None."""
+    class_count: int
+    """How many scores the model gives."""
     check_passes: int = 0
     """How many images the checks passed through the model."""
     card: Card | None = None
@@ -46,20 +48,24 @@ def load_subject(model: Model, *, device: str | torch.device | None = None, **so
     with seeded(0):
         loaded = load_model(model, given, lambda: choose_images(given, Framing())[0], where)
         classifier, card = loaded.classifier, loaded.card
+        if card and given.get("dataset", card.dataset) == card.dataset:
+            given = {str(key): value for key, value in card.data_options.items()} | given
         whole, as_on_card = choose_images(given, loaded.framing, card)
         if given.get("samples", 0) > len(whole):
             progress.say(f"{whole.name} has only {len(whole):,} images.")
         rows = sample_rows(whole.labels, given.get("samples", len(whole)))
         with working_copy(classifier, where) as twin, true_float32(where), torch.no_grad():
             trial = Trial(twin, where)
-            sample, classes = trial.fit(whole.subset(rows), len(whole.labels.unique()))
+            sample, classes = trial.fit(whole.subset(rows), whole.class_count)
             classifier.output, classifier.single_probability = twin.output, twin.single_probability
             whole = replace(whole, framing=sample.framing)
             images = match_classes(whole, classes, classifier.classes, given.get("class_map")).subset(rows)
             verify_once(images)
             if not (images.adversarial or given.get("allow_low_accuracy")):
-                on_card = card.clean_accuracy if card and as_on_card else None
-                trial.check_accuracy(images, classes, on_card, doubt_normalisation=not loaded.declared)
+                trial.check_accuracy(
+                    images, classes, card if as_on_card else None, doubt_normalisation=not loaded.declared
+                )
     dataset = dataset_of(given, card)
     origin = {"model": loaded.spec} | given | {"dataset": dataset if isinstance(dataset, str) else None}
-    return Subject(loaded.name, classifier, images, model_checksum(classifier, loaded.code), origin, trial.passes, card)
+    checksum = model_checksum(classifier, loaded.code, images.framing)
+    return Subject(loaded.name, classifier, images, checksum, origin, classes, trial.passes, card)

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -68,8 +68,11 @@ class StoredArray:
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
-        with blaming(f"cannot read {self.path} as NumPy arrays"), self.path.open("rb") as file:
-            yield zipfile.ZipFile(file).open(self.member) if self.member else file
+        with blaming(f"cannot read {self.path} as NumPy arrays"), ExitStack() as stack:
+            if self.member:
+                yield stack.enter_context(stack.enter_context(zipfile.ZipFile(self.path)).open(self.member))
+            else:
+                yield stack.enter_context(self.path.open("rb"))
 
     def _bytes_on_disk(self) -> tuple[Path | IO[bytes], int]:
         if not self.member:

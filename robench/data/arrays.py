@@ -47,8 +47,9 @@ class ArrayStore(Store):
 
     def contents(self, rows: np.ndarray) -> Iterator[Any]:
         for images in self._images(rows):
-            yield f"{images.dtype}{images.shape}".encode()
-            yield np.ascontiguousarray(images)
+            form = f"{images.dtype}{images.shape[1:]}".encode()
+            for image in np.ascontiguousarray(images):
+                yield from (form, image)
 
     def verify(self, rows: np.ndarray) -> None:
         if self.array.dtype != np.uint8:

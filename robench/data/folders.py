@@ -9,7 +9,7 @@ from robench import progress
 from robench.data.images import ImageSet, Parts
 from robench.data.labels import PART_NAMES, labelled
 from robench.data.pictures import FileStore
-from robench.errors import InputError, blaming
+from robench.errors import blaming
 
 # The last of these cannot be decoded. They are listed so that such an image is named, not passed over as a stray file.
 IMAGE_SUFFIXES = (
@@ -30,22 +30,27 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def folder_parts(folder: Path) -> Parts:
-    """Empty if the folder has no subfolders."""
-    subfolders = _subfolders(folder)
-    # A part without class folders is unlabelled, as ImageNet's test images are.
-    parts = {
-        PART_NAMES[name.lower()]: folder / name
-        for name in subfolders
-        if name.lower() in PART_NAMES and _subfolders(folder / name)
-    }
-    if not parts and any(name.lower() not in PART_NAMES for name in subfolders):
-        parts = {"all": folder}
-    classes = {name for part in parts.values() for name in _subfolders(part)}
-    return {part: partial(_class_folders, folder.name, path, classes) for part, path in parts.items()}
+    """Empty if there are no class folders. A part without any is unlabelled, as ImageNet's test images are."""
+    classes = {path: class_names(path) for path in part_folders(folder).values()}
+    paths = {part: path for part, path in part_folders(folder).items() if classes[path]}
+    if not paths:
+        classes, paths = {folder: class_names(folder)}, {"all": folder}
+    names = set().union(*classes.values())
+    if all(name.lower() in PART_NAMES for name in names):
+        return {}
+    return {part: partial(_class_folders, folder.name, path, names) for part, path in paths.items()}
 
 
-def _subfolders(folder: Path) -> list[str]:
-    return [entry.name for entry in entries(folder) if entry.is_dir()]
+def part_folders(folder: Path) -> dict[str, Path]:
+    names = (entry.name for entry in entries(folder) if entry.is_dir())
+    return {PART_NAMES[name.lower()]: folder / name for name in names if name.lower() in PART_NAMES}
+
+
+def class_names(folder: Path) -> set[str]:
+    """The subfolders with images. If there are any, an empty one is a class too, since it keeps its place in order."""
+    subfolders = [entry.name for entry in entries(folder) if entry.is_dir()]
+    filled = {name for name in subfolders if any(map(is_picture, _files(folder / name, "", frozenset())))}
+    return filled and filled | {name for name in subfolders if name not in filled and not entries(folder / name)}
 
 
 def _class_folders(name: str, folder: Path, classes: set[str]) -> ImageSet:
@@ -57,8 +62,6 @@ def _class_folders(name: str, folder: Path, classes: set[str]) -> ImageSet:
             labels.append(label)
         else:
             strays.append(file)
-    if not files:
-        raise InputError(f"{folder} holds no images in class folders")
     if strays:
         progress.say(f"Left out of {folder}, as not images in a class folder: {len(strays)} (such as {strays[0]}).")
     return labelled(name, FileStore(name, folder, files), len(files), labels, classes)

@@ -14,7 +14,7 @@ Size = int | str | Sequence[int]
 
 MAX_SIDE = 4096
 MAX_ELONGATION = 8
-LUMA = np.float32([0.299, 0.587, 0.114])
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Framing:
             height, width = images.shape[1:3]
             tall, wide = (int(side / self.crop + 1e-6) for side in size)
             scaled = (max(tall, wide * height // width), max(wide, tall * width // height))
-        batch = torch.from_numpy(np.require(images, requirements="CW")).permute(0, 3, 1, 2)
+        batch = torch.from_numpy(np.require(images, requirements=["C", "W"])).permute(0, 3, 1, 2)
         batch = functional.interpolate(batch, scaled, mode=self.interpolation, antialias=True)
         if batch.is_floating_point():
             batch.clamp_(0, 1)

@@ -41,7 +41,7 @@ class Store(ABC):
 
     @abstractmethod
     def contents(self, rows: np.ndarray) -> Iterator[Any]:
-        """Buffers that together decide the pixels of `rows`."""
+        """Buffers that together decide the pixels of `rows`, image by image."""
 
     @abstractmethod
     def verify(self, rows: np.ndarray) -> None:
@@ -105,7 +105,9 @@ class ImageSet:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two sets only if they hold the same pixels and labels in the same order. Paths do not count."""
-        digest = hashlib.sha256(repr(self._full_framing()).encode() + self.labels.numpy().tobytes())
+        # Cards and baselines store this, so what goes into it must never change.
+        framing = f"{'x'.join(map(str, self.shape))} {self.framing.crop:.6f} {self.framing.interpolation}"
+        digest = hashlib.sha256(framing.encode() + self.labels.numpy().tobytes())
         for rows in self._runs():
             for buffer in self.store.contents(rows):
                 digest.update(buffer)
@@ -171,16 +173,19 @@ class JoinedStore(Store):
             out[places] = share
 
     def contents(self, rows: np.ndarray) -> Iterator[Any]:
-        for store, its_rows, places in self._shares(rows):
-            yield places
-            yield from store.contents(its_rows)
+        for stretch in np.split(rows, np.flatnonzero(np.diff(self._owners(rows))) + 1):
+            for store, its_rows, _ in self._shares(stretch):
+                yield from store.contents(its_rows)
 
     def verify(self, rows: np.ndarray) -> None:
         for store, its_rows, _ in self._shares(rows):
             store.verify(its_rows)
 
+    def _owners(self, rows: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts, rows, "right") - 1
+
     def _shares(self, rows: np.ndarray) -> Iterator[tuple[Store, np.ndarray, np.ndarray]]:
-        owners = np.searchsorted(self.starts, rows, "right") - 1
+        owners = self._owners(rows)
         for owner in np.unique(owners):
             images, places = self.sets[owner], np.flatnonzero(owners == owner)
             yield images.store, images.store_rows[rows[places] - self.starts[owner]], places

@@ -2,6 +2,7 @@
 
 import io
 import os
+import warnings
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ SURVEYED = 128
 # Below this, decoding is mostly Python, and threads only get in each other's way.
 BYTES_WORTH_A_THREAD = 4096
 
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "TGA")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
 
 
 class PictureStore(Store):
@@ -43,7 +44,7 @@ class PictureStore(Store):
         """How a message names the image."""
 
     @cached_property
-    def size(self) -> tuple[int, int]:  # type: ignore[override]
+    def size(self) -> tuple[int, int]:
         sizes = Counter(size for size, _ in self._survey)
         (height, width), count = sizes.most_common(1)[0]
         if count * 2 <= sizes.total():
@@ -53,7 +54,7 @@ class PictureStore(Store):
         return height, width
 
     @cached_property
-    def channels(self) -> int:  # type: ignore[override]
+    def channels(self) -> int:
         return 1 if all(grey for _, grey in self._survey) else 3
 
     def read(self, rows: np.ndarray, framing: Framing, out: np.ndarray) -> None:
@@ -73,7 +74,8 @@ class PictureStore(Store):
                 picture.draft("L", (1, 1))  # a JPEG is then read to its end at a fraction of the cost
                 picture.load()
 
-        self._each(rows, decode)
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            self._each(rows, decode)
 
     def _each(self, rows: np.ndarray, work: Callable[[int], None]) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -88,7 +90,7 @@ class PictureStore(Store):
         """The upright size, and whether it is grey, of images from all over the set."""
         found = []
         for row in np.random.RandomState(0).permutation(self.count)[:SURVEYED]:
-            with self._opened(row) as picture:
+            with warnings.catch_warnings(action="ignore"), self._opened(row) as picture:
                 sideways = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
                 found.append((picture.size if sideways else picture.size[::-1], _is_grey(picture)))
         return found
@@ -118,7 +120,7 @@ class FileStore(PictureStore):
         return read_picture_file(self.folder / self.files[row])
 
     def describe(self, row: int) -> str:
-        return os.path.join(self.folder, self.files[row])  # noqa: PTH118 (once an image, and much faster)
+        return f"{self.folder}{os.sep}{self.files[row]}"
 
 
 def read_picture_file(path: Path) -> bytes:

@@ -25,7 +25,8 @@ def sample_rows(labels: Tensor, count: int) -> np.ndarray:
     classes, ranks, counts = _ranks(labels.numpy())
     changes = np.count_nonzero(np.diff(classes))
     changes_if_shuffled = len(labels) * (1 - ((counts / len(labels)) ** 2).sum())
-    if changes >= len(counts) and changes > changes_if_shuffled / 2:
+    in_order = changes < len(counts) and (len(labels) >= 2 * len(counts) or (np.diff(classes) >= 0).all())
+    if not in_order and changes > changes_if_shuffled / 2:
         return np.arange(min(count, len(labels)))
     # One image of each class, in an order that favours no end of the alphabet, and then in proportion.
     turns = np.random.RandomState(0).permutation(len(counts))[classes]

@@ -4,6 +4,7 @@ import csv
 import shutil
 import tempfile
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,7 +26,7 @@ TABLE_HEADER = ["file", "label", "format"]
 TABLE_FORMAT = 1
 
 
-class Writer:
+class Writer(ABC):
     """Takes float32 N×C×H×W examples for any rows, in any order. A row written again keeps the later example."""
 
     eight_bit = False
@@ -41,11 +42,11 @@ class Writer:
             self._keep(row, example)
         self.written[places] = True
 
-    def _keep(self, row: int, example: np.ndarray) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _keep(self, row: int, example: np.ndarray) -> None: ...
 
-    def commit(self, target: Path) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def commit(self, target: Path) -> None: ...
 
 
 class ArrayWriter(Writer):
@@ -132,8 +133,10 @@ def _require_apart_from_input(target: Path, images: ImageSet) -> None:
 
 
 def _check_png_folder(target: Path, images: ImageSet) -> None:
-    if target.is_file() or (target.suffix[1:].isalpha() and not target.is_dir()):
+    if not target.is_dir() and (target.exists() or target.suffix[1:].isalpha()):
         raise InputError(f"--save-adversarial {target}: give a name that ends in .npz, or a folder for PNG files")
+    if target.is_mount() or target == Path.cwd():
+        raise InputError(f"--save-adversarial {target} cannot be replaced: name a new folder inside it")
     if images.shape[0] not in (1, 3):
         raise InputError(f"a PNG cannot hold {images.shape[0]} channels: save to a .npz file")
     _require_only_our_files(target)

@@ -9,7 +9,7 @@ from typing import Any
 
 from robench.data.array_files import npy_parts, npz_parts
 from robench.data.arrays import from_arrays
-from robench.data.folders import entries, folder_parts
+from robench.data.folders import class_names, entries, folder_parts, is_picture, part_folders
 from robench.data.framing import Size
 from robench.data.images import ImageSet, Parts, joined
 from robench.data.named import READERS, known_name, named_parts
@@ -106,18 +106,31 @@ def _file(path: Path, labels: Path | None) -> Parts:
     if suffix == ".parquet":
         return parquet_parts(path, [path])
     if suffix in TABLE_SUFFIXES:
-        return table_parts(path)
+        return table_parts({"all": path})
     raise InputError(f"{path} is not a data set: give a folder, or a .npz, .npy, .csv or .parquet file")
 
 
 def _folder(folder: Path) -> Parts:
-    for name in (ADVERSARIAL_TABLE, *FOLDER_TABLES):
-        if (folder / name).is_file():
-            return table_parts(folder / name)
-    if files := sorted(file for pattern in ("*.parquet", "*/*.parquet") for file in folder.glob(pattern)):
+    if (folder / ADVERSARIAL_TABLE).is_file():
+        return table_parts({"all": folder / ADVERSARIAL_TABLE})
+    by_class = folder_parts(folder)
+    # A single subfolder of images is more likely to be what a table lists than to be a class.
+    if by_class and ("all" not in by_class or len(class_names(folder)) > 1):
+        return by_class
+    if files := sorted(file for pattern in ("[!.]*.parquet", "*/[!.]*.parquet") for file in folder.glob(pattern)):
         return parquet_parts(folder, files)
-    if parts := folder_parts(folder):
-        return parts
-    if not entries(folder):
-        raise InputError(f"{folder} holds no images")
-    raise InputError(f"{folder} has no class folders: make one a class, or give a CSV of file names and labels")
+    if table := _table_in(folder):
+        return table_parts({"all": table})
+    if tables := {part: table for part, path in part_folders(folder).items() if (table := _table_in(path))}:
+        return table_parts(tables)
+    if by_class:
+        return by_class
+    if any(is_picture(file.name) for file in folder.rglob("[!.]*")):
+        raise InputError(f"{folder} has no class folders: make one a class, or give a CSV of file names and labels")
+    raise InputError(f"{folder} holds no images")
+
+
+def _table_in(folder: Path) -> Path | None:
+    tables = [entry.name for entry in entries(folder) if entry.name.lower().endswith(".csv")]
+    tables = [name for name in tables if name.lower() in FOLDER_TABLES] or tables
+    return folder / tables[0] if len(tables) == 1 else None

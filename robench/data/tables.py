@@ -19,6 +19,8 @@ FILE_NAMES = (
 )
 
 Line = tuple[int, list[str]]
+Listing = list[tuple[int, str, str]]
+"""The line number, file and label of each image."""
 
 
 def read_table(path: Path) -> list[Line]:
@@ -31,15 +33,27 @@ def read_table(path: Path) -> list[Line]:
         head = text[:65536].splitlines()
         mark = max(",;\t|", key=lambda mark: sum(mark in line for line in head))
         mark = mark if any(mark in line for line in head) else " "
-        reader = csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True, strict=False)
+        reader = csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)
         lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     return [(number, row) for number, row in lines if any(row)]
 
 
-def table_parts(path: Path) -> Parts:
+def table_parts(tables: dict[str, Path]) -> Parts:
+    """`tables` has one table a part, or one for `all`, which a column of its own may divide."""
+    listings = {
+        part if whole == "all" else whole: (path, listing)
+        for whole, path in tables.items()
+        for part, listing in _listings(path, divided=whole == "all").items()
+    }
+    classes = {label for _, listing in listings.values() for *_, label in listing}
+    return {part: partial(_listed_images, path, listing, classes) for part, (path, listing) in listings.items()}
+
+
+def _listings(path: Path, divided: bool) -> dict[str, Listing]:
     lines = read_table(path)
     start, file_column, label_column, part_column = _columns(path, lines)
-    groups: dict[str, list[tuple[int, str, str]]] = {}
+    part_column = part_column if divided else None
+    groups: dict[str, Listing] = {}
     for number, row in lines[start:]:
         file, label, part = (
             row[column] if column is not None and column < len(row) else ""
@@ -52,8 +66,7 @@ def table_parts(path: Path) -> Parts:
         groups.setdefault(part_in(part) or "all", []).append((number, file.replace("\\", "/"), label))
     if not groups:
         raise InputError(f"{path} lists no images")
-    classes = {label for group in groups.values() for *_, label in group}
-    return {part: partial(_listed_images, path, group, classes) for part, group in groups.items()}
+    return groups
 
 
 def _columns(path: Path, lines: list[Line]) -> tuple[int, int, int, int | None]:
@@ -65,7 +78,9 @@ def _columns(path: Path, lines: list[Line]) -> tuple[int, int, int, int | None]:
             pictures = [column for column, cell in enumerate(lines[first][1]) if is_picture(cell)]
             file = file if file in pictures else pictures[0]
         if file is not None and label is not None and file != label:
-            return place + 1, file, label, find_column(header, ("split", "part", "set", "subset"))
+            part = find_column(header, ("split", "part", "set", "subset"))
+            divides = part is not None and any(part_in(" ".join(row[part : part + 1])) for _, row in lines[place + 1 :])
+            return place + 1, file, label, part if divides else None
     if first is not None:
         filled = [column for column, cell in enumerate(lines[first][1]) if cell]
         if len(filled) == 2:
@@ -74,7 +89,7 @@ def _columns(path: Path, lines: list[Line]) -> tuple[int, int, int, int | None]:
     raise InputError(f"{path} needs a column named file and a column named label")
 
 
-def _listed_images(path: Path, lines: list[tuple[int, str, str]], classes: set[str]) -> ImageSet:
+def _listed_images(path: Path, lines: Listing, classes: set[str]) -> ImageSet:
     folder, suffix = _where(path, lines[0][1])
     files = [file + suffix for _, file, _ in lines]
     for (number, *_), file in zip(lines, files, strict=True):

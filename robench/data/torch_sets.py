@@ -1,6 +1,6 @@
 """A torch Dataset of (image, label) pairs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from robench.errors import InputError, blaming
 from robench.runtime.seeding import seeded
 
 REPEATS = 12
+TARGETS_CHECKED = 256
 
 
 class DatasetStore(Store):
@@ -63,6 +64,21 @@ def _item(dataset: Any, row: int) -> tuple[Any, Any]:
         return item[0], item[1]
 
 
+def _labels(dataset: Any) -> Any:
+    """`targets` saves decoding every image, but a transform or a subclass may return other labels than it lists."""
+
+    def asked(rows: Iterable[int]) -> list[np.ndarray]:
+        return [as_array(_item(dataset, row)[1]) for row in rows]
+
+    targets = as_array(getattr(dataset, "targets", ()))
+    if targets.shape == (len(dataset),) and targets.dtype.kind in "iu":
+        one_of_each = np.unique(targets, return_index=True)[1]
+        rows = np.union1d(one_of_each, np.linspace(0, len(targets) - 1, TARGETS_CHECKED).astype(int))
+        if np.array_equal(asked(rows), targets[rows]):
+            return targets
+    return asked(range(len(dataset)))
+
+
 def from_dataset(dataset: Any) -> ImageSet:
     if isinstance(dataset, DataLoader):
         dataset = dataset.dataset
@@ -71,11 +87,10 @@ def from_dataset(dataset: Any) -> ImageSet:
         raise InputError(f"the data set must be a name, a path, an (x, y) pair or an indexable Dataset, not {name}")
     require_images(len(dataset), name)
     if len(tensors := getattr(dataset, "tensors", ())) == 2 and name == "TensorDataset":
-        return from_arrays(*tensors, name=name)
+        return from_arrays(tensors[0], tensors[1], name)
     with seeded(0):
         store = DatasetStore(name, dataset)
-        # Asked of each item, because a `targets` attribute may not be what a transform or a subclass returns.
-        labels = [as_array(_item(dataset, row)[1]) for row in range(len(dataset))]
+        labels = _labels(dataset)
     images = labelled(name, store, len(labels), labels)
     classes = getattr(dataset, "classes", None)
     if isinstance(classes, list) and images.class_count <= len(classes) and not getattr(dataset, "target_transform", 0):

@@ -100,9 +100,9 @@ def _unpickled(path: Path) -> Any:
     except pickle.UnpicklingError as error:
         culprit = re.search(r"GLOBAL (\S+)", str(error))
         raise InputError(
-            f"loading {path} would run pickled code{f' ({culprit[1]})' if culprit else ''}. If you trust it, convert it "
-            f"where it was made: saved = torch.load(FILE, weights_only=False), then torch.save(saved.state_dict(), NEW), "
-            "or save only the entry that holds the weights"
+            f"loading {path} would run pickled code ({culprit[1] if culprit else 'of an unknown kind'}). "
+            "If you trust the file, convert it where it was made: read it with torch.load(FILE, weights_only=False), "
+            "and torch.save only the model's state_dict()"
         ) from error
     except RuntimeError as error:
         if "TorchScript" in str(error):
@@ -111,12 +111,10 @@ def _unpickled(path: Path) -> Any:
 
 
 def _states_in(content: Any, path: str, depth: int, seen: set[int]) -> dict[str, State]:
-    if isinstance(content, list | tuple):
-        content = dict(enumerate(content))
-    elif not isinstance(content, Mapping) or id(content) in seen:
+    if not isinstance(content, Mapping | list | tuple) or id(content) in seen:
         return {}
-    else:
-        seen.add(id(content))
+    seen.add(id(content))
+    content = content if isinstance(content, Mapping) else dict(enumerate(content))
     tensors = {key: value for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)}
     states = {path: tensors} if tensors else {}
     for key, value in content.items() if depth else ():

@@ -1,11 +1,12 @@
 """A digest of everything that decides what a model computes: tensors, settings and the user's own code."""
 
 import hashlib
+import os
 import sysconfig
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 _LIBRARIES = (
     *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")),
     str(Path(torch.__file__).parents[1]),
-    str(Path(__file__).parents[1] / "_")[:-1],
+    f"{Path(__file__).parents[1]}{os.sep}",
 )
 _PLAIN = (bool, int, float, str, bytes, type(None), np.generic, torch.dtype)
 
@@ -58,7 +59,15 @@ def _tensor_pieces(tensor: Tensor) -> Iterator[Any]:
 
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, torch.jit.ScriptModule):
-        return [getattr(value, "code", ""), *value.parameters(False), *value.buffers(False), *value.children()]
+        # A frozen module keeps its weights among the constants of its code.
+        code, constants = value.code_with_constants if hasattr(value, "code") else ("", None)
+        return [
+            code,
+            constants and constants.const_mapping,
+            *value.parameters(False),
+            *value.buffers(False),
+            *value.children(),
+        ]
     if isinstance(value, nn.Module):
         # Hooks are filed under a counter that differs from one run to the next.
         settings = {
@@ -79,6 +88,8 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__, value.__self__]
     if isinstance(value, FunctionType):
         return _function_parts(value)
+    if isinstance(value, CellType):
+        return [] if value == CellType() else [value.cell_contents]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_consts, value.co_names]
     if isinstance(value, type):
@@ -97,4 +108,4 @@ def _function_parts(function: FunctionType) -> list[Any]:
         return [function.__qualname__]
     code = function.__code__
     used = [function.__globals__[name] for name in code.co_names if name in function.__globals__]
-    return [code, function.__defaults__, used, [cell.cell_contents for cell in function.__closure__ or ()]]
+    return [code, function.__defaults__, used, *(function.__closure__ or ())]

@@ -62,14 +62,6 @@ class Classifier(nn.Module):
             scores = (scores + TINY).log() - (1 - scores + TINY).log()
         return torch.cat([torch.zeros_like(scores), scores], 1)
 
-    def prepare(self, pixels: Tensor) -> Tensor:
-        """What the network is given."""
-        if self.size and pixels.shape[-2:] != self.size:
-            pixels = resize(pixels, self.size)
-        if self.mean is not None:
-            pixels = pixels - self.mean
-        return pixels if self.std is None else pixels / self.std
-
     def normalising(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> "Classifier":
         """A classifier around the same network, with this normalisation in place of its own."""
         twin = Classifier(self.network, mean=mean, std=std, size=self.size, classes=self.classes)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import warnings
 import zipfile
 from pathlib import Path
@@ -26,7 +27,7 @@ def load_model_file(path: Path, device: torch.device) -> tuple[nn.Module, Framin
             with zipfile.ZipFile(path) as archive:
                 names = {name.rpartition("/")[2] for name in archive.namelist()}
                 if "constants.pkl" in names:
-                    return _torchscript(path), Framing()
+                    return _torchscript(path, device), Framing()
                 if names & {"archive_format", "serialized_exported_program.json"}:
                     _refuse_pickled_code(path, archive)
                     return _exported(path, device)
@@ -40,11 +41,12 @@ def _saved_while_training(path: Path) -> InputError:
     )
 
 
-def _torchscript(path: Path) -> nn.Module:
-    network = torch.jit.load(path, map_location="cpu")
+def _torchscript(path: Path, device: torch.device) -> nn.Module:
+    network = torch.jit.load(path, map_location=device)  # a frozen model's weights are constants, and move no later
+    graph = network.inlined_graph
     for kind, place in (("aten::batch_norm", 5), ("aten::dropout", 2)):
         # Scripting leaves the flag a variable; only tracing makes it a constant.
-        if any(node.inputsAt(place).toIValue() is True for node in network.inlined_graph.findAllNodes(kind, False)):
+        if any(node.inputsAt(place).toIValue() is True for node in graph.findAllNodes(kind, False)):
             raise _saved_while_training(path)
     return network
 
@@ -52,23 +54,28 @@ def _torchscript(path: Path) -> nn.Module:
 def _refuse_pickled_code(path: Path, archive: zipfile.ZipFile) -> None:
     """torch.export.load unpickles, or links, whatever it cannot read as plain tensors."""
     for name in archive.namelist():
-        plain = not any(word in name for word in ("aotinductor", "custom_obj", "opaque_obj"))
-        try:
-            if name.endswith("_config.json"):
-                plain &= not any(entry["use_pickle"] for entry in json.loads(archive.read(name))["config"].values())
-            elif name.endswith(".pt") or name.rpartition("/")[2] in (
-                "serialized_state_dict.json",
-                "serialized_constants.json",
-            ):
-                if content := archive.read(name):
-                    torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        except Exception:
-            plain = False
-        if not plain:
+        if not _is_plain(name, archive):
             raise InputError(
                 f"loading {path} would run pickled code ({name}): "
                 "export a model of plain tensors, or save its state_dict() and give a factory"
             )
+
+
+def _is_plain(name: str, archive: zipfile.ZipFile) -> bool:
+    inside = name.partition("/")[2]
+    if any(word in inside for word in ("aotinductor", "custom_obj", "opaque_obj")):
+        return False
+    if name.endswith("_config.json"):
+        return not any(entry["use_pickle"] for entry in json.loads(archive.read(name))["config"].values())
+    if (
+        name.endswith((".pt", "serialized_state_dict.json", "serialized_constants.json"))
+        and archive.getinfo(name).file_size
+    ):
+        try:
+            torch.load(io.BytesIO(archive.read(name)), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            return False
+    return True
 
 
 def _exported(path: Path, device: torch.device) -> tuple[nn.Module, Framing]:

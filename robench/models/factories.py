@@ -31,8 +31,8 @@ def build_from_factory(spec: str) -> tuple[nn.Module, str]:
     file = Path(where) if where.endswith(".py") else None
     if file:
         require_file(file, "the model file")
-    for stale in _neighbours:
-        sys.modules.pop(stale, None)
+    for stale in [key for key in sys.modules if _top(key) in _neighbours]:
+        del sys.modules[stale]
     _neighbours.clear()
     before = set(sys.modules)
     folders = [file.parent, _package_root(file), Path.cwd()] if file else [Path.cwd()]
@@ -42,8 +42,8 @@ def build_from_factory(spec: str) -> tuple[nn.Module, str]:
                 module = _run(file) if file else import_module(where)
             network = call_factory(_attribute(module, name), spec)
     finally:
-        sources = {key: path for key in set(sys.modules) - before if (path := _own_source(sys.modules[key], folders))}
-        _neighbours.update(sources)
+        sources = {key: path for key in set(sys.modules) - before if (path := _own_source(key, folders))}
+        _neighbours.update(set(map(_top, sources)) - before)
     paths = {*sources.values(), *([Path(module.__file__)] if module.__file__ else [])}
     digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths)
     return network, f"{name}{digests}"
@@ -64,7 +64,8 @@ def _attribute(module: ModuleType, name: str) -> Any:
         return attrgetter(name)(module)
     except AttributeError:
         public = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-        raise unknown_name("factory", name, public) from None
+        own = [key for key in public if getattr(vars(module)[key], "__module__", None) == module.__name__]
+        raise unknown_name("factory", name, own or public) from None
 
 
 def _run(file: Path) -> ModuleType:
@@ -81,11 +82,17 @@ def _package_root(file: Path) -> Path:
     return next((folder for folder in file.parents if not (folder / "__init__.py").exists()), file.parent)
 
 
-def _own_source(module: ModuleType | None, folders: list[Path]) -> Path | None:
-    file = getattr(module, "__dict__", {}).get("__file__")
-    if not isinstance(file, str) or not file.endswith(".py") or is_installed(file):
+def _top(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _own_source(module: str, folders: list[Path]) -> Path | None:
+    """The file of a module that was found in one of `folders`."""
+    file = getattr(sys.modules[module], "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or is_installed(file):
         return None
-    return Path(file) if any(map(Path(file).is_relative_to, folders)) else None
+    homes = (folder / name for folder in folders for name in (_top(module), f"{_top(module)}.py"))
+    return Path(file) if any(map(Path(file).is_relative_to, homes)) else None
 
 
 @contextmanager

@@ -76,18 +76,18 @@ def _torchvision(name: str, checkpoint: Checkpoint | None) -> Published:
     versions = models.get_model_weights(name).__members__
     if (weights := versions.get(version.upper() or "DEFAULT")) is None:
         raise unknown_name(f"version of {name}", version, versions)
-    names = weights.meta["categories"]
+    names: list[str] = weights.meta["categories"]
 
     def build(classes: int | None = None, channels: int | None = None) -> nn.Module:
         nonlocal names
-        names = None if classes else names
+        names = [] if classes else names
         return models.get_model(name, num_classes=classes or len(names))
 
     network = checkpoint.built(build) if checkpoint else models.get_model(name, weights=weights, progress=False)
     steps = weights.transforms()
     side = steps.crop_size[0]
     return (
-        Classifier(network, mean=steps.mean, std=steps.std, classes=names),
+        Classifier(network, mean=steps.mean, std=steps.std, classes=names or None),
         Framing((side, side), 3, min(side / steps.resize_size[0], 1), _interpolation(steps.interpolation.value)),
     )
 

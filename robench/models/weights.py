@@ -1,10 +1,10 @@
 """Finds a network's weights in a checkpoint, whatever wrapped it when it was saved, and loads them strictly."""
 
-import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, takewhile
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -17,9 +17,11 @@ _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|wa)(?![a-z])", re.IGNORECASE)
 # TRADES' unused block, the copy inside Madry's attacker, counters, and what Lightning saves of losses and metrics.
 _UNUSED = re.compile(
-    r"(?<![^.])(sub_block1|attacker|criterion|loss|loss_fn|\w*metrics?)\.|(num_batches_tracked|n_averaged|total_ops|total_params)$"
+    r"(?<![^.])(sub_block1|attacker|criterion|loss|loss_fn|\w*metrics?)\."
+    r"|(num_batches_tracked|n_averaged|total_ops|total_params)$"
 )
-_MEAN, _STD = (re.compile(rf"(?<![^.])(new_|pixel_)?({names})$") for names in ("mean|mu", "std|sigma"))
+_NOT_NEEDED = re.compile(r"(?<![^.])sub_block1\.|num_batches_tracked$")
+_MEAN, _STD = (re.compile(rf"(?<![^.])(new_)?({names})$") for names in ("mean|mu", "std|sigma"))
 
 
 @dataclass
@@ -58,12 +60,12 @@ class Checkpoint:
             listing = "; ".join(f"{kind}: {_some(keys)}" for kind, keys in faults.items() if keys)
             raise InputError(f"{self.path} does not fit the model: {listing}")
         with blaming(f"{self.path} does not fit the model"):
-            network.load_state_dict(own | place.state)
+            own.update(place.state)  # in place, to keep the layers' version marks
+            network.load_state_dict(own)
         self.normalisation = place.normalisation
         if others := [other.name for other in places[1:] if not other.missing and not other.unexpected]:
-            progress.say(
-                f"Using {place.name or 'the top level'} of {self.path.name}; --weights-key chooses {_some(others)} instead."
-            )
+            taken = place.name or "the top level"
+            progress.say(f"Taking {taken} of {self.path.name}. It also has {_some(others)}: see --weights-key.")
 
     def built(self, build: Callable[..., nn.Module]) -> nn.Module:
         """`build(classes=, channels=)` for as many of each as the weights have, loaded. Both arguments are optional."""
@@ -94,35 +96,32 @@ def _places_in(path: str, saved: State, own: list[str]) -> Iterable[_Place]:
     saved = {plain: saved[key] for plain, key in _unwrapped(saved).items()}
     wanted = _unwrapped(own)
     # The network may itself be the one that is wrapped, as in Sequential(Normalize(...), network).
-    shared = "".join(os.path.commonprefix(list(wanted)).rpartition(".")[:2])
-    for outer in dict.fromkeys(["", shared]):
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*(key.split(".")[:-1] for key in wanted), strict=False))
+    for outer in accumulate((f"{names[0]}." for names in shared), initial=""):
         inner = {plain.removeprefix(outer): key for plain, key in wanted.items()}
-        prefixes = _prefixes(saved, inner)
-        whole = [prefix for prefix in prefixes if all(prefix + key in saved or _UNUSED.search(key) for key in inner)]
+        needed = [plain for plain in inner if not _NOT_NEEDED.search(plain)]
+        prefixes = _prefixes(saved, needed)
+        whole = [prefix for prefix in prefixes if all(prefix + plain in saved for plain in needed)]
         for prefix in whole or prefixes:
             state = {key: saved[prefix + plain] for plain, key in inner.items() if prefix + plain in saved}
+            # Another whole copy, such as the averaged one, is accounted for.
             used = {other + plain for other in whole or [prefix] for plain in inner}
             spare = {key: value for key, value in saved.items() if key not in used and not _UNUSED.search(key)}
             normalisation = _take_normalisation(spare)
-            missing = [
-                key
-                for key in own
-                if key not in state and not key.endswith("num_batches_tracked") and "sub_block1." not in key
-            ]
+            missing = [inner[plain] for plain in needed if inner[plain] not in state]
             yield _Place((path + prefix).rstrip("."), state, missing, list(spare), normalisation)
         if whole:
             return
 
 
-def _unwrapped(keys: Iterable[str]) -> dict[str, str]:
+def _unwrapped(keys: Collection[str]) -> dict[str, str]:
     """Each key by its name without DataParallel's and torch.compile's additions, unless two would then be one."""
     plain = {_WRAPPERS.sub("", key): key for key in keys}
-    return plain if len(plain) == len(list(keys)) else {key: key for key in keys}
+    return plain if len(plain) == len(keys) else {key: key for key in keys}
 
 
-def _prefixes(saved: State, wanted: Iterable[str]) -> list[str]:
+def _prefixes(saved: State, keys: list[str]) -> list[str]:
     """What stands before the network's first or last key, wherever the checkpoint has them."""
-    keys = list(wanted)
     found = [key.removesuffix(end) for end in keys[:1] + keys[-1:] for key in saved if f".{key}".endswith(f".{end}")]
     return [prefix for prefix in dict.fromkeys(["", *found]) if not _UNUSED.search(prefix)]
 

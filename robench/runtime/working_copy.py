@@ -29,7 +29,7 @@ def working_copy(model: M, device: torch.device) -> Iterator[M]:
         for parameter in twin.parameters():
             parameter.requires_grad_(False)
         twin.to(device, torch.float32)
-    modes = [(module, module.training) for module in twin.modules()]
+    modes = [(module, module.training) for module in twin.modules() if hasattr(module, "training")]
     try:
         yield twin.eval()
     finally:

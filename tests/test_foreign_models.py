@@ -1,0 +1,186 @@
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from toys import accuracy, everything, save_picture, stripe_reader, striped
+
+from robench import InputError
+from robench.api.subjects import load_subject
+from robench.runtime.working_copy import working_copy
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+
+FACTORY = """
+import argparse
+from toys import stripe_reader
+from {parts} import CLASSES
+argparse.ArgumentParser().parse_args()
+print("chatter")
+def build():
+    return stripe_reader(CLASSES)
+def needs(depth): ...
+def nothing(): ...
+"""
+
+
+def project(folder, classes=3, parts="parts"):
+    folder.mkdir(exist_ok=True)
+    (folder / "parts.py").write_text(f"CLASSES = {classes}")
+    (folder / "nets.py").write_text(FACTORY.format(parts=parts))
+    return f"{folder}/nets.py"
+
+
+def test_factory_files_keep_their_own_neighbours(tmp_path, capsys):
+    path = sys.path[:]
+    for name, classes in {"one": 3, "other": 5}.items():
+        subject = load_subject(f"{project(tmp_path / name, classes)}:build", dataset=striped())
+        assert subject.classifier(everything(subject.images)).shape == (60, classes)
+    assert sys.path == path
+    assert not capsys.readouterr().out
+
+
+def test_a_factory_in_a_package(tmp_path, monkeypatch):
+    project(tmp_path / "my_package", parts=".parts")
+    (tmp_path / "my_package/__init__.py").touch()
+    monkeypatch.chdir(tmp_path)
+    for spec in ("my_package.nets:build", "my_package/nets.py:build"):
+        assert accuracy(load_subject(spec, dataset=striped())) == 1
+
+
+def test_checksum_follows_the_source(tmp_path):
+    def checksum():
+        return load_subject(f"{tmp_path}/nets.py:build", dataset=striped()).checksum
+
+    project(tmp_path)
+    first = checksum()
+    assert checksum() == first
+    (tmp_path / "parts.py").write_text("CLASSES = 3\nSOMETHING = 1")
+    assert checksum() != first
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ("{file}:biuld", "did you mean 'build'"),
+        ("{file}:needs", "with no arguments failed"),
+        ("{file}:nothing", "returned NoneType"),
+        ("{file}", ":FACTORY"),
+        ("absent.py:build", "does not exist"),
+        ("absent.pt", "does not exist"),
+        ("absent.module:build", "No module named"),
+        ("torchvision:resnet81", "did you mean"),
+    ],
+)
+def test_bad_models(tmp_path, spec, cause):
+    with pytest.raises(InputError, match=cause):
+        load_subject(spec.format(file=project(tmp_path)), dataset=striped())
+
+
+def with_batch_norm():
+    return nn.Sequential(nn.BatchNorm2d(3), stripe_reader())
+
+
+def exported(model, path, batch, **options):
+    torch.export.save(torch.export.export(model, (torch.rand(batch, 3, 12, 12),), **options), path)
+
+
+SAVERS = {
+    "script.pt": lambda model, path: torch.jit.script(model.train()).save(path),
+    "trace.ts": lambda model, path: torch.jit.trace(model, torch.rand(1, 3, 12, 12)).save(path),
+    "frozen.pt": lambda model, path: torch.jit.freeze(torch.jit.script(model)).save(path),
+    "one.pt2": lambda model, path: exported(model, path, 1),
+    "four.pt2": lambda model, path: exported(model, path, 4),
+    "any.pt2": lambda model, path: exported(model, path, 4, dynamic_shapes=[{0: torch.export.Dim("n", max=8)}]),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_model_files_give_the_models_scores_and_gradients(tmp_path, name):
+    model = with_batch_norm().eval()
+    SAVERS[name](model, tmp_path / name)
+    subject = load_subject(tmp_path / name, dataset=striped())
+    with working_copy(subject.classifier, torch.device("cpu")) as twin:
+        for count in (1, 11):
+            x = torch.rand(count, 3, 12, 12, requires_grad=True)
+            ours, theirs = twin(x), model.eval()(x)
+            assert torch.allclose(ours, theirs)
+            assert torch.allclose(*(torch.autograd.grad(scores[:, 1].sum(), x)[0] for scores in (ours, theirs)))
+    assert load_subject(tmp_path / name, dataset=striped()).checksum == subject.checksum
+    model[0].weight.data *= 2
+    SAVERS[name](model, tmp_path / name)
+    assert load_subject(tmp_path / name, dataset=striped()).checksum != subject.checksum
+
+
+@pytest.mark.parametrize("name", ["trace.ts", "four.pt2"])
+def test_a_model_captured_in_training_mode_is_refused(tmp_path, name):
+    SAVERS[name](with_batch_norm(), tmp_path / name)
+    with pytest.raises(InputError, match="training mode"):
+        load_subject(tmp_path / name, dataset=striped())
+
+
+@pytest.fixture
+def photo(tmp_path):
+    """A folder with one English springer, ImageNet's class 217."""
+    small = np.random.default_rng(0).integers(0, 255, (15, 20, 3), np.uint8)
+    picture = Image.fromarray(small).resize((400, 300), Image.Resampling.BICUBIC)
+    save_picture(tmp_path / "photos/n02102040/a.png", picture)
+    return picture
+
+
+def assert_preprocessed_as(subject, expected):
+    given = subject.classifier.prepare(everything(subject.images))[0]
+    assert ((given - expected) * subject.classifier.std).abs().max() < 2.1 / 255
+
+
+def test_timm(tmp_path, photo):
+    import timm
+
+    network = timm.create_model("test_convnext.r160_in1k")
+    torch.save({"state_dict_ema": network.state_dict()}, tmp_path / "w.pth")
+    subject = load_subject("timm:test_convnext.r160_in1k", weights=tmp_path / "w.pth", dataset=tmp_path / "photos")
+    assert_preprocessed_as(subject, timm.data.create_transform(**timm.data.resolve_model_data_config(network))(photo))
+    assert subject.images.labels.tolist() == [217]
+    assert subject.images.classes[217].startswith("English springer")
+
+
+def test_torchvision(tmp_path, photo, monkeypatch):
+    from torchvision import models
+
+    state = models.squeezenet1_1().state_dict()
+    monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *_, **__: state)
+    subject = load_subject("torchvision:squeezenet1_1", dataset=tmp_path / "photos")
+    assert_preprocessed_as(subject, models.SqueezeNet1_1_Weights.DEFAULT.transforms()(photo))
+    assert subject.images.classes[subject.images.labels[0]] == "English springer"
+    assert torch.equal(subject.classifier.network.features[0].weight, state["features.0.weight"])
+
+
+def test_hugging_face(tmp_path, photo, capsys):
+    import transformers
+
+    config = transformers.ResNetConfig(
+        embedding_size=4, hidden_sizes=[4], depths=[1], id2label={0: "other", 1: "dog, n02102040"}
+    )
+    processor = transformers.ConvNextImageProcessor(size={"shortest_edge": 56}, image_mean=[0.1, 0.2, 0.3])
+    for name, kind in {
+        "whole": transformers.ResNetForImageClassification,
+        "headless": transformers.ResNetModel,
+    }.items():
+        kind(config).save_pretrained(tmp_path / name)
+        processor.save_pretrained(tmp_path / name)
+    capsys.readouterr()
+    subject = load_subject(f"hf:{tmp_path}/whole", dataset=tmp_path / "photos")
+    assert capsys.readouterr() == ("", "")
+    assert_preprocessed_as(subject, processor(photo, return_tensors="pt")["pixel_values"][0])
+    assert subject.images.labels.tolist() == [1]
+    with pytest.raises(InputError, match="not a trained classifier"):
+        load_subject(f"hf:{tmp_path}/headless", dataset=tmp_path / "photos")
+
+
+@pytest.mark.parametrize(("module", "extra"), [("timm", "timm"), ("transformers", "hf")])
+def test_a_missing_extra_gets_an_install_hint(monkeypatch, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=rf"pip install 'robench\[{extra}\]'"):
+        load_subject(f"{extra}:anything")
