@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from robench.attacks.threats import TINY, Ball, length, per_image
+from robench.attacks.threats import TINY, Ball, per_image
 from robench.runtime.batching import Batcher
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -66,10 +66,11 @@ def descend(
         rows = active[part]
         here = x.index_select(0, rows)
         scores, gradient = slope(here, rows)
+        gradient = gradient.contiguous().nan_to_num_(0, 0, 0)
         if watcher:
             watcher.see(rows, here, scores)
         if velocity is not None:
-            weight = per_image(1 / length(gradient.abs(), 1).clamp_min(TINY))
+            weight = per_image(1 / gradient.abs().sum((1, 2, 3)).clamp_min(TINY))
             gradient = velocity.index_select(0, rows).mul_(momentum).addcmul_(gradient, weight)
             velocity.index_copy_(0, rows, gradient)
         x.index_copy_(0, rows, threat.step(here, gradient, size, origin.index_select(0, rows)))

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from robench import __version__, progress
-from robench.cli import models, train
+from robench.cli import attack, models, train
 from robench.errors import InputError, first_line
 
 BAD_INPUT, OTHER_FAILURE = 2, 4
@@ -20,6 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+app.command()(attack.attack)
 app.command()(train.train)
 app.command()(train.recipes)
 app.add_typer(models.app, name="models")

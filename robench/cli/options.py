@@ -37,6 +37,7 @@ Format = Annotated[str | None, option("--format", "table, json, csv, markdown, l
 Output = Annotated[Path | None, option("--output", "Write the result here; its suffix sets the format.", "FILE")]
 Plot = Annotated[Path | None, option("--plot", "Draw the result as PNG, SVG or PDF.", "FILE")]
 
+AllowSuspect = Annotated[bool, option("--allow-suspect", "Let a suspect figure pass a gate.")]
 Replace = Annotated[bool, option("--replace", "Replace an entry that is already registered under this name.")]
 
 Device = Annotated[str | None, option("--device", "cpu, cuda, cuda:N or mps. Default: the best present.", "DEVICE")]

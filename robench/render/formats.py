@@ -118,7 +118,8 @@ def _latex(table: Table) -> str:
 
 
 def _csv(records: Sequence["BaseModel"]) -> str:
-    rows = [{key: _csv_cell(value) for key, value in record.model_dump(mode="json").items()} for record in records]
+    dumps = (record.model_dump(mode="json", exclude=getattr(record, "not_in_csv", None)) for record in records)
+    rows = [{key: _csv_cell(value) for key, value in dump.items()} for dump in dumps]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
     writer.writeheader()

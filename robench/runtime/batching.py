@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robench import progress
 
@@ -39,6 +39,23 @@ class Batcher:
         """`function` over the rows of `tensors`, joined again."""
         parts = self.run(len(tensors[0]), lambda rows: function(*(tensor[rows] for tensor in tensors)))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def fitting_batch_size(run: Callable[[Tensor], Tensor], model: nn.Module, x: Tensor) -> int:
+    """A batch large enough to keep the device busy, from what one `run` of `model` over `x` keeps for its gradient."""
+    kept = [x.nbytes]
+
+    def weigh(tensor: Tensor) -> Tensor:
+        kept.append(tensor.nbytes * tensor.requires_grad)
+        return tensor
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(weigh, lambda tensor: tensor):
+        run(x.clone().requires_grad_())
+    if x.is_cuda:
+        budget, most = torch.cuda.get_device_properties(x.device).total_memory // 4, 4096
+    else:
+        budget, most = max(256 << 20, 4 * sum(weight.nbytes for weight in model.parameters())), 512
+    return min(max(budget * len(x) // sum(kept), 4), most)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

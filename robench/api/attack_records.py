@@ -1,0 +1,105 @@
+"""From the judge's rulings to result records."""
+
+import platform
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robench import __version__
+from robench.api.evaluation import Evaluation, Plan
+from robench.api.subjects import Subject
+from robench.attacks.chunk import Tally
+from robench.attacks.findings import SUSPECT, sentences
+from robench.results.attack import AttackResult, ClassResult, pack_bits
+from robench.results.statistics import calibration_error, wilson_interval
+from robench.results.store import timestamp
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    processor = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    versions = {name: version(name) for name in ("torch", "torchattacks", "pyautoattack")}
+    return {"robench": __version__, **versions, "device": str(device), "processor": processor}
+
+
+@dataclass(frozen=True)
+class Recorder:
+    subject: Subject
+    plan: Plan
+    repeat: dict[str, Any]
+
+    def rows(self, attack: str, weak: bool, evaluation: Evaluation) -> list[AttackResult]:
+        """One for each ε."""
+        images, clean = self.subject.images, evaluation.clean
+        shared = {
+            "model": self.subject.name,
+            "dataset": images.name,
+            "attack": attack,
+            "samples": len(images),
+            "verdict": "suspect" if evaluation.findings & SUSPECT else "ok",
+            "findings": sentences(evaluation.findings),
+            "weak": weak or self.plan.goal.targets is not None,
+            "seed": self.plan.seed,
+            "repeat": self.repeat,
+            "environment": environment(self.plan.device),
+            "model_checksum": self.subject.checksum,
+            "data_fingerprint": images.fingerprint,
+            "created": timestamp(),
+        }
+        return [
+            AttackResult(
+                norm=threat.norm,
+                eps=threat.eps,
+                **shared,
+                **asdict(cost),
+                **_figures(clean, tally),
+                **self._extras(clean, tally),
+            )
+            for threat, tally, cost in zip(self.plan.threats, evaluation.attacked, evaluation.costs(), strict=True)
+        ]
+
+    def _extras(self, clean: Tally, attacked: Tally) -> dict[str, Any]:
+        extras: dict[str, Any] = {}
+        goal, names = self.plan.goal, self.subject.classifier.classes or self.subject.images.classes or []
+        if goal.targets is not None:
+            tried = (clean.correct > 0) & (goal.targets != goal.labels)
+            extras["target"] = str(self.repeat["target"])
+            extras["target_success_rate"] = _total(attacked.hit[tried]) / int(tried.sum()) if tried.any() else None
+        if self.repeat["calibration"]:
+            extras["clean_calibration_error"] = calibration_error(clean.confidence, clean.correct)
+            extras["robust_calibration_error"] = calibration_error(attacked.confidence, attacked.correct)
+        if self.repeat["per_class"]:
+            extras["per_class"] = [
+                ClassResult(
+                    label=label,
+                    name=names[label] if label < len(names) else str(label),
+                    samples=int((goal.labels == label).sum()),
+                    clean_correct=round(_total(clean.correct[goal.labels == label])),
+                    robust_correct=round(_total(attacked.correct[goal.labels == label])),
+                )
+                for label in goal.labels.unique().tolist()
+            ]
+        return extras
+
+
+def _figures(clean: Tally, attacked: Tally) -> dict[str, Any]:
+    count, right, standing = len(clean.correct), _total(clean.correct), _total(attacked.correct)
+    broken = attacked.distance[attacked.hit > clean.hit]
+    return {
+        "clean_correct": round(right),
+        "robust_correct": round(standing),
+        "clean_accuracy": right / count,
+        "robust_accuracy": standing / count,
+        "interval": wilson_interval(standing, count),
+        "clean_interval": wilson_interval(right, count),
+        "pixel_distance": float(attacked.pixel_distance.max()),
+        "median_distance": float(broken.median()) if len(broken) else None,
+        "clean_bits": pack_bits((clean.correct > 0.5).numpy()),
+        "robust_bits": pack_bits((attacked.correct > 0.5).numpy()),
+    }
+
+
+def _total(values: Tensor) -> float:
+    return float(values.double().sum())

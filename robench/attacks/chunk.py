@@ -1,0 +1,168 @@
+"""One attack on one chunk of images at every ε: the unit of work that is resumed and shared out."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
+from operator import add, sub
+
+import torch
+from torch import Tensor
+
+from robench.attacks import judge
+from robench.attacks.findings import Finding
+from robench.attacks.goal import Goal
+from robench.attacks.job import Attack, Job, Notes
+from robench.attacks.probe import Probe
+from robench.attacks.threats import Threat
+from robench.progress import Advance
+from robench.runtime.seeding import seeded
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Everything that decides a chunk's result, apart from the model and the pixels."""
+
+    attack: Attack
+    threats: Sequence[Threat]
+    """By rising ε."""
+    rows: Tensor
+    goal: Goal
+    seed: int
+    nested: bool = False
+    """Go from the largest ε down, and take what survives one ε to survive the smaller ones."""
+    audits: int = 0
+    known: frozenset[Finding] = frozenset()
+    """What other chunks found out about the model."""
+    keep_examples: bool = False
+    eight_bits: bool = False
+
+
+@dataclass(frozen=True)
+class Cost:
+    forward_passes: int = 0
+    backward_passes: int = 0
+    seconds: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(*map(add, astuple(self), astuple(other)))
+
+    def __sub__(self, other: "Cost") -> "Cost":
+        return Cost(*map(sub, astuple(self), astuple(other)))
+
+
+@dataclass
+class Tally:
+    """The judge's rulings at one ε. Each tensor has one value an image."""
+
+    correct: Tensor
+    hit: Tensor
+    confidence: Tensor
+    pixel_distance: Tensor
+    distance: Tensor
+    cost: Cost = field(default_factory=Cost)
+
+
+@dataclass
+class ChunkResult:
+    rows: Tensor
+    clean: Tally
+    attacked: list[Tally]
+    """One for each of the chunk's threats."""
+    findings: set[Finding] = field(default_factory=set)
+    examples: Tensor | None = None
+    """At the largest ε."""
+    examples_correct: Tensor | None = None
+    """Differs from the last tally only if the examples were rounded to 8 bits."""
+
+
+def attack_chunk(probe: Probe, chunk: Chunk, pixels: Tensor, advance: Advance = lambda share: None) -> ChunkResult:
+    """`advance` is told how many images' worth of work was just done."""
+    with seeded(chunk.seed), torch.inference_mode(False), torch.no_grad():
+        return _ChunkRun(probe, chunk, pixels.to(probe.device), advance).result()
+
+
+class _ChunkRun:
+    def __init__(self, probe: Probe, chunk: Chunk, origin: Tensor, advance: Advance) -> None:
+        self.probe, self.chunk, self.origin, self.advance = probe, chunk, origin, advance
+        targets = chunk.goal.targets
+        self.goal = Goal(chunk.goal.labels.to(probe.device), None if targets is None else targets.to(probe.device))
+        self.notes = Notes(probe.traits.findings | chunk.known, chunk.audits)
+        self._meter = self._read_meter()
+        self.clean = judge.rule(probe, origin, self.goal, self.notes.findings)
+
+    def result(self) -> ChunkResult:
+        chunk, clean = self.chunk, self._untouched()
+        self._charge(clean)
+        tallies = [self._untouched() for _ in chunk.threats]
+        examples = self.origin.clone() if chunk.keep_examples else None
+        if self._sweep(tallies, examples):
+            self._sweep(tallies, examples)
+
+        result = ChunkResult(chunk.rows, _on_cpu(clean), [_on_cpu(tally) for tally in tallies], self.notes.findings)
+        if examples is not None:
+            result.examples_correct = result.attacked[-1].correct
+            if chunk.eight_bits:
+                examples = judge.to_eight_bits(chunk.threats[-1], examples, self.origin)
+                result.examples_correct = judge.rule(self.probe, examples, self.goal, set()).correct.cpu()
+            result.examples = examples.cpu()
+        return result
+
+    def _sweep(self, tallies: list[Tally], examples: Tensor | None) -> bool:
+        """Attacks at every ε. Returns whether it escalated only part-way, so that earlier ε need another sweep."""
+        # An image that is wrong already, or is of the target class, has nothing to break.
+        wanted = self.clean.correct > 0
+        if self.goal.targets is not None:
+            wanted &= self.goal.targets != self.goal.labels
+        escalated = []
+        for index in sorted(range(len(tallies)), reverse=self.chunk.nested):
+            self._attack(index, wanted.nonzero()[:, 0], tallies, examples)
+            self._charge(tallies[index])
+            escalated.append(Finding.ESCALATED in self.notes.findings)
+            # Going down, only what broke can break again. Going up, only what stood needs another try.
+            wanted &= tallies[index].hit > 0 if self.chunk.nested else tallies[index].hit < 1
+        return escalated[-1] and not escalated[0]
+
+    def _attack(self, index: int, images: Tensor, tallies: list[Tally], examples: Tensor | None) -> None:
+        threat, share, reported = self.chunk.threats[index], len(self.origin) / len(tallies), 0.0
+
+        def advance(part: float) -> None:
+            nonlocal reported
+            part = min(part, 1 - reported)
+            reported += part
+            self.advance(part * share)
+
+        if len(images) and threat.eps > 0:
+            job = Job(self.probe, threat, self.origin, self.goal, self.clean.scores, self.notes, advance).subset(images)
+            x = judge.admit(threat, self.chunk.attack.run(job), job.origin, self.notes.findings)
+            ruling = judge.rule(self.probe, x, job.goal, self.notes.findings)
+            distances = (x - job.origin).abs().flatten(1).amax(1), threat.distance(x, job.origin)
+            found = Tally(ruling.correct, ruling.hit, ruling.confidence, *distances)
+            # An example is one at every larger ε too, which is why the curve never rises.
+            for tally in tallies[index:]:
+                gain = (found.hit - tally.hit[images]) * 2 + (tally.correct[images] - found.correct)
+                worse = (gain > 0) | ((gain == 0) & (found.distance >= tally.distance[images]))
+                for name, values in per_image_values(found).items():
+                    getattr(tally, name)[images[worse]] = values[worse]
+            if examples is not None:
+                examples[images[worse]] = x[worse]
+        advance(1)
+
+    def _untouched(self) -> Tally:
+        clean, zeros = self.clean, torch.zeros_like(self.clean.correct)
+        return Tally(clean.correct.clone(), clean.hit.clone(), clean.confidence.clone(), zeros, zeros.clone())
+
+    def _read_meter(self) -> Cost:
+        return Cost(self.probe.passes.forward, self.probe.passes.backward, time.perf_counter())
+
+    def _charge(self, tally: Tally) -> None:
+        """Books everything spent since the last call to `tally`."""
+        before, self._meter = self._meter, self._read_meter()
+        tally.cost += self._meter - before
+
+
+def per_image_values(tally: Tally) -> dict[str, Tensor]:
+    return {name: value for name, value in vars(tally).items() if isinstance(value, Tensor)}
+
+
+def _on_cpu(tally: Tally) -> Tally:
+    return Tally(**vars(tally) | {name: values.cpu() for name, values in per_image_values(tally).items()})

@@ -1,0 +1,77 @@
+"""FGSM, PGD and CW∞, as papers report them."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from robench.attacks.findings import Finding
+from robench.attacks.job import Attack, Job
+from robench.attacks.standings import Race, Standings, Walk
+
+FEWEST_STEPS_TO_JUDGE = 10
+OUT_OF_REACH = 0.2
+"""A lane that has stalled is only retired while more than this share of its clean margin remains."""
+
+
+@dataclass(frozen=True)
+class Pgd(Attack):
+    name: str = "pgd"
+    steps: int = 100
+    step_size: float | None = None
+    """In the threat model's own units. By default a quarter of ε, or more if so few steps would not cross the ball."""
+    restarts: int = 1
+    random_start: bool = True
+    on_margin: bool = False
+
+    @property
+    def nested(self) -> bool:  # type: ignore[override]
+        return self.steps >= FEWEST_STEPS_TO_JUDGE
+
+    def sizes(self, eps: float) -> list[float]:
+        size = max(0.25, min(1.0, 2 / self.steps)) if self.step_size is None else self.step_size / eps
+        return [size] * self.steps
+
+    def run(self, job: Job) -> Tensor:
+        standings = Standings(job)
+        if not job.probe.has_gradients:
+            return standings.best
+        # One step has no later one to mend what 16 bits got wrong.
+        walk = Walk(self.sizes(job.threat.eps), precise=self.steps == 1)
+        for _ in range(self.restarts):
+            self._restart(standings, walk)
+        return standings.best
+
+    def _restart(self, standings: Standings, walk: Walk) -> None:
+        job, findings = standings.job, standings.job.notes.findings
+        race = _ImpatientRace(standings, walk, 1 / self.restarts)
+
+        def cross_entropy(scores: Tensor, rows: Tensor) -> Tensor:
+            return job.goal.cross_entropy(scores, race.images[rows], standardised=Finding.ODD_SCALE in findings)
+
+        start = standings.threat.sample(race.origin) if self.random_start else race.origin
+        race.descend(start, walk, None if self.on_margin else cross_entropy)
+        if race.met_flat_ground:
+            findings.add(Finding.ZERO_GRADIENT)
+        if len(race.history) > self.steps >= FEWEST_STEPS_TO_JUDGE:
+            late = (race.history[self.steps * 9 // 10 - 1] >= 0) & (race.values < 0)
+            if late.sum() > max(1, 0.01 * len(late)):
+                findings.add(Finding.CUT_SHORT)
+
+
+class _ImpatientRace(Race):
+    """Also retires a lane that is far from breaking and, at its recent rate, would still be when the steps run out."""
+
+    def __init__(self, standings: Standings, walk: Walk, share: float) -> None:
+        super().__init__(standings, standings.survivors())
+        self.steps, self.share = len(walk.sizes), share
+        self.window = max(FEWEST_STEPS_TO_JUDGE, math.ceil(3 / walk.sizes[0]))
+        self.far = OUT_OF_REACH * standings.clean_gaps[self.images].amin(1)
+
+    def unfinished(self, rows: Tensor) -> Tensor:
+        rows = super().unfinished(rows)
+        self.standings.job.advance(self.share / (self.steps + 1))
+        if len(self.history) <= self.window:
+            return rows
+        rate = (self.history[-1 - self.window] - self.values) / self.window
+        return rows[(self.values - rate * (self.steps - len(self.history)) <= self.far)[rows]]

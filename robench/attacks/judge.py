@@ -1,0 +1,62 @@
+"""The judge. No attack is trusted: every figure comes from here."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from robench.attacks.findings import Finding
+from robench.attacks.goal import Goal
+from robench.attacks.probe import Probe
+from robench.attacks.surrogates import are_probabilities
+from robench.attacks.threats import Threat, per_image
+
+DRAWS = 32
+
+
+@dataclass
+class Ruling:
+    """Per image. `correct` and `hit` are 0 or 1, or for a random model the share of fresh draws."""
+
+    correct: Tensor
+    hit: Tensor
+    """The goal was reached."""
+    confidence: Tensor
+    scores: Tensor
+
+
+def rule(probe: Probe, x: Tensor, goal: Goal, findings: set[Finding]) -> Ruling:
+    """What the unmodified model, in true float32, makes of `x`."""
+    draws = torch.stack([probe.exact(x) for _ in range(DRAWS if probe.is_random else 1)])
+    answered = ~draws.isnan().any(2)
+    if not answered.all():
+        findings.add(Finding.BAD_OUTPUT)
+    predicted = draws.argmax(2)
+    correct = (predicted == goal.labels) & answered
+    hit = ~correct if goal.targets is None else (predicted == goal.targets) & answered
+    probabilities = draws if are_probabilities(draws[0]) else draws.softmax(2)
+    confidence = probabilities.amax(2).nan_to_num(0).clamp(0, 1).mean(0)
+    return Ruling(correct.float().mean(0), hit.float().mean(0), confidence, draws[0])
+
+
+def admit(threat: Threat, x: Tensor, origin: Tensor, findings: set[Finding]) -> Tensor:
+    """`x`, with the clean image in place of every example that lies outside the threat model."""
+    inside = threat.contains(x, origin)
+    if inside.all():
+        return x
+    findings.add(Finding.OUTSIDE)
+    return torch.where(per_image(inside), x, origin)
+
+
+def to_eight_bits(threat: Threat, x: Tensor, origin: Tensor) -> Tensor:
+    """The example as an image file can hold it: rounded, and drawn towards the clean image until it is inside again."""
+    if threat.norm == "linf":
+        slack = 1e-3
+        low, high = ((origin - threat.eps) * 255 - slack).ceil(), ((origin + threat.eps) * 255 + slack).floor()
+        nearest = (origin * 255).round()
+        return (x * 255).round().clamp(torch.minimum(low, nearest), torch.maximum(high, nearest)) / 255
+    rounded = (origin * 255).round() / 255
+    for share in torch.linspace(0.05, 1, 20).tolist():
+        candidate = (torch.lerp(origin, x, share) * 255).round() / 255
+        rounded = torch.where(per_image(threat.contains(candidate, origin)), candidate, rounded)
+    return rounded

@@ -1,0 +1,96 @@
+"""From the names and options that users give to attacks that can run."""
+
+import ast
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypedDict, Unpack
+
+from robench.attacks import catalogue
+from robench.attacks.carlini import CarliniWagner
+from robench.attacks.classic import Pgd
+from robench.attacks.job import Attack
+from robench.attacks.reference import AutoAttack
+from robench.attacks.sieve import Sieve
+from robench.errors import InputError, unknown_name
+from robench.quantities import parse_number, require_positive
+
+ATTACKS: dict[str, Attack] = {
+    attack.name: attack
+    for attack in (
+        Sieve(),
+        Pgd("fgsm", steps=1, random_start=False),
+        Pgd(),
+        Pgd("cw", on_margin=True),
+        CarliniWagner(),
+        AutoAttack(),
+        AutoAttack("autoattack-plus", "plus"),
+        AutoAttack("autoattack-rand", "rand"),
+    )
+}
+_TUNABLE = {
+    "pgd": ("steps", "step_size", "restarts", "random_start"),
+    "cw": ("steps", "step_size", "restarts", "random_start"),
+    "cw-l2": ("steps", "step_size", "searches"),
+}
+_TORCHATTACKS_NAMES = {"step_size": "alpha", "restarts": "n_restarts"}
+
+
+class StepOptions(TypedDict, total=False):
+    steps: int | None
+    step_size: str | float | None
+    restarts: int | None
+    random_start: bool | None
+
+
+def parse_attacks(specs: list[str], **options: Unpack[StepOptions]) -> list[Attack]:
+    """Each spec is a name with optional parameters, such as `pgd:steps=20` or `torchattacks:MIFGSM:decay=0.9`."""
+    shared = _checked({key: value for key, value in options.items() if value is not None})
+    attacks = {attack.name: attack for attack in (_parse(spec, shared) for spec in specs)}
+    if not attacks:
+        raise InputError("--attack names no attack")
+    if shared and all(name in ATTACKS and name not in _TUNABLE for name in attacks):
+        option = next(iter(shared)).replace("_", "-")
+        raise InputError(f"--{option} has no effect on {', '.join(attacks)}: it is for --attack {', '.join(_TUNABLE)}")
+    return list(attacks.values())
+
+
+def _parse(spec: str, shared: dict[str, Any]) -> Attack:
+    name, *rest = (part.strip() for part in spec.split(":"))
+    name = name.lower()
+    if f"{name}:" == catalogue.PREFIX and rest:
+        renamed = {_TORCHATTACKS_NAMES.get(key, key): value for key, value in shared.items()}
+        return catalogue.Torchattack.named(rest[0], _parameters(rest[1:]), renamed)
+    if name not in ATTACKS:
+        raise unknown_name("attack", name, [*ATTACKS, f"{catalogue.PREFIX}NAME"])
+    tunable, given = _TUNABLE.get(name, ()), _parameters(rest)
+    for key in given.keys() - tunable:
+        raise unknown_name(f"parameter of {name}", key, tunable)
+    settings = {key: value for key, value in shared.items() if key in tunable} | _checked(given)
+    return replace(ATTACKS[name], name=":".join([name, *rest]), **settings)  # type: ignore[type-var]
+
+
+def _checked(settings: dict[str, Any]) -> dict[str, Any]:
+    for key, value in settings.items():
+        if key == "step_size":
+            settings[key] = parse_number(value, "--step-size")
+        elif not isinstance(value, int):
+            raise InputError(
+                f"{key} must be {'true or false' if key == 'random_start' else 'a whole number'}, not {value!r}"
+            )
+    require_positive(**{key: value for key, value in settings.items() if key != "random_start"})
+    return settings
+
+
+def _parameters(pairs: list[str]) -> dict[str, Any]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise InputError(f"an attack's parameter is written name=value, not {pair!r}")
+    return {key.strip().replace("-", "_"): _value(text.strip()) for key, _, text in (p.partition("=") for p in pairs)}
+
+
+def _value(text: str) -> Any:
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
+    with suppress(InputError):
+        return parse_number(text, "")
+    return text

@@ -1,0 +1,119 @@
+"""Sieve's rounds: each gives more effort to fewer lanes, where a lane is an image and one rival class."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from robench.attacks import search
+from robench.attacks.checks import Wrapper, unchanged
+from robench.attacks.descent import cosine_sizes
+from robench.attacks.findings import Finding
+from robench.attacks.standings import Race, Standings, Walk
+
+RIVALS = 9
+SCOUTING_STEPS = 4
+MOMENTUM = 0.5
+WIDENING = 1.5
+FEWEST_LANES_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Descent:
+    """A round of targeted margin descent. A lane enters if at most `band` of its clean gap remains."""
+
+    steps: int
+    band: float
+    restarts: int = 0
+    """Random starts a lane. With none, it goes on from its best point."""
+    soft_steps: int = 0
+    precise: bool = False
+
+
+@dataclass(frozen=True)
+class Search:
+    """A round of gradient-free search, with one lane an image."""
+
+    queries: int
+    band: float
+    sides: tuple[float, float]
+    afresh: bool = False
+
+
+class Rounds:
+    def __init__(self, standings: Standings, view: Wrapper = unchanged) -> None:
+        self.standings, self.view = standings, view
+        self._points: dict[tuple[int, int], Tensor] = {}
+        self._late_gain = torch.zeros_like(standings.clean_gaps)
+
+    def scout(self) -> None:
+        """A few untargeted steps, which break most of what will break and rank the rivals of the rest."""
+        standings = self.standings
+        race = Race(standings, standings.survivors())
+        walk = Walk(cosine_sizes(SCOUTING_STEPS, standings.threat.reach), MOMENTUM, view=self.view)
+        race.descend(
+            race.origin,
+            walk,
+            lambda scores, rows: standings.goal.cross_entropy(scores, race.images[rows], standardised=True),
+        )
+        if race.met_flat_ground:
+            standings.job.notes.findings.add(Finding.ZERO_GRADIENT)
+
+    def run(self, round_: Descent | Search) -> None:
+        """The band is a guess about the model, so it widens for as long as lanes that barely got in go on to break."""
+        standings = self.standings
+        remaining = standings.remaining()
+        rivals = 1 if isinstance(round_, Search) else min(RIVALS, remaining.shape[1])
+        waiting = torch.zeros_like(remaining, dtype=torch.bool)
+        waiting.scatter_(1, remaining.topk(rivals, largest=False).indices, True)
+        nearest, band = remaining.amin(1), round_.band
+        while True:
+            entering = waiting & (remaining <= band)
+            waiting &= ~entering
+            images, columns = entering.nonzero().unbind(1)
+            self.race(round_, images, columns)
+            broke_from = nearest[images[standings.broken[images]]]
+            if not len(broke_from) or band >= 1 or (wanted := WIDENING * float(broke_from.max())) <= band:
+                return
+            band = max(wanted, 1.2 * band)
+
+    def still_gaining(self) -> tuple[Tensor, Tensor]:
+        """The lanes that would break if they gained as much again as in their last round."""
+        gaps = self.standings.lowest_gaps
+        return ((self._late_gain > gaps.abs()) & ~self.standings.broken[:, None]).nonzero().unbind(1)
+
+    def race(self, round_: Descent | Search, images: Tensor, columns: Tensor) -> None:
+        standings = self.standings
+        if isinstance(round_, Descent) and round_.restarts:
+            images, columns = images.repeat(round_.restarts), columns.repeat(round_.restarts)
+        # Memory is bounded by a multiple of the images' own.
+        most = max(2 * len(standings.everyone), FEWEST_LANES_AT_ONCE)
+        for some_images, some_columns in zip(images.split(most), columns.split(most), strict=True):
+            standing = ~standings.broken[some_images]
+            if not standing.any():
+                continue
+            if isinstance(round_, Descent):
+                self._descend(round_, some_images[standing], some_columns[standing])
+            else:
+                race = Race(standings, some_images[standing])
+                start = search.stripes(standings.threat, race.origin) if round_.afresh else standings.best[race.images]
+                search.search(race, start, round_.queries, *round_.sides)
+
+    def _descend(self, round_: Descent, images: Tensor, columns: Tensor) -> None:
+        standings, threat = self.standings, self.standings.threat
+        race = Race(standings, images, columns)
+        lanes = list(zip(images.tolist(), columns.tolist(), strict=True))
+        before = standings.lowest_gaps[images, columns]
+        if round_.restarts:
+            start, first_size = threat.sample(race.origin), 2.0
+        else:
+            start = torch.stack([self._points.get(lane, standings.best[lane[0]]) for lane in lanes])
+            first_size = threat.reach
+        sizes = cosine_sizes(round_.steps, first_size)
+        race.descend(start, Walk(sizes, MOMENTUM, round_.precise, self.view, round_.soft_steps))
+        improved = (race.values <= before).tolist()
+        for lane, point, better in zip(lanes, race.points, improved, strict=True):
+            if better or lane not in self._points:
+                self._points[lane] = point
+        if round_.steps >= 10:
+            self._late_gain[images, columns] = before - standings.lowest_gaps[images, columns]

@@ -1,0 +1,63 @@
+"""Gradient-free random search over square patches, after Andriushchenko et al.'s Square attack."""
+
+import torch
+from torch import Tensor
+
+from robench.attacks.standings import Race
+from robench.attacks.threats import Ball, Linf, per_image
+
+BATCH_WANTED = 96
+MOST_AT_ONCE = 4
+"""A few lanes try several patches at a time, since a tiny batch costs nearly as much as a larger one."""
+
+
+def stripes(threat: Ball, origin: Tensor) -> Tensor:
+    """Square's starting point: convolutional networks are sensitive to vertical stripes."""
+    signs = torch.randn_like(origin[:, :, :1]).sign_().expand_as(origin)
+    return threat.step(origin, signs, 1, origin)
+
+
+@torch.no_grad()
+def search(race: Race, start: Tensor, queries: int, widest: float, narrowest: float) -> None:
+    """Tries `queries` patches a lane. Their side shrinks from `widest` to `narrowest`, as shares of the image's."""
+    if not len(rows := race.lanes):
+        return
+    threat = race.standings.threat
+    score = race.standings.probe.scorer(threat)
+    race.see(rows, start, score(start))
+    asked = 0
+    while asked < queries and len(rows := race.unfinished(rows)):
+        tries = min(max(BATCH_WANTED // len(rows), 1), MOST_AT_ONCE)
+        side = widest * (narrowest / widest) ** (asked / queries)
+        repeated = rows.repeat_interleave(tries)
+        x = _patched(threat, race.points.index_select(0, repeated), race.origin.index_select(0, repeated), side)
+        values, choice = race.rate(repeated, score(x)).view(-1, tries).min(1)
+        chosen = x if tries == 1 else x.index_select(0, choice + tries * race.lanes[: len(rows)])
+        race.keep_better(rows, chosen, values)
+        asked += tries
+    race.unfinished(rows)
+    race.finish()
+
+
+def _patched(threat: Ball, x: Tensor, origin: Tensor, side: float) -> Tensor:
+    count, channels, height, width = x.shape
+    lanes = torch.arange(count, device=x.device)
+    (down, row), (across, column) = _window(x, height, side), _window(x, width, side)
+    signs = torch.randn(count, channels, device=x.device).sign_()
+    # One channel always goes against what is there, so that no query is spent on an unchanged image.
+    pixel = (lanes, torch.randint(channels, (count,), device=x.device), row, column)
+    signs[pixel[:2]] = torch.where((x[pixel] > origin[pixel]) | (x[pixel] == 1), -1.0, 1.0)
+    patch = (signs[:, :, None] * down[:, None])[..., None] * across[:, None, None]
+    if isinstance(threat, Linf):
+        return threat.project(x.add_(patch, alpha=2 * threat.eps), origin)
+    # Other budgets are shared between pixels: the patch replaces what was there, and projection makes room for it.
+    strength = per_image(torch.rand(count, device=x.device) * threat.eps / threat.distance(patch + origin, origin))
+    return threat.project(x.lerp_(origin, patch.abs()).addcmul_(patch, strength), origin)
+
+
+def _window(x: Tensor, extent: int, side: float) -> tuple[Tensor, Tensor]:
+    """For each image, a random run of ones along one axis, and its middle."""
+    run = max(round(side * extent), 1)
+    first = torch.randint(extent - run + 1, (len(x), 1), device=x.device)
+    offset = torch.arange(extent, device=x.device) - first
+    return ((offset >= 0) & (offset < run)).to(x.dtype), first[:, 0] + run // 2

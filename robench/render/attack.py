@@ -1,0 +1,126 @@
+"""The results of `attack` as tables and as a curve."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from robench.quantities import format_eps
+from robench.render.plots import literal, new_figure
+from robench.render.table import Cell, Table, percent, percent_range
+from robench.results.attack import WORST_CASE, AttackResult
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1", "dct": "DCT"}
+
+
+def verdict_cell(verdict: str) -> Cell:
+    return Cell(verdict, "green" if verdict == "ok" else "bold red")
+
+
+def attack_tables(results: Sequence[AttackResult]) -> list[Table]:
+    """A table for each set of images, since only figures on the same images compare."""
+    groups: dict[tuple[str, int], list[AttackResult]] = {}
+    for row in results:
+        groups.setdefault((row.dataset, row.samples), []).append(row)
+    return [*map(_summary, groups.values()), *(_per_class(row) for row in results if row.per_class)]
+
+
+def _summary(rows: list[AttackResult]) -> Table:
+    first = rows[0]
+    columns: dict[str, Callable[[AttackResult], str | Cell]] = {
+        "Model": lambda row: row.model,
+        "Attack": lambda row: row.attack,
+        "ε": lambda row: format_eps(row.eps),
+        "Clean": lambda row: percent(row.clean_accuracy),
+        "Robust": lambda row: Cell(percent(row.robust_accuracy), "bold"),
+        "95% interval": lambda row: percent_range(row.interval),
+    }
+    if first.norm == "dct":
+        columns["Pixel distance"] = lambda row: f"{row.pixel_distance:.3f}"
+    if any(row.attack.startswith("cw-l2") for row in rows):
+        columns["Median L2"] = lambda row: "" if row.median_distance is None else f"{row.median_distance:.3f}"
+    if first.target is not None:
+        columns["Hit target"] = lambda row: _optional(row.target_success_rate)
+    if first.clean_calibration_error is not None:
+        columns["Clean ECE"] = lambda row: _optional(row.clean_calibration_error)
+        columns["Attacked ECE"] = lambda row: _optional(row.robust_calibration_error)
+    columns |= {
+        "Verdict": lambda row: verdict_cell(row.verdict),
+        "Passes": lambda row: f"{row.forward_passes / row.samples:.0f}+{row.backward_passes / row.samples:.0f}",
+        "Time": lambda row: f"{row.seconds:.1f} s",
+    }
+    title = f"{first.dataset}, {first.samples:,} images, {NORM_NAMES[first.norm]}"
+    if first.target is not None:
+        title += f", target {first.target}"
+    cells = [[column(row) for column in columns.values()] for row in _ranked(rows)]
+    numeric = [header for header in columns if header not in ("Model", "Attack", "Verdict")]
+    return Table(title, list(columns), cells, _notes(rows), numeric)
+
+
+def _ranked(rows: list[AttackResult]) -> list[AttackResult]:
+    """The most robust model first, by its lowest figure. Each model's rows keep their order."""
+    lowest: dict[tuple[str, str], float] = {}
+    for row in rows:
+        key = row.model, row.model_checksum
+        lowest[key] = min(row.robust_accuracy, lowest.get(key, 1))
+    return sorted(rows, key=lambda row: -lowest[row.model, row.model_checksum])
+
+
+def _notes(rows: list[AttackResult]) -> list[str]:
+    notes = [f"{row.model}: {finding}" for row in rows for finding in row.findings]
+    if any(row.verdict == "suspect" for row in rows):
+        notes.append("A suspect figure may still be too high: the model calls for an attack made for it.")
+    if rows[0].target is not None:
+        notes.append("A targeted attack aims at one class only, so these figures are higher than untargeted ones.")
+    elif weak := dict.fromkeys(row.attack for row in rows if row.weak and row.attack != WORST_CASE):
+        verb = "is" if len(weak) == 1 else "are"
+        notes.append(f"{', '.join(weak)} {verb} weaker than the default attack, sieve, and may overstate robustness.")
+    return [*dict.fromkeys(notes), "Passes are forward+backward, an image."]
+
+
+def _optional(share: float | None) -> str:
+    return "" if share is None else percent(share)
+
+
+def _per_class(row: AttackResult) -> Table:
+    cells = [
+        [
+            one.name,
+            f"{one.samples:,}",
+            percent(one.clean_correct / one.samples),
+            percent(one.robust_correct / one.samples),
+        ]
+        for one in row.per_class or []
+    ]
+    title = f"{row.model}, {row.attack}, ε = {format_eps(row.eps)}, by class"
+    return Table(title, ["Class", "Images", "Clean", "Robust"], cells, numeric=["Images", "Clean", "Robust"])
+
+
+def robustness_curves(results: Sequence[AttackResult]) -> "Figure":
+    """Accuracy against ε, from the clean accuracy at 0, with 95% intervals."""
+    curves: dict[tuple[str, str, str], list[AttackResult]] = {}
+    for row in results:
+        curves.setdefault((row.model, row.attack, row.model_checksum), []).append(row)
+    figure = new_figure(6.5, 4.2)
+    axes = figure.subplots()
+    for (model, attack, _), rows in curves.items():
+        rows.sort(key=lambda row: row.eps)
+        radii = [0.0, *(row.eps for row in rows)]
+        low, high = zip(rows[0].clean_interval, *(row.interval for row in rows), strict=True)
+        label = f"{model}, {attack}" + " (suspect)" * any(row.verdict == "suspect" for row in rows)
+        accuracies = [rows[0].clean_accuracy, *(row.robust_accuracy for row in rows)]
+        (line,) = axes.plot(radii, accuracies, "o--" if rows[0].weak else "o-", markersize=4, label=literal(label))
+        axes.fill_between(radii, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    radii = sorted({0.0, *(row.eps for row in results)})
+    if len(radii) <= 9 and all(right - left > radii[-1] / 14 for left, right in pairwise(radii)):
+        axes.set_xticks(radii, [format_eps(eps) for eps in radii])
+    axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+    title = literal(", ".join(dict.fromkeys(row.dataset for row in results)))
+    axes.set(
+        xlabel=f"ε ({NORM_NAMES[results[0].norm]})", ylabel="Accuracy, with 95% interval", ylim=(0, 1.02), title=title
+    )
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure

@@ -1,0 +1,27 @@
+"""Finished runs, kept under ROBENCH_HOME as the JSON that `--format json` prints: one file a run."""
+
+import uuid
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from robench import progress
+from robench.files import home, write_text
+from robench.results.record import Record, to_json
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def runs_folder(command: str) -> Path:
+    return home() / "results" / command
+
+
+def store_run(command: str, records: Sequence[Record]) -> None:
+    """A run that cannot be stored is still returned to whoever asked for it."""
+    path = runs_folder(command) / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}.json"
+    try:
+        write_text(path, to_json(records))
+    except OSError as error:
+        progress.say(f"This run could not be stored in {path.parent}: {error.strerror}.")
