@@ -1,4 +1,4 @@
-"""Error bars and calibration."""
+"""Error bars, the paired test and calibration."""
 
 import math
 
@@ -14,6 +14,15 @@ def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
     centre = (successes + Z_95**2 / 2) / (trials + Z_95**2)
     half = Z_95 * math.sqrt(successes * (trials - successes) / trials + Z_95**2 / 4) / (trials + Z_95**2)
     return (0.0 if successes == 0 else centre - half, 1.0 if successes == trials else centre + half)
+
+
+def paired_p_value(lost: int, gained: int, *, one_sided: bool = False) -> float:
+    """McNemar's exact test on the images where two results differ. One-sided, it asks whether more were lost."""
+    if not lost + gained:
+        return 1.0
+    from scipy.stats import binomtest
+
+    return float(binomtest(int(lost), int(lost + gained), alternative="greater" if one_sided else "two-sided").pvalue)
 
 
 def calibration_error(confidence: ArrayLike, correct: ArrayLike) -> float:

@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from robench import progress
+from robench.errors import InputError
 from robench.files import home, write_text
-from robench.results.record import Record, to_json
+from robench.results.record import R, Record, read_records, to_json
 
 
 def timestamp() -> str:
@@ -25,3 +26,14 @@ def store_run(command: str, records: Sequence[Record]) -> None:
         write_text(path, to_json(records))
     except OSError as error:
         progress.say(f"This run could not be stored in {path.parent}: {error.strerror}.")
+
+
+def load_runs(command: str, record_type: type[R]) -> list[list[R]]:
+    """Each stored run's records, oldest run first. A file that cannot be read is named, and hides no other."""
+    runs = []
+    for path in sorted(runs_folder(command).glob("*.json")):
+        try:
+            runs.append(read_records(path, record_type))
+        except InputError as error:
+            progress.say(f"Left out: {error}")
+    return [run for run in runs if run]
