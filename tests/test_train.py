@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -120,6 +121,12 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_weights(cli, ho
     (kept,) = home.glob("training/m/*/last.safetensors")
     assert all(tensor.isfinite().all() for tensor in load_file(kept).values())
     assert "m" not in store.names()
+
+
+def test_a_disk_without_room_is_found_before_the_work(monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=100_000))
+    with pytest.raises(InputError, match="are free"):
+        train(on_epoch=pytest.fail)
 
 
 def test_catastrophic_overfitting_is_noticed(cli, monkeypatch):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from robench import progress
-from robench.errors import blaming
+from robench.errors import InputError, blaming
 from robench.files import replacing, write_text
 from robench.results.training import Epoch
 from robench.training.peers import Peers
@@ -19,6 +20,8 @@ from robench.training.trainer import Diverged, Trainer
 from robench.training.validation import overfitting_began, validate
 
 STATE_FILE, STATE_FORMAT = "state.pt", 1
+COPIES_ON_DISK = 10
+"""Of the weights: the model, its average, two moments and the best, and all that again while it is replaced."""
 
 
 class Run:
@@ -28,6 +31,7 @@ class Run:
         self.trainer = Trainer(plan, peers)
         self.history: list[Epoch] = []
         self.best_weights = b""
+        peers.from_first(self._require_room)
         if state := peers.from_first(self._read_state):
             self._resume(state)
             progress.say(f"Resuming after epoch {len(self.history)} of {plan.recipe.epochs}.")
@@ -76,6 +80,11 @@ class Run:
         if overfitting_began(self.history, recipe) == epoch.epoch:
             progress.say("Catastrophic overfitting: the network now beats its training attack, and no stronger one.")
 
+    def _require_room(self) -> None:
+        needed = COPIES_ON_DISK * sum(weight.nbytes for weight in self.trainer.network.parameters())
+        if (free := shutil.disk_usage(self.folder).free) < needed:
+            raise InputError(f"the run needs up to {needed >> 20} MB in {self.folder}, where {free >> 20} MB are free")
+
     def _write_state(self) -> None:
         state = {
             "format": STATE_FORMAT,
@@ -83,9 +92,10 @@ class Run:
             "history": [epoch.model_dump() for epoch in self.history],
             "best": torch.frombuffer(bytearray(self.best_weights), dtype=torch.uint8),
         }
-        # Through a file object, so that a full disk is an OSError that says so.
-        with replacing(self._state_path) as scratch, scratch.open("wb") as file:
-            torch.save(state, file)
+        content = io.BytesIO()
+        torch.save(state, content)  # given a file, it would report a full disk as "unexpected pos"
+        with replacing(self._state_path) as scratch:
+            scratch.write_bytes(content.getbuffer())
 
     def _read_state(self) -> dict[str, Any] | None:
         for litter in self.folder.glob(".*.partial"):
