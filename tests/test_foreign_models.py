@@ -11,7 +11,7 @@ from robench import InputError
 from robench.api.subjects import load_subject
 from robench.runtime.working_copy import working_copy
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 
 FACTORY = """
 import argparse

@@ -28,6 +28,11 @@ def part_in(text: str) -> str | None:
     return next((PART_NAMES[word] for word in re.findall("[a-z]+", text.lower()) if word in PART_NAMES), None)
 
 
+def is_number(text: str) -> bool:
+    """A longer run of digits, such as a date, is a name."""
+    return bool(re.fullmatch(r"-?\d{1,6}(\.\d*)?([eE]\+\d+)?", text))
+
+
 def labelled(name: str, store: Store, count: int, labels: Any, among: Iterable[Any] | None = None) -> ImageSet:
     """`among` holds the labels of all the data set's parts, so that a name gets one index in each of them."""
     require_images(count, name)
@@ -39,7 +44,7 @@ def labelled(name: str, store: Store, count: int, labels: Any, among: Iterable[A
     if values.dtype.kind in "USO" and values.ndim == 1:
         texts = [text.strip() for text in values.astype(str).tolist()]
         names = sorted({*texts, *(str(text).strip() for text in among or ())})
-        if not all(re.fullmatch(r"-?\d{1,6}(\.0*)?", text) for text in set(texts)):
+        if not all(map(is_number, set(texts))):
             places = {text: place for place, text in enumerate(names)}
             return ImageSet(name, store, torch.tensor([places[text] for text in texts]), names, numbered=False)
         values = np.array([float(text) for text in texts])

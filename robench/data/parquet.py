@@ -48,9 +48,10 @@ class ParquetStore(PictureStore):
         return f"in row {row} of {self.name}"
 
     def _spool(self, group: int, scratch: IO[bytes]) -> np.ndarray:
-        path, number, _ = self.groups[group]
+        path, number, length = self.groups[group]
         offsets = [scratch.seek(0, 2)]
         with blaming(f"cannot read {path}"), _open(path) as file:
+            require_small(file.metadata.row_group(number).total_byte_size // length, f"an image of {path}")
             for batch in file.iter_batches(16, [number], [self.column], use_threads=False):
                 for cell in batch.column(0).to_pylist():
                     if isinstance(cell, dict):

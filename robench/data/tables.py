@@ -4,10 +4,11 @@ import csv
 import io
 from functools import partial
 from pathlib import Path
+from unicodedata import normalize
 
 from robench.data.folders import IMAGE_SUFFIXES, entries, is_picture
 from robench.data.images import ImageSet, Parts
-from robench.data.labels import LABEL_NAMES, find_column, labelled, part_in
+from robench.data.labels import LABEL_NAMES, find_column, is_number, labelled, part_in
 from robench.data.pictures import FileStore
 from robench.errors import InputError, blaming
 
@@ -63,10 +64,27 @@ def _listings(path: Path, divided: bool) -> dict[str, Listing]:
             raise InputError(f"{path}, line {number}: there is no {'label' if file else 'file name'}")
         if part_column is not None and not part_in(part):
             raise InputError(f"{path}, line {number}: the split {part!r} is not train, val or test")
-        groups.setdefault(part_in(part) or "all", []).append((number, file.replace("\\", "/"), label))
+        groups.setdefault(part_in(part) or "all", []).append(
+            (number, file.replace("\\", "/"), normalize("NFKC", label))
+        )
     if not groups:
         raise InputError(f"{path} lists no images")
+    _require_no_slips(path, {label: number for group in groups.values() for number, _, label in reversed(group)})
     return groups
+
+
+def _require_no_slips(path: Path, first_lines: dict[str, int]) -> None:
+    """A mistyped label would become a class of its own, and shift the others."""
+    words = [label for label in first_lines if not is_number(label)]
+    if len(words) == 1 and len(first_lines) > 2:
+        raise InputError(
+            f"{path}, line {first_lines[words[0]]}: the label {words[0]!r} is no number, as the others are"
+        )
+    spellings: dict[str, str] = {}
+    for word in words:
+        # Single letters are left alone: in a data set of handwriting, a and A do differ.
+        if (other := spellings.setdefault(word.casefold().rstrip("."), word)) != word and len(word) > 1:
+            raise InputError(f"{path}, line {first_lines[word]}: the label {word!r} is also spelt {other!r}: use one")
 
 
 def _columns(path: Path, lines: list[Line]) -> tuple[int, int, int, int | None]:

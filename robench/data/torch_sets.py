@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from robench.data.arrays import ArrayStore, as_array, from_arrays
 from robench.data.framing import Framing
@@ -86,8 +86,8 @@ def from_dataset(dataset: Any) -> ImageSet:
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(f"the data set must be a name, a path, an (x, y) pair or an indexable Dataset, not {name}")
     require_images(len(dataset), name)
-    if len(tensors := getattr(dataset, "tensors", ())) == 2 and name == "TensorDataset":
-        return from_arrays(tensors[0], tensors[1], name)
+    if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
+        return from_arrays(dataset.tensors[0], dataset.tensors[1], name)
     with seeded(0):
         store = DatasetStore(name, dataset)
         labels = _labels(dataset)
