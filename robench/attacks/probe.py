@@ -12,14 +12,14 @@ from robench.attacks.descent import Loss, Slope, slope_of
 from robench.attacks.findings import Finding
 from robench.attacks.losses import margin
 from robench.attacks.surrogates import Model
-from robench.attacks.threats import Ball, length
+from robench.attacks.threats import Ball
 from robench.runtime import tuning
 from robench.runtime.batching import Batcher, fitting_batch_size
 from robench.runtime.device import half_precision, true_float32
 
 GRADIENT_DRAWS = 6
 SCORE_DRAWS = 12
-HALF_ERROR_ALLOWED = 0.05
+HALF_ERROR_ALLOWED = 0.035
 """As a share of what one full step gains. Beyond it, 16-bit rounding would decide which lanes go on."""
 
 
@@ -27,6 +27,14 @@ HALF_ERROR_ALLOWED = 0.05
 class Passes:
     forward: int = 0
     backward: int = 0
+
+
+@dataclass
+class _Measurement:
+    x: Tensor
+    labels: Tensor
+    margins: Tensor
+    gradient: Tensor
 
 
 class Counted(nn.Module):
@@ -56,6 +64,7 @@ class Probe:
         self.device = sample.device
         self.passes = Passes()
         self.unmodified = Counted(model, self.passes)
+        self._half_suffices: dict[Ball, bool] = {}
         self.batcher = Batcher(batch_size or len(sample))
         with true_float32(self.device):
             self.traits = checks.examine(self._in_batches(self.unmodified), sample)
@@ -64,8 +73,8 @@ class Probe:
             if Finding.BATCH_DEPENDENT in self.traits.findings:
                 self.batcher.size = 1
             self._float32 = self._half = self.unmodified
-            self._half_error, self._sample_gradient = 0.0, sample
-            self._speed_up(model, sample[: self.batcher.size])
+            if self.has_gradients and not self.is_random:
+                self._speed_up(model, sample)
 
     @property
     def is_random(self) -> bool:
@@ -85,9 +94,9 @@ class Probe:
         with true_float32(self.device):
             return self._scores(self.unmodified, x)
 
-    def scorer(self, threat: Ball) -> Model:
+    def scorer(self, threat: Ball, *, precise: bool = False) -> Model:
         """A quick estimate of `logits`."""
-        model = self._steering(threat, precise=False)
+        model = self._steering(threat, precise)
         return lambda x: self._scores(model, x)
 
     def slope(self, loss: Loss, threat: Ball, *, precise: bool = False, view: Wrapper = unchanged) -> Slope:
@@ -124,35 +133,42 @@ class Probe:
     def _steering(self, threat: Ball, precise: bool) -> Model:
         if precise or self._half is self._float32:
             return self._float32
-        gain = (threat.direction(self._sample_gradient) * self._sample_gradient).sum((1, 2, 3)).median() * threat.eps
-        return self._half if self._half_error <= HALF_ERROR_ALLOWED * gain else self._float32
+        if threat not in self._half_suffices:
+            self._half_suffices[threat] = self._half_holds_up(threat)
+        return self._half if self._half_suffices[threat] else self._float32
+
+    def _half_holds_up(self, threat: Ball) -> bool:
+        """Measured a full step away, since rounding that is harmless on clean images need not be so there."""
+        clean = self._clean
+        x = threat.step(clean.x, clean.gradient, 1, clean.x)
+        with true_float32(self.device):
+            exact, half = (margin(self._scores(model, x), clean.labels) for model in (self._float32, self._half))
+        return _rms(half - exact) <= HALF_ERROR_ALLOWED * float((clean.margins - exact).median())
+
+    def _measure(self, model: Model, x: Tensor, labels: Tensor) -> _Measurement:
+        slope = slope_of(self.differentiable(model), lambda scores, rows: margin(scores, labels[rows]))
+        parts = self.batcher.run(len(x), lambda part: slope(x[part], torch.arange(len(x), device=x.device)[part]))
+        scores, gradient = (torch.cat(values) for values in zip(*parts, strict=True))
+        return _Measurement(x, labels, margin(scores, labels), gradient.nan_to_num(0, 0, 0))
 
     def _speed_up(self, model: nn.Module, x: Tensor) -> None:
         """Adopts each faster stand-in only if its margins and gradients match the model's own."""
-        if not self.has_gradients or self.is_random:
-            return
-        labels = self.exact(x).argmax(1)
+        self._clean = own = self._measure(self.unmodified, x, self.exact(x).argmax(1))
 
-        def measure(candidate: Model) -> tuple[Tensor, Tensor]:
-            scores, gradient = slope_of(self.differentiable(candidate), lambda z, _: margin(z, labels))(x, labels)
-            return margin(scores, labels), gradient.nan_to_num(0, 0, 0)
-
-        own_margin, own = measure(self.unmodified)
-
-        def attempt(build: Callable[[], nn.Module], least_agreement: float) -> tuple[Counted, float] | None:
+        def vetted(build: Callable[[], nn.Module], least_agreement: float, most_error: float) -> Counted | None:
             try:
                 candidate = Counted(build(), self.passes)
-                its_margin, gradient = measure(candidate)
+                its = self._measure(candidate, x, own.labels)
             except Exception:
                 return None
-            agreement = (gradient.sign() * own).sum() / length(own, 1).sum()
-            error = float((its_margin - own_margin).square().mean().sqrt())
-            return (candidate, error) if agreement >= least_agreement else None
+            agreement = (its.gradient.sign() * own.gradient).sum() / own.gradient.abs().sum()
+            close = _rms(its.margins - own.margins) <= most_error * _rms(own.margins)
+            return candidate if close and agreement >= least_agreement else None
 
-        found = attempt(lambda: tuning.streamlined(model), 0.99)
-        if found and found[1] <= 1e-4 * float(own_margin.mean()):
-            self._float32 = self._half = found[0]
-        dtype = half_precision(self.device)
-        if dtype and (found := attempt(lambda: tuning.HalfPrecision(self._float32.model, dtype), 0.9)):
-            self._half, self._half_error = found
-            self._sample_gradient = own
+        self._float32 = self._half = vetted(lambda: tuning.streamlined(model), 0.99, 1e-4) or self.unmodified
+        if dtype := half_precision(self.device):
+            self._half = vetted(lambda: tuning.HalfPrecision(self._float32.model, dtype), 0.9, 0.1) or self._float32
+
+
+def _rms(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())

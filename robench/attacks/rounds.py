@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,16 +12,17 @@ from robench.attacks.descent import cosine_sizes
 from robench.attacks.findings import Finding
 from robench.attacks.standings import Race, Standings, Walk
 
-RIVALS = 9
 SCOUTING_STEPS = 4
 MOMENTUM = 0.5
+SOFTNESS = (0.5, 0.1)
+"""Of the ReLUs, at the first and the last of a round's soft steps."""
 WIDENING = 1.5
 FEWEST_LANES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
 class Descent:
-    """A round of targeted margin descent. A lane enters if at most `band` of its clean gap remains."""
+    """A round of targeted margin descent. A lane enters if at most `band` of its gap remains."""
 
     steps: int
     band: float
@@ -62,20 +64,17 @@ class Rounds:
     def run(self, round_: Descent | Search) -> None:
         """The band is a guess about the model, so it widens for as long as lanes that barely got in go on to break."""
         standings = self.standings
-        remaining = standings.remaining()
-        rivals = 1 if isinstance(round_, Search) else min(RIVALS, remaining.shape[1])
-        waiting = torch.zeros_like(remaining, dtype=torch.bool)
-        waiting.scatter_(1, remaining.topk(rivals, largest=False).indices, True)
-        nearest, band = remaining.amin(1), round_.band
+        remaining, columns = standings.rivals()
+        if isinstance(round_, Search):
+            remaining = remaining[:, :1]
+        done, band = -torch.inf, round_.band
         while True:
-            entering = waiting & (remaining <= band)
-            waiting &= ~entering
-            images, columns = entering.nonzero().unbind(1)
-            self.race(round_, images, columns)
-            broke_from = nearest[images[standings.broken[images]]]
-            if not len(broke_from) or band >= 1 or (wanted := WIDENING * float(broke_from.max())) <= band:
+            images, places = ((remaining > done) & (remaining <= band)).nonzero().unbind(1)
+            self.race(round_, images, columns[images, places])
+            broke_from = remaining[images[standings.broken[images]], 0]
+            if not len(broke_from) or (wanted := WIDENING * float(broke_from.max())) <= band:
                 return
-            band = max(wanted, 1.2 * band)
+            done, band = band, max(wanted, 1.2 * band)
 
     def still_gaining(self) -> tuple[Tensor, Tensor]:
         """The lanes that would break if they gained as much again as in their last round."""
@@ -110,7 +109,8 @@ class Rounds:
             start = torch.stack([self._points.get(lane, standings.best[lane[0]]) for lane in lanes])
             first_size = threat.reach
         sizes = cosine_sizes(round_.steps, first_size)
-        race.descend(start, Walk(sizes, MOMENTUM, round_.precise, self.view, round_.soft_steps))
+        softness = np.geomspace(*SOFTNESS, round_.soft_steps).tolist()
+        race.descend(start, Walk(sizes, MOMENTUM, round_.precise, self.view, softness))
         improved = (race.values <= before).tolist()
         for lane, point, better in zip(lanes, race.points, improved, strict=True):
             if better or lane not in self._points:

@@ -1,11 +1,15 @@
 """Gradient-free random search over square patches, after Andriushchenko et al.'s Square attack."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from robench.attacks.standings import Race
-from robench.attacks.threats import Ball, Linf, per_image
+from robench.attacks.threats import TINY, Ball, Linf, per_image
 
+RIPPLE = 0.6
+"""The length of a ripple across the whole image, in units of ε."""
 BATCH_WANTED = 96
 MOST_AT_ONCE = 4
 """A few lanes try several patches at a time, since a tiny batch costs nearly as much as a larger one."""
@@ -23,12 +27,12 @@ def search(race: Race, start: Tensor, queries: int, widest: float, narrowest: fl
     if not len(rows := race.lanes):
         return
     threat = race.standings.threat
-    score = race.standings.probe.scorer(threat)
+    score = race.standings.probe.scorer(threat, precise=race.standings.precise)
     race.see(rows, start, score(start))
     asked = 0
     while asked < queries and len(rows := race.unfinished(rows)):
         tries = min(max(BATCH_WANTED // len(rows), 1), MOST_AT_ONCE)
-        side = widest * (narrowest / widest) ** (asked / queries)
+        side = widest * (narrowest / widest) ** math.log(1 + asked / 10, 1 + queries / 10)
         repeated = rows.repeat_interleave(tries)
         x = _patched(threat, race.points.index_select(0, repeated), race.origin.index_select(0, repeated), side)
         values, choice = race.rate(repeated, score(x)).view(-1, tries).min(1)
@@ -41,18 +45,27 @@ def search(race: Race, start: Tensor, queries: int, widest: float, narrowest: fl
 
 def _patched(threat: Ball, x: Tensor, origin: Tensor, side: float) -> Tensor:
     count, channels, height, width = x.shape
-    lanes = torch.arange(count, device=x.device)
     (down, row), (across, column) = _window(x, height, side), _window(x, width, side)
     signs = torch.randn(count, channels, device=x.device).sign_()
-    # One channel always goes against what is there, so that no query is spent on an unchanged image.
-    pixel = (lanes, torch.randint(channels, (count,), device=x.device), row, column)
-    signs[pixel[:2]] = torch.where((x[pixel] > origin[pixel]) | (x[pixel] == 1), -1.0, 1.0)
-    patch = (signs[:, :, None] * down[:, None])[..., None] * across[:, None, None]
     if isinstance(threat, Linf):
-        return threat.project(x.add_(patch, alpha=2 * threat.eps), origin)
-    # Other budgets are shared between pixels: the patch replaces what was there, and projection makes room for it.
-    strength = per_image(torch.rand(count, device=x.device) * threat.eps / threat.distance(patch + origin, origin))
-    return threat.project(x.lerp_(origin, patch.abs()).addcmul_(patch, strength), origin)
+        # One channel always goes against what is there, so that no query is spent on an unchanged image.
+        pixel = (torch.arange(count, device=x.device), torch.randint_like(row, channels), row, column)
+        signs[pixel[:2]] = torch.where((x[pixel] > origin[pixel]) | (x[pixel] == 1), -1.0, 1.0)
+        return threat.project(x.add_(_outer(signs, down, across), alpha=2 * threat.eps), origin)
+    # Other budgets are shared between pixels, so a patch is a ripple added to what is there.
+    patch = _outer(signs, _rippled(down), _rippled(across))
+    strength = RIPPLE * math.sqrt(side) * threat.eps / threat.distance(patch + origin, origin).clamp_min(TINY)
+    return threat.project(x.addcmul_(patch, per_image(strength)), origin)
+
+
+def _outer(channels: Tensor, down: Tensor, across: Tensor) -> Tensor:
+    return (channels[:, :, None] * down[:, None])[..., None] * across[:, None, None]
+
+
+def _rippled(window: Tensor) -> Tensor:
+    """One to three half-waves across each window."""
+    half_waves = torch.randint_like(window[:, :1], 1, 4)
+    return window * torch.sin(torch.pi * half_waves * (window.cumsum(1) - 0.5) / window.sum(1, keepdim=True))
 
 
 def _window(x: Tensor, extent: int, side: float) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Sieve, the default attack: effort goes only where it may change the answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -11,32 +11,34 @@ from robench.attacks.checks import Wrapper, gradient_or_none, unchanged
 from robench.attacks.findings import ESCALATING, Finding
 from robench.attacks.job import Attack, Job
 from robench.attacks.rounds import Descent, Rounds, Search
-from robench.attacks.standings import Standings
+from robench.attacks.standings import FAR, Standings
 
 DESCENTS = (
-    Descent(steps=3, band=0.75),
-    Descent(steps=10, band=0.35),
-    Descent(steps=20, band=0.2, restarts=1, soft_steps=8),
-    Descent(steps=30, band=0.1, restarts=1, soft_steps=10),
-    Descent(steps=50, band=0.035, precise=True),
-    Descent(steps=40, band=0.025, restarts=4, soft_steps=14),
+    Descent(steps=3, band=1.3),
+    Descent(steps=10, band=0.3),
+    Descent(steps=20, band=0.14, restarts=1, soft_steps=8),
+    Descent(steps=30, band=0.07, restarts=1, soft_steps=10, precise=True),
+    Descent(steps=50, band=0.025, precise=True),
+    Descent(steps=40, band=0.018, restarts=4, soft_steps=14, precise=True),
 )
 EXTENSION = Descent(steps=60, band=0, precise=True)
 MOST_EXTENSIONS = 4
 
-RANDOM_DESCENTS = (Descent(steps=3, band=0.6), Descent(steps=10, band=0.25), Descent(steps=25, band=0.05))
+RANDOM_DESCENTS = (Descent(steps=3, band=0.8), Descent(steps=10, band=0.2), Descent(steps=25, band=0.03))
 
 ESCALATED_DESCENTS = (
-    Descent(steps=5, band=1, restarts=1, soft_steps=5),
-    Descent(steps=20, band=0.4, restarts=1, soft_steps=14),
+    Descent(steps=6, band=1.5, restarts=1, soft_steps=6),
+    Descent(steps=20, band=0.5, restarts=1, soft_steps=14),
     Descent(steps=40, band=0.15, restarts=2, soft_steps=25),
 )
 SEARCHES = (
-    Search(queries=150, band=1, sides=(0.6, 0.15), afresh=True),
-    Search(queries=400, band=0.65, sides=(0.3, 0.08)),
-    Search(queries=1500, band=0.3, sides=(0.2, 0.05)),
-    Search(queries=4000, band=0.1, sides=(0.15, 0.03)),
+    Search(queries=80, band=FAR, sides=(0.8, 0.25), afresh=True),
+    Search(queries=300, band=0.4, sides=(0.4, 0.1)),
+    Search(queries=1000, band=0.1, sides=(0.3, 0.06)),
+    Search(queries=4000, band=0.04, sides=(0.8, 0.07), afresh=True),
+    Search(queries=3000, band=0.025, sides=(0.2, 0.04)),
 )
+WIDER_ALONE = 5
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,9 @@ def _extend(rounds: Rounds) -> None:
 
 
 def _escalate(standings: Standings) -> None:
-    probe = standings.probe
-    if probe.has_gradients:
+    # What masks gradients is often a sharp threshold, which 16-bit rounding moves.
+    standings.precise = True
+    if standings.probe.has_gradients:
         rounds = Rounds(standings, surrogates.straight_through)
         for descent in ESCALATED_DESCENTS:
             rounds.run(descent)
@@ -113,5 +116,9 @@ def _bridging_changes_gradients(standings: Standings) -> bool:
 
 
 def _search(standings: Standings) -> None:
+    """Bands are wider where the search has to do the gradients' work, not merely finish it."""
+    alone = Finding.NO_GRADIENT in standings.job.notes.findings
     for search in SEARCHES:
-        Rounds(standings).run(search)
+        before = len(standings.survivors())
+        Rounds(standings).run(replace(search, band=search.band * (WIDER_ALONE if alone else 1)))
+        alone |= before - len(standings.survivors()) > max(1, 0.015 * before)

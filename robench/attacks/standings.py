@@ -13,6 +13,9 @@ from robench.attacks.job import Job
 from robench.attacks.surrogates import softened
 from robench.attacks.threats import searchable
 
+RIVALS = 9
+FAR = 10.0
+"""The most that can remain of a gap, so a round with this band takes every lane."""
 NOISE_CUSHION = 2.5
 """A random model is only nearly always wrong once its mean margin is this many deviations below zero."""
 
@@ -24,8 +27,13 @@ class Walk:
     momentum: float = 0.0
     precise: bool = False
     view: Wrapper = unchanged
-    soft_steps: int = 0
-    """How many of the first steps follow softened ReLUs."""
+    softness: Sequence[float] = ()
+    """For each of the first steps, how much the ReLUs are softened."""
+
+    def view_at(self, step: int) -> Wrapper:
+        if step >= len(self.softness):
+            return self.view
+        return lambda model: softened(self.view(model), self.softness[step])
 
 
 class Standings:
@@ -41,19 +49,23 @@ class Standings:
         self.lowest_gaps = self.clean_gaps.clone()
         self.best_margin = self.clean_gaps.amin(1)
         self.best = job.origin.clone()
+        self.precise = False
+        """Whether every later round must steer in float32."""
         self.broken = self.best_margin < -self.cushion
 
     def survivors(self) -> Tensor:
         return self.everyone[~self.broken]
 
-    def remaining(self) -> Tensor:
-        """What is left of each clean gap: 1 minus progress, so the logits' scale and offset drop out.
+    def rivals(self) -> tuple[Tensor, Tensor]:
+        """Each image's nearest rivals, nearest first: what remains of the gap to each, and their columns.
 
-        Infinite where there is nothing to gain.
+        What remains is measured in the most that any of these gaps has shrunk so far. That takes out the logits' scale
+        and offset, and it does not dismiss a close rival merely because the steps so far were aimed at another.
         """
-        cushion = self.cushion[:, None]
-        shares = (self.lowest_gaps - cushion) / torch.maximum(self.clean_gaps, cushion).clamp_min(1e-30)
-        return shares.nan_to_num(torch.inf, torch.inf).masked_fill_(self.broken[:, None], torch.inf)
+        gaps, columns = self.lowest_gaps.topk(min(RIVALS, self.lowest_gaps.shape[1]), largest=False)
+        gain = (self.clean_gaps.gather(1, columns) - gaps).nan_to_num(0, 0, 0).amax(1, keepdim=True)
+        remaining = ((gaps - self.cushion[:, None]) / gain.clamp_min(1e-30)).clamp_max(FAR)
+        return remaining.masked_fill_(self.broken[:, None] | (gaps == torch.inf), torch.inf), columns
 
 
 class Race:
@@ -115,14 +127,12 @@ class Race:
         standings, probe, threat = self.standings, self.standings.probe, self.standings.threat
         if not len(self.lanes):
             return
-        sharp, soft = (
-            probe.slope(loss or self.loss, threat, precise=walk.precise, view=view)
-            for view in (walk.view, lambda model: softened(walk.view(model)))
-        )
+        precise = walk.precise or standings.precise
         felt = torch.zeros_like(self.values)
 
         def slope(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            scores, gradient = (soft if len(self.history) < walk.soft_steps else sharp)(x, rows)
+            view = walk.view_at(len(self.history))
+            scores, gradient = probe.slope(loss or self.loss, threat, precise=precise, view=view)(x, rows)
             felt.index_add_(0, rows, gradient.sum((1, 2, 3)).abs_())
             return scores, gradient
 
@@ -140,7 +150,7 @@ class Race:
         )
         if len(rows := self.lanes[~standings.broken[self.images]]):
             last = last[rows]
-            self.see(rows, last, probe.logits(last) if walk.precise else probe.scorer(threat)(last))
+            self.see(rows, last, probe.logits(last) if precise else probe.scorer(threat)(last))
             self.unfinished(rows)
         if not felt.isfinite().all():
             standings.job.notes.findings.add(Finding.BAD_GRADIENT)

@@ -13,9 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 Model = Callable[[Tensor], Tensor]
 
-SOFTNESS = 0.5
-"""The width of a softened ReLU's bend, as a share of the typical size of its input."""
-
 _SQUASHES = {"softmax", "sigmoid", "tanh"}
 _STAIRS = {"round", "floor", "ceil", "trunc", "sign", "round_", "floor_", "ceil_"}
 _FIRST_LAYERS = {"conv2d", "linear"}
@@ -119,23 +116,27 @@ def bridged(model: Model) -> Model:
 
 class _SoftRelu(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, before: Tensor) -> Tensor:
-        width = before.abs().mean(tuple(range(1, before.ndim)), keepdim=True).mul_(SOFTNESS).clamp_min_(1e-30)
+    def forward(context: Any, before: Tensor, softness: float) -> Tensor:
+        width = before.abs().mean(tuple(range(1, before.ndim)), keepdim=True).mul_(softness).clamp_min_(1e-30)
         context.save_for_backward((before / width).sigmoid_())
         return before.relu()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return gradient * context.saved_tensors[0]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient * context.saved_tensors[0], None
 
 
-def softened(model: Model) -> Model:
-    """A ReLU that is off but could be turned on passes some gradient, so the attack sees past flat ground."""
+def softened(model: Model, softness: float) -> Model:
+    """A ReLU that is off but could be turned on passes some gradient, so the attack sees past flat ground.
+
+    `softness` is the width of the bend, as a share of the typical size of the ReLU's input.
+    """
+
+    def relu(call: Model, before: Tensor) -> Tensor:
+        return _SoftRelu.apply(before, softness) if before.requires_grad and before.ndim > 1 else call(before)
 
     def run(x: Tensor) -> Tensor:
-        with _Intercept(
-            {"relu"}, lambda call, before: _SoftRelu.apply(before) if before.requires_grad else call(before)
-        ):
+        with _Intercept({"relu"}, relu):
             return model(x)
 
     return run
