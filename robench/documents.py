@@ -59,7 +59,7 @@ class Parsed:
         except ValidationError as invalid:
             # A misspelt key also shows up as a missing one, and the misspelling is the cause.
             error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
-            keys = self._written(error["loc"])
+            keys = self.written(error["loc"])
             if error["type"] == "extra_forbidden":
                 problem = str(unknown_name("key", str(keys[-1]), _field_names(model, error["loc"][:-1])))
             elif error["type"] == "missing":
@@ -70,7 +70,7 @@ class Parsed:
                 problem = f"{error['msg'].removeprefix('Input ')}, not {str(error['input'])[:60]!r}"
             raise self.mistake(keys, problem) from None
 
-    def _written(self, location: Keys) -> Keys:
+    def written(self, location: Keys) -> Keys:
         """`location` without the steps that pydantic adds for the members of a union."""
         keys: Keys = ()
         value: Any = self.values

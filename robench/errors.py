@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Bad usage or input. The command line prints it as one line and exits with status 2."""
 
 
+class OutputError(OSError):
+    """The work is done, but some of it could not be written. The command line exits with status 4."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     choices = {choice.lower(): choice for choice in sorted(known)}
     if close := get_close_matches(name.lower(), choices, n=1):

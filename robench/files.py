@@ -1,10 +1,11 @@
 """Where robench keeps things, and how it writes them."""
 
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from robench.errors import InputError
@@ -54,6 +55,28 @@ def replacing(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """It holds a lock for as long as its process lives, which is how `remove_abandoned_scratch` tells."""
+    from filelock import FileLock
+
+    with (
+        tempfile.TemporaryDirectory(dir=parent, prefix=".robench-", suffix=".partial") as folder,
+        FileLock(Path(folder, "in-use")),
+    ):
+        Path(folder, "locked").touch()
+        yield Path(folder)
+
+
+def remove_abandoned_scratch(parent: Path) -> None:
+    """What a killed process left."""
+    from filelock import FileLock
+
+    for mark in parent.glob(".robench-*.partial/locked"):
+        with suppress(OSError), FileLock(mark.with_name("in-use"), blocking=False):
+            shutil.rmtree(mark.parent)
 
 
 def write_text(path: PathLike, text: str) -> None:

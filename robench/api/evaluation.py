@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from robench import progress
+from robench.api.examples import WorstExamples
+from robench.api.journal import Journal
 from robench.api.runner import Runner
-from robench.api.subjects import Subject
 from robench.attacks.chunk import Chunk, ChunkResult, Cost, Tally, per_image_values
 from robench.attacks.findings import ESCALATING, Finding
 from robench.attacks.goal import Goal
 from robench.attacks.job import Attack
 from robench.attacks.threats import Threat
-from robench.data.saving import Writer
+from robench.data.images import ImageSet
 from robench.runtime.seeding import derive_seed
 
 AUDITS = 24
@@ -60,27 +61,12 @@ class Evaluation:
         return [self.attacked[0].cost + self.clean.cost, *(tally.cost for tally in self.attacked[1:])]
 
 
-class WorstExamples:
-    """Sends a writer, for each image, the example that is worst for the model over all attacks."""
-
-    def __init__(self, writer: Writer, images: int) -> None:
-        self.writer = writer
-        self.correct = torch.full((images,), torch.inf)
-        self._badness = torch.full((images,), -torch.inf)
-
-    def offer(self, result: ChunkResult) -> None:
-        assert result.examples is not None and result.examples_correct is not None
-        badness = result.attacked[-1].hit - 2 * result.examples_correct
-        worse = badness > self._badness[result.rows]
-        rows = result.rows[worse]
-        self.writer.write(rows, result.examples[worse])
-        self._badness[rows], self.correct[rows] = badness[worse], result.examples_correct[worse]
-
-
-def evaluate(subject: Subject, attack: Attack, plan: Plan, runner: Runner, saving: WorstExamples | None) -> Evaluation:
-    count = len(subject.images)
+def evaluate(
+    name: str, attack: Attack, plan: Plan, runner: Runner, journal: Journal, saving: WorstExamples | None
+) -> Evaluation:
+    count = len(runner.images)
     evaluation = Evaluation.empty(count, len(plan.threats))
-    chunks = _cut(subject, attack, plan)
+    chunks = _cut(attack, plan, runner)
     if saving:
         chunks = [replace(chunk, keep_examples=True, eight_bits=saving.writer.eight_bit) for chunk in chunks]
 
@@ -88,7 +74,7 @@ def evaluate(subject: Subject, attack: Attack, plan: Plan, runner: Runner, savin
         """Returns the chunks that did not escalate."""
         known = frozenset(evaluation.findings & ESCALATING)
         calm = []
-        for chunk, result in zip(wave, runner.run([replace(c, known=known) for c in wave], advance), strict=True):
+        for chunk, result in journal.run(runner, [replace(chunk, known=known) for chunk in wave], advance):
             evaluation.merge(result, result.rows)
             if saving:
                 saving.offer(result)
@@ -96,21 +82,36 @@ def evaluate(subject: Subject, attack: Attack, plan: Plan, runner: Runner, savin
                 calm.append(chunk)
         return calm
 
-    # The audited chunks go first, so that the others know whether to escalate.
-    with progress.task(f"{subject.name}: {attack.name}", count) as advance:
-        calm = run([chunk for chunk in chunks if chunk.audits], advance)
-        calm += run([chunk for chunk in chunks if not chunk.audits], advance)
+    # The audited chunks go first, so that the others know whether to escalate. Several workers would stand idle
+    # meanwhile, so they take all chunks at once, and leave more to the last wave.
+    first = [chunk for chunk in chunks if chunk.audits] if runner.workers == 1 else chunks
+    with progress.task(f"{name}: {attack.name}", count) as advance:
+        calm = run(first, advance) + run(chunks[len(first) :], advance)
     if Finding.ESCALATED in evaluation.findings and calm:
-        with progress.task(f"{subject.name}: escalating", sum(len(chunk.rows) for chunk in calm)) as advance:
+        with progress.task(f"{name}: escalating", sum(len(chunk.rows) for chunk in calm)) as advance:
             run(calm, advance)
+    evaluation.clean.cost += runner.setup
+    runner.setup = Cost()
     return evaluation
 
 
-def _cut(subject: Subject, attack: Attack, plan: Plan) -> list[Chunk]:
-    """Random chunks, whose size depends on neither the batch size nor the number of workers, and nor do the results."""
-    count, values = len(subject.images), math.prod(subject.images.shape)
-    budget, most = (2**26, 10_000) if plan.device.type == "cuda" else (2**22, 1000)
-    size = min(max(budget // values, 32), attack.chunk_limit or most)
+def smallest_shard(images: ImageSet) -> int:
+    return _chunk_size(images, "cpu")
+
+
+def _chunk_size(images: ImageSet, kind: str) -> int:
+    budget, most = (2**26, 10_000) if kind == "cuda" else (2**22, 1000)
+    return min(max(budget // math.prod(images.shape), 32), most)
+
+
+def _cut(attack: Attack, plan: Plan, runner: Runner) -> list[Chunk]:
+    """Random chunks, the audited ones first. Their size never depends on the batch size, and nor do the results.
+
+    It depends on the number of workers only where a GPU's large chunks would be too few to go round.
+    """
+    count = len(runner.images)
+    share = max(math.ceil(count / runner.workers), smallest_shard(runner.images))
+    size = min(_chunk_size(runner.images, runner.kind), share, attack.chunk_limit or count)
     order = torch.randperm(count, generator=torch.Generator().manual_seed(derive_seed(plan.seed, "chunks")))
     nested = attack.nested and not plan.every_eps_on_every_image
     chunks, before = [], 0

@@ -52,7 +52,7 @@ def load_model(model: Model, given: dict[str, Any], images: Callable[[], ImageSe
     """`given` is a settled Source. `images` is asked only by a built-in architecture, for the shape to build for."""
     arch, weights = given.get("arch"), given.get("weights")
     spec = os.fspath(model).strip() if isinstance(model, str | os.PathLike) else None
-    if arch and spec and not weights and _is_file_name(spec):
+    if arch and spec and not weights and is_file_name(spec):
         model, weights = None, spec
     elif spec and weights and is_architecture(spec) and not arch:
         model, arch = None, spec
@@ -63,7 +63,7 @@ def load_model(model: Model, given: dict[str, Any], images: Callable[[], ImageSe
         raise InputError("--arch and --model each say what the network is: give one of them")
     if model is None:
         loaded = _built_in(arch, checkpoint, images)
-        loaded.spec = spec and (str(Path(spec).expanduser().resolve()) if _is_file_name(spec) else spec)
+        loaded.spec = spec and (str(Path(spec).expanduser().resolve()) if is_file_name(spec) else spec)
     elif spec is not None and spec.partition(":")[0] in HUBS and ":" in spec:
         classifier, framing = load_published(spec, checkpoint)
         loaded = Loaded(spec, classifier, spec, framing, declared=not checkpoint)
@@ -75,7 +75,7 @@ def load_model(model: Model, given: dict[str, Any], images: Callable[[], ImageSe
     return loaded
 
 
-def _is_file_name(spec: str) -> bool:
+def is_file_name(spec: str) -> bool:
     return spec.lower().endswith(MODEL_SUFFIXES) or ("@" not in spec and ":" not in spec[2:] and os.sep in spec)
 
 
@@ -125,7 +125,7 @@ def _as_classifier(network: nn.Module) -> Classifier:
 def _named(spec: str, given: dict[str, Any], device: torch.device) -> Loaded:
     if spec.endswith(".py"):
         raise InputError(f"say which function of {spec} builds the model: --model {spec}:FACTORY")
-    if _is_file_name(spec) and not spec.rpartition(":")[0].endswith(".py") and "@" not in spec:
+    if is_file_name(spec) and not spec.rpartition(":")[0].endswith(".py") and "@" not in spec:
         path = Path(spec).expanduser().resolve()
         network, framing = load_model_file(path, device)
         return Loaded(spec, Classifier(network), str(path), framing)

@@ -1,54 +1,90 @@
 """Runs chunks of an attack on one model."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor, nn
 
 from robench.api.subjects import Subject
 from robench.attacks.chunk import Chunk, ChunkResult, Cost, attack_chunk
 from robench.attacks.probe import Probe
+from robench.attacks.threats import Ball, Threat
 from robench.data.images import ImageSet
 from robench.progress import Advance
 from robench.runtime.seeding import seeded
 from robench.runtime.working_copy import working_copy
 
+Finished = Iterator[tuple[Chunk, ChunkResult]]
+
 
 @contextmanager
 def probing(subject: Subject, device: torch.device, batch_size: int | None = None) -> Iterator[Probe]:
     """The subject's model, checked and sped up on a few of its images."""
-    images = subject.images
-    count = min(len(images), 16 if images.shape[1] * images.shape[2] <= 64**2 else 4)
-    with torch.inference_mode(False), working_copy(subject.classifier, device) as model:
-        with seeded(0):
-            sample = images.read(torch.linspace(0, len(images) - 1, count).long()).to(device)
-            probe = Probe(model, sample, batch_size)
+    with probing_on(probe_sample(subject.images), subject.classifier, device, batch_size) as (probe, _):
         yield probe
 
 
-class Runner:
-    def __init__(self, probe: Probe, images: ImageSet, setup: Cost) -> None:
-        self.probe, self.images, self._unbilled = probe, images, setup
+def probe_sample(images: ImageSet) -> Tensor:
+    count = min(len(images), 16 if images.shape[1] * images.shape[2] <= 64**2 else 4)
+    with torch.inference_mode(False), seeded(0):
+        return images.read(torch.linspace(0, len(images) - 1, count).long())
 
-    def run(self, chunks: Sequence[Chunk], advance: Advance) -> Iterator[ChunkResult]:
-        """`advance` takes images done. Each chunk's pixels are read while the one before it is attacked."""
+
+@contextmanager
+def probing_on(
+    sample: Tensor, classifier: nn.Module, device: torch.device, batch_size: int | None, threats: Sequence[Threat] = ()
+) -> Iterator[tuple[Probe, Cost]]:
+    """The probe, and what it cost to make."""
+    started = time.perf_counter()
+    with torch.inference_mode(False), working_copy(classifier, device) as model:
+        with seeded(0):
+            probe = Probe(model, sample.to(device), batch_size)
+            # It picks a precision on first meeting a threat. Left to a chunk, a resumed run would count that twice.
+            for ball in (threat for threat in threats if isinstance(threat, Ball)):
+                probe.scorer(ball)
+        yield probe, Cost(probe.passes.forward, probe.passes.backward, time.perf_counter() - started)
+
+
+class Runner(ABC):
+    def __init__(self, images: ImageSet, kind: str, workers: int) -> None:
+        self.images, self.workers = images, workers
+        self.kind = kind
+        """Of device: cpu, cuda or mps."""
+        self.setup = Cost()
+        """Spent on getting ready, and not yet booked to any result."""
+
+    @abstractmethod
+    def run(self, chunks: Sequence[Chunk], advance: Advance) -> Finished:
+        """Yields each chunk as soon as it is done, in any order. `advance` takes images done."""
+
+    def environment(self) -> dict[str, str]:
+        """What a record should say about where it was made, beyond this process's own device."""
+        return {}
+
+
+class LocalRunner(Runner):
+    def __init__(self, probe: Probe, images: ImageSet, setup: Cost) -> None:
+        super().__init__(images, probe.device.type, workers=1)
+        self.probe, self.setup = probe, setup
+
+    def run(self, chunks: Sequence[Chunk], advance: Advance) -> Finished:
+        """Each chunk's pixels are read while the one before it is attacked."""
         with ThreadPoolExecutor(1) as reader:
             reads = (reader.submit(self.images.read, chunk.rows) for chunk in chunks)
             upcoming = next(reads, None)
             for chunk in chunks:
                 assert upcoming
                 pixels, upcoming = upcoming.result(), next(reads, None)
-                result = attack_chunk(self.probe, chunk, pixels, advance)
-                result.clean.cost += self._unbilled
-                self._unbilled = Cost()
-                yield result
+                yield chunk, attack_chunk(self.probe, chunk, pixels, advance)
 
 
 @contextmanager
-def local_runner(subject: Subject, device: torch.device, batch_size: int | None) -> Iterator[Runner]:
-    started = time.perf_counter()
-    with probing(subject, device, batch_size) as probe:
-        setup = Cost(probe.passes.forward + subject.check_passes, probe.passes.backward, time.perf_counter() - started)
-        yield Runner(probe, subject.images, setup)
+def local_runner(
+    subject: Subject, device: torch.device, batch_size: int | None, threats: Sequence[Threat]
+) -> Iterator[Runner]:
+    with probing_on(probe_sample(subject.images), subject.classifier, device, batch_size, threats) as (probe, setup):
+        yield LocalRunner(probe, subject.images, setup)

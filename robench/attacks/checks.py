@@ -11,7 +11,7 @@ from robench.attacks.descent import slope_of
 from robench.attacks.findings import Finding
 from robench.attacks.losses import margin
 from robench.attacks.surrogates import Model
-from robench.runtime.batching import is_out_of_memory
+from robench.runtime.batching import Batcher, is_out_of_memory
 
 NOISE_DRAWS = 8
 USUAL_SPREAD = (0.2, 80.0)
@@ -74,8 +74,11 @@ def examine(model: Model, x: Tensor) -> Traits:
 
 
 def gradient_or_none(model: Model, x: Tensor, labels: Tensor) -> Tensor | None:
+    def gradient(some: Tensor, their_labels: Tensor) -> Tensor:
+        return slope_of(model, lambda scores, rows: margin(scores, their_labels))(some, their_labels)[1]
+
     try:
-        return slope_of(model, lambda scores, rows: margin(scores, labels))(x, labels)[1]
+        return Batcher(len(x)).map(gradient, x, labels)
     except (RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise

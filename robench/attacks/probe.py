@@ -69,7 +69,7 @@ class Probe:
         with true_float32(self.device):
             self.traits = checks.examine(self._in_batches(self.unmodified), sample)
             if not batch_size:
-                self.batcher.size = fitting_batch_size(self.differentiable(self.unmodified), model, sample[:2])
+                self.batcher.size = fitting_batch_size(self.differentiable(self.unmodified), model, sample[:1])
             if Finding.BATCH_DEPENDENT in self.traits.findings:
                 self.batcher.size = 1
             self._float32 = self._half = self.unmodified

@@ -47,7 +47,8 @@ def attack(
     form: options.Format = None,
     output: options.Output = None,
     plot: options.Plot = None,
-    device: options.Device = None,
+    device: options.Devices = None,
+    ray: options.Ray = None,
     batch_size: options.BatchSize = None,
     seed: options.Seed = 0,
 ) -> None:
@@ -55,28 +56,36 @@ def attack(
     floor = None if fail_under is None else parse_share(fail_under, "--fail-under")
     destination = Destination(form, output, plot)
 
+    from robench.api.assignment import ExamplesNotSaved
     from robench.api.attack import attack as run
     from robench.render.attack import attack_tables, robustness_curves
 
-    results = run(
-        model,
-        eps=eps,
-        norm=norm,
-        attack=attack or "sieve",
-        steps=steps,
-        step_size=step_size,
-        restarts=restarts,
-        random_start=random_start,
-        target=target,
-        per_class=per_class,
-        calibration=calibration,
-        save_adversarial=save_adversarial,
-        device=device,
-        batch_size=batch_size,
-        seed=seed,
-        **source,
-    )
+    unsaved = None
+    try:
+        results = run(
+            model,
+            eps=eps,
+            norm=norm,
+            attack=attack or "sieve",
+            steps=steps,
+            step_size=step_size,
+            restarts=restarts,
+            random_start=random_start,
+            target=target,
+            per_class=per_class,
+            calibration=calibration,
+            save_adversarial=save_adversarial,
+            device=device,
+            ray=ray,
+            batch_size=batch_size,
+            seed=seed,
+            **source,
+        )
+    except ExamplesNotSaved as error:
+        results, unsaved = error.results, error
     destination.emit(results, attack_tables(results), lambda: robustness_curves(results))
+    if unsaved:
+        raise unsaved
     if "dataset" not in source and results[0].dataset == "digits":
         progress.say(
             "These are scikit-learn's built-in digits. For other data add --dataset cifar10, or --dataset PATH."
@@ -87,14 +96,12 @@ def attack(
 
 def _gate(results: list["AttackResult"], floor: float, allow_suspect: bool) -> int:
     from robench.results.attack import headline_rows
-    from robench.results.gates import Outcome, floor_outcome, overall
+    from robench.results.gates import Gate, Outcome, overall
 
     outcomes = []
     for row in headline_rows(results):
-        outcomes.append(floor_outcome(row, floor, allow_suspect))
-        figure = f"{row.model} keeps {row.robust_accuracy:.2%} at ε = {format_eps(row.eps)}"
-        if outcomes[-1] is Outcome.FAILED:
-            progress.say(f"Gate failed: {figure}, under {floor:.2%}.")
-        elif outcomes[-1] is Outcome.INCONCLUSIVE:
-            progress.say(f"Gate inconclusive: {figure}, but the figure is suspect. --allow-suspect accepts it.")
-    return overall(outcomes)
+        ruling = Gate(allow_suspect=allow_suspect).floor(row, floor)
+        outcomes.append(ruling.outcome)
+        if ruling.outcome is not Outcome.PASSED:
+            progress.say(f"Gate {ruling.outcome}: {row.model} at ε = {format_eps(row.eps)}: {ruling.reason}.")
+    return overall(outcomes).exit_status

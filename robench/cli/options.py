@@ -41,5 +41,9 @@ AllowSuspect = Annotated[bool, option("--allow-suspect", "Let a suspect figure p
 Replace = Annotated[bool, option("--replace", "Replace an entry that is already registered under this name.")]
 
 Device = Annotated[str | None, option("--device", "cpu, cuda, cuda:N or mps. Default: the best present.", "DEVICE")]
+Devices = Annotated[
+    str | None, option("--device", "cpu, cuda, cuda:N or mps; several with commas. Default: every GPU.", "DEVICE")
+]
+Ray = Annotated[str | None, option("--ray", "Share the work out on Ray: HOST:PORT, auto, or local.", "ADDRESS")]
 BatchSize = Annotated[int | None, option("--batch-size", "Images in one pass through the model.", "N")]
 Seed = Annotated[int, option("--seed", "The same seed and settings repeat a run.", "N")]

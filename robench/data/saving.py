@@ -2,7 +2,6 @@
 
 import csv
 import shutil
-import tempfile
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from robench.data.pictures import FileStore
 from robench.data.sources import ADVERSARIAL_TABLE
 from robench.data.tables import read_table
 from robench.errors import InputError
-from robench.files import PathLike, check_writable, replacing
+from robench.files import PathLike, check_writable, remove_abandoned_scratch, replacing, scratch_folder
 
 TABLE_HEADER = ["file", "label", "format"]
 TABLE_FORMAT = 1
@@ -112,12 +111,13 @@ def adversarial_writer(path: PathLike, images: ImageSet) -> Iterator[Writer]:
         check_writable(target)
     else:
         _check_png_folder(target, images)
+    remove_abandoned_scratch(target.parent)
     # The arrays are on disk twice for a moment; a PNG of noise is as large as its bytes.
     needed = len(images) * int(np.prod(images.shape)) * (8 if as_arrays else 1)
     if needed > (free := shutil.disk_usage(target.parent).free):
         raise InputError(f"cannot write {target}: it needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".", suffix=".partial") as scratch:
-        writer = (ArrayWriter if as_arrays else PngWriter)(images, Path(scratch))
+    with scratch_folder(target.parent) as scratch:
+        writer = (ArrayWriter if as_arrays else PngWriter)(images, scratch)
         yield writer
         if not writer.written.all():
             raise RuntimeError(f"{np.count_nonzero(~writer.written)} examples never reached {target}")

@@ -101,10 +101,12 @@ def _plain(table: Table) -> str:
     return "\n".join([printable(table.title), _grid(table, "simple", printable), *map(printable, table.notes)]) + "\n"
 
 
-def _markdown(table: Table) -> str:
-    def escape(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&~$#@])", r"\\\1", printable(text))
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#@])", r"\\\1", printable(text))
 
+
+def _markdown(table: Table) -> str:
+    escape = markdown_text
     return "\n\n".join([f"**{escape(table.title)}**", _grid(table, "pipe", escape), *map(escape, table.notes)]) + "\n"
 
 

@@ -1,27 +1,126 @@
 """Whether results are good enough for CI."""
 
-from collections.abc import Sequence
-from enum import IntEnum
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
 
-from robench.results.attack import AttackResult
+from robench.results.attack import AttackResult, unpack_bits
+from robench.results.record import Record
+from robench.results.statistics import paired_p_value
+
+Accuracy = Literal["robust", "clean"]
+Bound = Literal["estimate", "lower"]
 
 
-class Outcome(IntEnum):
-    """The values are exit statuses."""
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    INCONCLUSIVE = "inconclusive"
 
-    PASSED = 0
-    FAILED = 1
-    INCONCLUSIVE = 3
+    @property
+    def exit_status(self) -> int:
+        return {"passed": 0, "failed": 1, "inconclusive": 3}[self]
 
 
-def floor_outcome(row: AttackResult, floor: float, allow_suspect: bool = False) -> Outcome:
-    """A suspect figure can only be too high, so it can fail a gate but not pass one."""
-    if row.robust_accuracy < floor:
+class GateResult(Record):
+    """One gate's ruling on one figure."""
+
+    gate: str
+    subject: str
+    """Which model, images and threat model."""
+    outcome: Outcome
+    reason: str
+    measured: float
+    reference: float
+    """The floor, or the baseline's accuracy."""
+    p_value: float | None = None
+
+
+class GatedResult(AttackResult):
+    gates: list[GateResult]
+
+
+class SuiteResult(Record):
+    name: str
+    results: list[GatedResult]
+
+    @property
+    def gates(self) -> list[GateResult]:
+        return [gate for row in self.results for gate in row.gates]
+
+    @property
+    def outcome(self) -> Outcome:
+        return overall(gate.outcome for gate in self.gates)
+
+    @property
+    def passed(self) -> bool:
+        """There are gates, and every one passed."""
+        return self.outcome is Outcome.PASSED
+
+    def explain(self) -> str:
+        """A line for each gate that did not pass."""
+        held = [gate for gate in self.gates if gate.outcome is not Outcome.PASSED]
+        lines = [f"Gate {gate.outcome}: {gate.subject}: {gate.reason}." for gate in held]
+        return "\n".join(lines) or ("Every gate passed." if self.gates else "No gate was judged.")
+
+
+def overall(outcomes: Iterable[Outcome]) -> Outcome:
+    found = set(outcomes)
+    if Outcome.FAILED in found:
         return Outcome.FAILED
-    return Outcome.INCONCLUSIVE if row.verdict == "suspect" and not allow_suspect else Outcome.PASSED
+    return Outcome.PASSED if found == {Outcome.PASSED} else Outcome.INCONCLUSIVE
 
 
-def overall(outcomes: Sequence[Outcome]) -> Outcome:
-    if Outcome.FAILED in outcomes:
-        return Outcome.FAILED
-    return max(outcomes, default=Outcome.INCONCLUSIVE)
+@dataclass(frozen=True)
+class Ruling:
+    outcome: Outcome
+    reason: str
+    measured: float
+    reference: float
+    p_value: float | None = None
+
+
+@dataclass(frozen=True)
+class Gate:
+    accuracy: Accuracy = "robust"
+    allow_suspect: bool = False
+
+    def floor(self, row: AttackResult, floor: float, bound: Bound = "estimate") -> Ruling:
+        if bound == "lower":
+            measured = (row.interval if self.accuracy == "robust" else row.clean_interval)[0]
+        else:
+            measured = self._share(row)
+        figure = f"{'the lower bound of ' * (bound == 'lower')}{self.accuracy} accuracy is {measured:.2%}"
+        if round(measured, 12) < floor:  # as floors are rounded, so that 2/3 meets a floor of 2/3
+            return Ruling(Outcome.FAILED, f"{figure}, under {floor:.2%}", measured, floor)
+        return Ruling(*self._unless_suspect(row, f"{figure}, against a floor of {floor:.2%}"), measured, floor)
+
+    def no_regression(self, row: AttackResult, baseline: AttackResult, alpha: float, tolerance: float) -> Ruling:
+        """Both must be of the same images. It fails on a drop that is both significant and beyond `tolerance`."""
+        now, before = (unpack_bits(getattr(one, f"{self.accuracy}_bits"), row.samples) for one in (row, baseline))
+        lost, gained = int((before & ~now).sum()), int((now & ~before).sum())
+        p_value = paired_p_value(lost, gained, one_sided=True)
+        measured, reference = self._share(row), self._share(baseline)
+        whose = "the baseline" if baseline.model == row.model else f"the baseline {baseline.model}"
+        reason = (
+            f"{self.accuracy} accuracy is {measured:.2%}, against {reference:.2%} for {whose} "
+            f"({lost} lost, {gained} gained, p = {p_value:.2g})"
+        )
+        dropped = (lost - gained) / row.samples > tolerance
+        if dropped and p_value <= alpha:
+            outcome = Outcome.FAILED
+        elif dropped and paired_p_value(int(before.sum()), 0, one_sided=True) > alpha:
+            outcome, reason = Outcome.INCONCLUSIVE, f"{reason}, and on so few images no drop could be significant"
+        else:
+            outcome, reason = self._unless_suspect(row, reason)
+        return Ruling(outcome, reason, measured, reference, p_value)
+
+    def _share(self, row: AttackResult) -> float:
+        return row.robust_accuracy if self.accuracy == "robust" else row.clean_accuracy
+
+    def _unless_suspect(self, row: AttackResult, reason: str) -> tuple[Outcome, str]:
+        """A suspect figure can only be too high, so it can fail a gate but not pass one."""
+        if self.accuracy == "robust" and row.verdict == "suspect" and not self.allow_suspect:
+            return Outcome.INCONCLUSIVE, f"{reason}, but the figure is suspect (--allow-suspect accepts it)"
+        return Outcome.PASSED, reason

@@ -19,13 +19,15 @@ def runs_folder(command: str) -> Path:
     return home() / "results" / command
 
 
-def store_run(command: str, records: Sequence[Record]) -> None:
-    """A run that cannot be stored is still returned to whoever asked for it."""
+def store_run(command: str, records: Sequence[Record]) -> bool:
+    """Whether it was stored. A run that cannot be is still returned to whoever asked for it."""
     path = runs_folder(command) / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}.json"
     try:
         write_text(path, to_json(records))
     except OSError as error:
         progress.say(f"This run could not be stored in {path.parent}: {error.strerror}.")
+        return False
+    return True
 
 
 def load_runs(command: str, record_type: type[R]) -> list[list[R]]:

@@ -1,0 +1,163 @@
+"""One model on one set of images under some attacks: checked first, and run later."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from robench import progress
+from robench.api.attack_records import Recorder, environment
+from robench.api.evaluation import Evaluation, Plan, evaluate
+from robench.api.examples import saving_examples
+from robench.api.journal import Journal, resumable
+from robench.api.runner import Runner
+from robench.api.site import Devices, Site
+from robench.api.subjects import Subject
+from robench.attacks.chunk import Cost
+from robench.attacks.goal import Goal
+from robench.attacks.job import Attack
+from robench.attacks.names import StepOptions, parse_attacks
+from robench.attacks.threats import Threat, parse_threat
+from robench.errors import InputError, OutputError, unknown_name
+from robench.files import PathLike
+from robench.models.dct import require_whole_blocks
+from robench.quantities import listed, require_positive
+from robench.results.attack import WORST_CASE, AttackResult
+from robench.results.store import store_run
+from robench.runtime.seeding import derive_seed
+
+
+@dataclass
+class Settings:
+    """How to attack, whatever the model. Making one checks it."""
+
+    threats: list[Threat]
+    specs: list[str]
+    """As `--attack` takes them."""
+    tuning: StepOptions = field(default_factory=lambda: StepOptions())
+    target: int | str | None = None
+    per_class: bool = False
+    calibration: bool = False
+    batch_size: int | None = None
+    seed: int = 0
+    attacks: list[Attack] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.attacks = parse_attacks(self.specs, **self.tuning)
+        for attack in self.attacks:
+            attack.check(self.threats[0], self.target is not None)
+        require_positive(batch_size=self.batch_size)
+
+    def as_arguments(self) -> dict[str, Any]:
+        """Of `robench.attack`."""
+        threat = {"eps": [threat.eps for threat in self.threats], "norm": self.threats[0].norm}
+        rest = {name: getattr(self, name) for name in ("target", "per_class", "calibration", "batch_size", "seed")}
+        return {**threat, "attack": self.specs, **self.tuning, **rest}
+
+
+class Assignment:
+    def __init__(self, subject: Subject, settings: Settings, device: torch.device) -> None:
+        if settings.threats[0].norm == "dct":
+            require_whole_blocks(*subject.images.shape[1:])
+        self.subject, self.settings = subject, settings
+        goal = _goal(subject, settings.target, settings.seed)
+        self.plan = Plan(
+            settings.threats, goal, settings.seed, device, settings.calibration or goal.targets is not None
+        )
+
+    def identity(self, kind: str) -> list[object]:
+        """What must be the same for an earlier run's work to count, on this kind of device."""
+        versions = environment(self.plan.device) | {"device": kind}
+        return [self.subject.checksum, self.subject.images.fingerprint, self.settings.as_arguments(), versions]
+
+
+class ExamplesNotSaved(OutputError):
+    """The figures are whole, and are in `results`."""
+
+    def __init__(self, path: PathLike, cause: Exception, results: list[AttackResult]) -> None:
+        super().__init__(f"cannot save the examples in {path}: {getattr(cause, 'strerror', None) or cause}")
+        self.results = results
+
+
+@dataclass
+class Session:
+    """Runs one command's assignments. They share its workers, and resume as a whole."""
+
+    site: Site
+    store: bool
+    safe: list[Journal]
+
+    def run(self, assignment: Assignment, save_to: PathLike | None = None) -> list[AttackResult]:
+        subject, attacks = assignment.subject, assignment.settings.attacks
+        with contextlib.ExitStack() as stack:
+            saving = stack.enter_context(saving_examples(save_to, subject.images)) if save_to else None
+            runner = stack.enter_context(
+                self.site.runner(subject, assignment.settings.batch_size, assignment.plan.threats)
+            )
+            runner.setup += Cost(subject.check_passes)
+            journal = self._journal(assignment, runner, keeps_examples=bool(saving))
+            evaluations = [evaluate(subject.name, one, assignment.plan, runner, journal, saving) for one in attacks]
+        rows = _rows(assignment, evaluations, runner)
+        stored = self.store and store_run("attack", rows)
+        if save_to and saving and saving.failure:
+            raise ExamplesNotSaved(save_to, saving.failure, rows) from saving.failure
+        if stored:
+            self.safe.append(journal)
+        return rows
+
+    def _journal(self, assignment: Assignment, runner: Runner, keeps_examples: bool) -> Journal:
+        # Saved examples are on disk twice for a moment, and the journal's copy must not take their room.
+        room = keeps_examples * 2 * 4 * len(runner.images) * math.prod(runner.images.shape)
+        journal = Journal([assignment.identity(runner.kind), keeps_examples], enabled=self.store, spare_bytes=room)
+        if journal.has_work():
+            progress.say(f"Resuming {assignment.subject.name} from the work that an earlier run left.")
+        return journal
+
+
+@contextlib.contextmanager
+def session(device: Devices, ray: str | None, store: bool) -> Iterator[Session]:
+    # What a user's model prints is no part of the result.
+    quiet = contextlib.redirect_stdout(sys.stderr)
+    with quiet, torch.inference_mode(False), resumable() as safe, Site(device, ray) as site:
+        yield Session(site, store, safe)
+
+
+def _rows(assignment: Assignment, evaluations: list[Evaluation], runner: Runner) -> list[AttackResult]:
+    subject, plan, attacks = assignment.subject, assignment.plan, assignment.settings.attacks
+    recorder = Recorder(subject, plan, subject.origin | assignment.settings.as_arguments())
+    worst, rows = Evaluation.empty(len(subject.images), len(plan.threats)), []
+    for attack, evaluation in zip(attacks, evaluations, strict=True):
+        worst.merge(evaluation, torch.arange(len(subject.images)))
+        rows += recorder.rows(attack.name, attack.weak, evaluation)
+    if len(attacks) > 1:
+        rows += recorder.rows(WORST_CASE, all(attack.weak for attack in attacks), worst)
+    return [row.model_copy(update={"environment": row.environment | runner.environment()}) for row in rows]
+
+
+def parse_threats(norm: str, eps: float | str | Sequence[float | str]) -> list[Threat]:
+    """By rising ε."""
+    threats = sorted({parse_threat(norm, radius) for radius in listed(eps)}, key=lambda threat: threat.eps)
+    if not threats:
+        raise InputError("--eps needs a radius, such as 8/255")
+    return threats
+
+
+def _goal(subject: Subject, target: int | str | None, seed: int) -> Goal:
+    labels = subject.images.labels
+    if target is None:
+        return Goal(labels)
+    classes, text = subject.class_count, str(target).strip()
+    if text == "random":
+        generator = torch.Generator().manual_seed(derive_seed(seed, "targets"))
+        return Goal(labels, (labels + torch.randint(1, classes, labels.shape, generator=generator)) % classes)
+    names = list(subject.classifier.classes or subject.images.classes or [])
+    if not text.isdecimal() and text not in names:
+        raise unknown_name("--target", text, ["random", *(names or map(str, range(classes)))])
+    index = int(text) if text.isdecimal() else names.index(text)
+    if index >= classes:
+        raise InputError(f"--target {index} is beyond the model's {classes} classes, which count from 0")
+    return Goal(labels, torch.full_like(labels, index))

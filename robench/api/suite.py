@@ -1,0 +1,80 @@
+"""`robench.run`: all that a suite file asks for, and its gates."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from robench import progress
+from robench.api.assignment import session
+from robench.api.site import Devices
+from robench.api.suite_plan import Check, Job, SuitePlan
+from robench.errors import InputError, OutputError
+from robench.files import PathLike, check_writable, write_text
+from robench.quantities import format_eps
+from robench.results.attack import AttackResult, headline_rows
+from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult
+from robench.results.record import to_json
+
+
+def run(
+    suite: PathLike,
+    *,
+    update_baselines: bool = False,
+    allow_suspect: bool = False,
+    dry_run: bool = False,
+    device: Devices = None,
+    ray: str | None = None,
+    store: bool = True,
+) -> SuiteResult:
+    """Checks the whole suite, measures every figure afresh, and judges its gates.
+
+    A gate that fails raises nothing: see `passed` and `explain()`. Arguments have the names and meanings of the options
+    of `robench run`.
+    """
+    plan = SuitePlan(suite, update_baselines)
+    if update_baselines and not plan.baseline_paths:
+        raise InputError(f"--update-baselines has nothing to write: no gate of {suite} has a baseline")
+    to_update = [check_writable(path) for path in plan.baseline_paths if update_baselines]
+    with session(device, ray, store) as work:
+        jobs = plan.jobs(work.site.device)
+        if dry_run:
+            figures = sum(len(job.assignment.settings.threats) for job in jobs)
+            progress.say(
+                f"{suite} is valid. Figures: {figures}. Gates on them: {sum(len(job.checks) for job in jobs)}."
+            )
+            return SuiteResult(name=plan.name, results=[])
+        rows = [row for job in jobs for row in _judged(job, work.run(job.assignment), allow_suspect)]
+        result = SuiteResult(name=plan.name, results=rows)
+        for path in to_update:
+            _update(path, result)
+    return result
+
+
+def _judged(job: Job, rows: list[AttackResult], allow_suspect: bool) -> Iterator[GatedResult]:
+    """Gates judge the worst case over the attacks."""
+    headline = {row.eps: row for row in headline_rows(rows)}
+    for row in rows:
+        checks = [check for check in job.checks if headline[check.threat.eps] is row]
+        yield GatedResult(**dict(row), gates=[_rule(check, row, allow_suspect) for check in checks])
+
+
+def _rule(check: Check, row: AttackResult, allow_suspect: bool) -> GateResult:
+    entry = check.gate
+    gate = Gate(entry.accuracy, allow_suspect or entry.allow_suspect)
+    if check.baseline:
+        ruling = gate.no_regression(row, check.baseline, entry.alpha, entry.tolerance)
+    else:
+        assert entry.floor is not None
+        ruling = gate.floor(row, entry.floor, entry.bound)
+    threat = f", {row.norm} {format_eps(row.eps)}" if entry.accuracy == "robust" else ""
+    return GateResult(gate=entry.label, subject=f"{row.model} on {row.dataset}{threat}", **asdict(ruling))
+
+
+def _update(path: PathLike, result: SuiteResult) -> None:
+    if result.gates and not result.passed:
+        progress.say(f"Left {path} as it was, since a floor did not pass.")
+        return
+    try:
+        write_text(path, to_json(result.results))
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror}; the same command finishes the work") from error
+    progress.say(f"Wrote the baseline {path}.")

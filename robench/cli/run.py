@@ -1,0 +1,91 @@
+"""`robench run`."""
+
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from robench import progress
+from robench.cli import options
+from robench.cli.options import option
+from robench.cli.output import Destination, write_or_print
+from robench.errors import InputError, first_line
+from robench.files import check_writable, write_text
+from robench.render import suite as render
+
+if TYPE_CHECKING:
+    from robench.results.gates import SuiteResult
+
+
+def run(
+    suite: Annotated[Path, typer.Argument(help="The suite file.", metavar="SUITE.yaml")],
+    *,
+    junit: Annotated[Path | None, option("--junit", "Write the gates as JUnit XML.", "FILE")] = None,
+    summary: Annotated[Path | None, option("--summary", "Write a Markdown summary.", "FILE")] = None,
+    update_baselines: Annotated[
+        bool, option("--update-baselines", "Write this run as the baseline, if the floors pass.")
+    ] = False,
+    dry_run: Annotated[bool, option("--dry-run", "Check the suite, its models and its data; attack nothing.")] = False,
+    allow_suspect: options.AllowSuspect = False,
+    form: options.Format = None,
+    output: options.Output = None,
+    device: options.Devices = None,
+    ray: options.Ray = None,
+) -> None:
+    """Run the evaluations in a suite file, and judge its gates."""
+    files = [path.expanduser().resolve() for path in (suite, junit, summary, output) if path]
+    if len(set(files)) < len(files):
+        raise InputError("the suite, --junit, --summary and --output must be different files")
+    reports = Reports(suite.stem, junit, summary)
+    try:
+        destination = Destination(form, output)
+
+        from robench.api.suite import run as run_suite
+
+        result = run_suite(
+            suite,
+            update_baselines=update_baselines,
+            allow_suspect=allow_suspect,
+            dry_run=dry_run,
+            device=device,
+            ray=ray,
+        )
+    except Exception as error:
+        with suppress(InputError):
+            reports.mark_unfinished(str(error) if isinstance(error, InputError) else first_line(error))
+        raise
+    if dry_run:
+        return
+    # One file that cannot be written holds back no other.
+    with ExitStack() as writes:
+        reports.write(result, writes)
+        destination.emit(result.results, render.suite_tables(result))
+    for line in result.explain().splitlines():
+        progress.say(line)
+    raise typer.Exit(result.outcome.exit_status if result.gates else 0)
+
+
+class Reports:
+    """The files that CI reads. From the first moment they report a failure, so that a killed run leaves no old pass."""
+
+    def __init__(self, name: str, junit: Path | None, summary: Path | None) -> None:
+        self.name = name
+        for path in filter(None, (junit, summary)):
+            with suppress(OSError):  # this works even on a full disk, where nothing can be written
+                os.truncate(path.expanduser(), 0)
+        forms = [(junit, render.junit, render.unfinished_junit), (summary, render.summary, render.unfinished_summary)]
+        self.files = [(check_writable(path), *forms) for path, *forms in forms if path]
+        self.mark_unfinished("The run did not finish, so no gate has passed.")
+
+    def mark_unfinished(self, reason: str) -> None:
+        for path, _, unfinished in self.files:
+            try:
+                write_text(path, unfinished(self.name, reason))
+            except OSError as error:
+                raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+    def write(self, result: "SuiteResult", writes: ExitStack) -> None:
+        for path, finished, _ in self.files:
+            writes.callback(write_or_print, path, finished(result))
