@@ -45,6 +45,7 @@ class Recorder:
             "repeat": self.repeat,
             "environment": environment(self.plan.device),
             "model_checksum": self.subject.checksum,
+            "weights_digest": self.subject.weights_digest,
             "data_fingerprint": images.fingerprint,
             "created": timestamp(),
         }
@@ -67,10 +68,10 @@ class Recorder:
             tried = (clean.correct > 0) & (goal.targets != goal.labels)
             extras["target"] = str(self.repeat["target"])
             extras["target_success_rate"] = _total(attacked.hit[tried]) / int(tried.sum()) if tried.any() else None
-        if self.repeat["calibration"]:
+        if self.repeat.get("calibration"):
             extras["clean_calibration_error"] = calibration_error(clean.confidence, clean.correct)
             extras["robust_calibration_error"] = calibration_error(attacked.confidence, attacked.correct)
-        if self.repeat["per_class"]:
+        if self.repeat.get("per_class"):
             extras["per_class"] = [
                 ClassResult(
                     label=label,

@@ -19,6 +19,7 @@ from robench.data.sampling import sample_rows
 from robench.models.checksum import model_checksum
 from robench.models.classifier import Classifier
 from robench.registry import Card
+from robench.results.provenance import weights_digest
 from robench.runtime.device import pick_device, true_float32
 from robench.runtime.seeding import seeded
 from robench.runtime.working_copy import working_copy
@@ -40,6 +41,7 @@ class Subject:
     check_passes: int = 0
     """How many images the checks passed through the model."""
     card: Card | None = None
+    weights_digest: str | None = None
 
 
 def load_subject(model: Model, *, device: str | torch.device | None = None, **source: Unpack[Source]) -> Subject:
@@ -68,4 +70,6 @@ def load_subject(model: Model, *, device: str | torch.device | None = None, **so
     dataset = dataset_of(given, card)
     origin = {"model": loaded.spec} | given | {"dataset": dataset if isinstance(dataset, str) else None}
     checksum = model_checksum(classifier, loaded.code, images.framing)
-    return Subject(loaded.name, classifier, images, checksum, origin, classes, trial.passes, card)
+    return Subject(
+        loaded.name, classifier, images, checksum, origin, classes, trial.passes, card, weights_digest(origin, card)
+    )

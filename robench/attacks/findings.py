@@ -21,6 +21,11 @@ class Finding(Enum):
     ESCALATED = "The survivors were attacked again with smoothed gradients and gradient-free search."
     FEW_CLASSES = "AutoAttack's DLR losses need four classes, so only its other parts ran."
     OUTSIDE = "Some of the attack's examples lay outside the threat model and did not count."
+    BLINDED = "The model's scores or gradients can blind an attack that, as this one does, takes them as they are."
+    UNDERUSED = "Some examples use less than half of ε, so the attack was not at full strength."
+    TRANSFER_WON = (
+        "Another model's examples broke more images than this model's own, a sign that it masks its gradients."
+    )
 
 
 MISLEADING = frozenset(
@@ -28,7 +33,13 @@ MISLEADING = frozenset(
 )
 ESCALATING = MISLEADING | {Finding.UNSETTLED}
 
-SUSPECT = MISLEADING | {Finding.RANDOM, Finding.BATCH_DEPENDENT}
+SUSPECT = MISLEADING | {
+    Finding.RANDOM,
+    Finding.BATCH_DEPENDENT,
+    Finding.BLINDED,
+    Finding.UNDERUSED,
+    Finding.TRANSFER_WON,
+}
 
 
 def sentences(findings: set[Finding]) -> list[str]:

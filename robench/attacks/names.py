@@ -1,6 +1,7 @@
 """From the names and options that users give to attacks that can run."""
 
 import ast
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
@@ -13,6 +14,9 @@ from robench.attacks.reference import AutoAttack
 from robench.attacks.sieve import Sieve
 from robench.errors import InputError, unknown_name
 from robench.quantities import parse_number, require_positive
+
+Tunables = Mapping[str, tuple[str, ...]]
+"""The parameters that each attack lets a user set."""
 
 ATTACKS: dict[str, Attack] = {
     attack.name: attack
@@ -42,31 +46,36 @@ class StepOptions(TypedDict, total=False):
     random_start: bool | None
 
 
-def parse_attacks(specs: list[str], **options: Unpack[StepOptions]) -> list[Attack]:
+def parse_attacks(
+    specs: list[str],
+    known: Mapping[str, Attack] = ATTACKS,
+    tunables: Tunables = _TUNABLE,
+    **options: Unpack[StepOptions],
+) -> list[Attack]:
     """Each spec is a name with optional parameters, such as `pgd:steps=20` or `torchattacks:MIFGSM:decay=0.9`."""
     shared = _checked({key: value for key, value in options.items() if value is not None})
-    attacks = {attack.name: attack for attack in (_parse(spec, shared) for spec in specs)}
+    attacks = {attack.name: attack for attack in (_parse(spec, shared, known, tunables) for spec in specs)}
     if not attacks:
         raise InputError("--attack names no attack")
-    if shared and all(name in ATTACKS and name not in _TUNABLE for name in attacks):
+    if shared and all(name in known and name not in tunables for name in attacks):
         option = next(iter(shared)).replace("_", "-")
-        raise InputError(f"--{option} has no effect on {', '.join(attacks)}: it is for --attack {', '.join(_TUNABLE)}")
+        raise InputError(f"--{option} has no effect on {', '.join(attacks)}: it is for --attack {', '.join(tunables)}")
     return list(attacks.values())
 
 
-def _parse(spec: str, shared: dict[str, Any]) -> Attack:
+def _parse(spec: str, shared: dict[str, Any], known: Mapping[str, Attack], tunables: Tunables) -> Attack:
     name, *rest = (part.strip() for part in spec.split(":"))
     name = name.lower()
     if f"{name}:" == catalogue.PREFIX and rest:
         renamed = {_TORCHATTACKS_NAMES.get(key, key): value for key, value in shared.items()}
         return catalogue.Torchattack.named(rest[0], _parameters(rest[1:]), renamed)
-    if name not in ATTACKS:
-        raise unknown_name("attack", name, [*ATTACKS, f"{catalogue.PREFIX}NAME"])
-    tunable, given = _TUNABLE.get(name, ()), _parameters(rest)
+    if name not in known:
+        raise unknown_name("attack", name, [*known, f"{catalogue.PREFIX}NAME"])
+    tunable, given = tunables.get(name, ()), _parameters(rest)
     for key in given.keys() - tunable:
         raise unknown_name(f"parameter of {name}", key, tunable)
     settings = {key: value for key, value in shared.items() if key in tunable} | _checked(given)
-    return replace(ATTACKS[name], name=":".join([name, *rest]), **settings)  # type: ignore[type-var]
+    return replace(known[name], name=":".join([name, *rest]), **settings)  # type: ignore[type-var]
 
 
 def _checked(settings: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from robench import __version__, progress
-from robench.cli import attack, models, train
-from robench.errors import InputError, first_line
+from robench.cli import attack, detect, explain, leaderboard, models, run, spectrum, train, transfer_matrix
+from robench.cli.signals import stopping_cleanly
+from robench.errors import InputError, OutputError, first_line
 
 BAD_INPUT, OTHER_FAILURE = 2, 4
 
@@ -21,6 +22,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command()(attack.attack)
+app.command()(run.run)
+app.command()(transfer_matrix.transfer_matrix)
+app.command()(detect.detect)
+app.command()(spectrum.spectrum)
+app.command()(explain.explain)
+app.command()(leaderboard.leaderboard)
 app.command()(train.train)
 app.command()(train.recipes)
 app.add_typer(models.app, name="models")
@@ -43,10 +50,12 @@ def robench(
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        with progress.shown():
+        with progress.shown(), stopping_cleanly():
             app(arguments, prog_name="robench")
     except InputError as error:
         _fail(str(error), BAD_INPUT)
+    except OutputError as error:
+        _fail(str(error), OTHER_FAILURE)
     except Exception as error:
         _fail(f"{first_line(error)} (ROBENCH_DEBUG=1 shows where)", OTHER_FAILURE)
 

@@ -39,15 +39,15 @@ OPTIONS: dict[str, Any] = {
 }
 
 
-def with_source(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces the command's parameter `source` by these options, and hands it those that were given as one dict.
+def with_source(command: Callable[..., None], more: dict[str, Any] | None = None) -> Callable[..., None]:
+    """Replaces the command's parameter `source` by these options and `more`, and hands it those given as one dict.
 
     An option for which the command has a parameter of its own is left to it.
     """
     own = inspect.signature(command).parameters
     added = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=_default(name), annotation=annotation)
-        for name, annotation in OPTIONS.items()
+        for name, annotation in (OPTIONS | (more or {})).items()
         if name not in own
     ]
     parameters = [

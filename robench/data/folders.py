@@ -53,6 +53,11 @@ def class_names(folder: Path) -> set[str]:
     return filled and filled | {name for name in subfolders if name not in filled and not entries(folder / name)}
 
 
+def picture_files(folder: Path) -> list[str]:
+    """The paths of all the images under `folder`, relative to it."""
+    return list(filter(is_picture, _files(folder, "", frozenset())))
+
+
 def _class_folders(name: str, folder: Path, classes: set[str]) -> ImageSet:
     files, labels, strays = [], [], []
     for file in _files(folder, "", frozenset()):

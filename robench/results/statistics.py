@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 Z_95 = 1.959963984540054
+CHANCE = 0.05
+"""A difference whose p-value is at least this may be chance."""
 CALIBRATION_BINS = 15
 
 

@@ -1,0 +1,95 @@
+"""The SF paper's detector: a histogram of block-DCT coefficients, and a decision tree."""
+
+import json
+from typing import Annotated, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt, model_validator
+from torch import Tensor
+
+from robench.analysis.frequency import jpeg_coefficients
+from robench.data.framing import MAX_SIDE, Framing
+from robench.documents import Document, parse_document
+from robench.files import PathLike, write_text
+from robench.registry.card import Share
+
+FORMAT = 1
+BINS, LIMIT = 5, 3.0
+SMALLEST_LEAF = 0.05
+"""As a share of the images. Leaves of one image would learn chance, and give every score as 0 or 1."""
+
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+
+
+def histograms(x: Tensor) -> np.ndarray:
+    """For each image, the share of its coefficients in each of five equal bins over [−3, 3]."""
+    values = jpeg_coefficients(x).flatten(1)
+    below = torch.stack([(values < edge).sum(1) for edge in np.linspace(-LIMIT, LIMIT, BINS + 1).tolist()], 1)
+    return (below.diff() / values.shape[1]).cpu().numpy()
+
+
+class Node(Document):
+    score: Share
+    """The share of attacked images among those that reached this node in fitting."""
+    bin: Annotated[int, Field(ge=0, lt=BINS)] = 0
+    threshold: float = 0.0
+    children: tuple[int, int] | None = None
+    """Where an image goes if its bin holds at most `threshold`, and if it holds more. A leaf has none."""
+
+
+class Detector(Document):
+    format: int = FORMAT
+    fitted_on: str
+    size: tuple[Side, Side]
+    channels: Annotated[PositiveInt, Field(le=64)]
+    crop: Share
+    interpolation: Literal["bilinear", "bicubic"]
+    nodes: Annotated[list[Node], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _is_a_tree(self) -> Self:
+        if any(not at < child < len(self.nodes) for at, node in enumerate(self.nodes) for child in node.children or ()):
+            raise ValueError("each node's children must be later nodes")
+        return self
+
+    @classmethod
+    def fit(cls, clean: np.ndarray, attacked: np.ndarray, fitted_on: str, framing: Framing) -> "Detector":
+        from sklearn.tree import DecisionTreeClassifier
+
+        fitted = DecisionTreeClassifier(min_samples_leaf=SMALLEST_LEAF, random_state=0)
+        tree = fitted.fit(np.concatenate([clean, attacked]), [0] * len(clean) + [1] * len(attacked)).tree_
+        columns = tree.value[:, 0, 1], tree.feature, tree.threshold, tree.children_left, tree.children_right
+        nodes = [
+            Node(score=score, bin=bin_, threshold=threshold, children=(left, right)) if left > 0 else Node(score=score)
+            for score, bin_, threshold, left, right in zip(*(column.tolist() for column in columns), strict=True)
+        ]
+        return cls(fitted_on=fitted_on, nodes=nodes, **vars(framing))
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Detector":
+        parsed = parse_document(path)
+        if parsed.values.get("format", FORMAT) != FORMAT:
+            raise parsed.mistake(("format",), f"this release reads detectors of format {FORMAT} only: upgrade robench")
+        return parsed.validate(cls)
+
+    def save(self, path: PathLike) -> None:
+        values = {"format": self.format} | self.model_dump(mode="json", exclude_defaults=True)
+        write_text(path, json.dumps(values, indent=1, ensure_ascii=False) + "\n")
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.size, self.channels, self.crop, self.interpolation)
+
+    def scores(self, features: np.ndarray) -> np.ndarray:
+        """One for each row of `histograms`. Above a half, the image is taken to be attacked."""
+        places, features = np.zeros(len(features), np.int64), features.astype(np.float64)
+        for at, node in enumerate(self.nodes):
+            if node.children:
+                here = places == at
+                places[here] = np.where(features[here, node.bin] <= node.threshold, *node.children)
+        return np.array([node.score for node in self.nodes])[places]
+
+
+def flagged(scores: np.ndarray) -> np.ndarray:
+    return scores > 0.5

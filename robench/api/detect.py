@@ -1,0 +1,193 @@
+"""`robench.detect` and `robench.apply_detector`: telling attacked images from clean ones by their frequencies."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robench import progress
+from robench.analysis import benign
+from robench.analysis.detector import Detector, flagged, histograms
+from robench.analysis.frequency import jpeg_coefficients
+from robench.api.runner import probing
+from robench.api.study import Models, Names, Radii, Study, StudyOptions, Trial
+from robench.api.subjects import Subject
+from robench.attacks import judge
+from robench.attacks.findings import Finding
+from robench.attacks.probe import Probe
+from robench.attacks.threats import parse_threat, searchable
+from robench.attacks.transfer import parse_full_strength
+from robench.data.folders import picture_files
+from robench.data.images import ImageSet, require_images, runs
+from robench.data.pictures import FileStore
+from robench.data.sampling import deal
+from robench.errors import InputError
+from robench.files import PathLike, check_writable
+from robench.quantities import format_eps, listed
+from robench.results.detection import DetectionResult, FileVerdict, Histogram, UnseenAttack
+from robench.results.statistics import wilson_interval
+
+FEWEST_IMAGES = 20
+PLOTTED = ("clean", "attacked", "noise")
+COEFFICIENT_EDGES = np.linspace(-16.25, 16.25, 66)
+PIXEL_EDGES = np.linspace(-0.5, 255.5, 65)
+
+
+def detect(
+    model: Models,
+    *,
+    eps: Radii = None,
+    attack: Names = "pgd",
+    test_attack: Names = None,
+    test_eps: Radii = None,
+    save_detector: PathLike | None = None,
+    **options: Unpack[StudyOptions],
+) -> list[DetectionResult]:
+    """Fits a detector on half of the images and tests it on the rest, once for each model, attack and ε.
+
+    Arguments have the names and meanings of the options of `robench detect`.
+    """
+    study = Study.plan(attack, eps, options)
+    unseen = [_unseen_trials(trial, listed(test_attack), listed(test_eps)) for trial in study.trials]
+    if not all(threat.eps for threat in study.threats):
+        raise InputError("--eps 0 leaves nothing to detect")
+    if save_detector:
+        if max(len(listed(model)), 1) * len(study.trials) > 1:
+            raise InputError("--save-detector holds one detector: give one model, one --attack and one --eps")
+        check_writable(save_detector)
+    results = []
+    with study.running():
+        for subject in study.subjects(model, FEWEST_IMAGES, "fitting and testing a detector"):
+            with probing(subject, study.device, study.batch_size) as probe:
+                for trial, others in zip(study.trials, unseen, strict=True):
+                    detector, result = _fit_and_test(study, subject, probe, trial, others)
+                    results.append(result)
+    if save_detector:
+        detector.save(save_detector)
+    return results
+
+
+def _unseen_trials(trial: Trial, names: list[str], radii: list[str | float]) -> list[Trial]:
+    """Other attacks at the same ε, and the same attack at other ε."""
+    attack, threat = trial
+    other = "pgd" if attack.name == "fgsm" else "fgsm"
+    attacks = parse_full_strength(names or [other])
+    threats = [parse_threat(threat.norm, radius) for radius in radii or [threat.eps / 2]]
+    for chosen in attacks:
+        chosen.check(threat, False)
+    return [*((one, threat) for one in attacks), *((attack, one) for one in threats)]
+
+
+class _Survey:
+    """The detector's features of every image, in every version."""
+
+    def __init__(self, study: Study, subject: Subject, probe: Probe, trial: Trial) -> None:
+        self.findings: set[Finding] = set()
+        self.correct = self.pixel_distance = 0.0
+        self._coefficients, self._pixels = (
+            {name: np.zeros(len(edges) - 1) for name in PLOTTED} for edges in (COEFFICIENT_EDGES, PIXEL_EDGES)
+        )
+        parts, threat = defaultdict(list), searchable(trial[1])
+        for batch in study.examples(subject.name, [probe], subject.images, trial, self.findings):
+            self.correct += float(judge.rule(probe, batch.attacked, batch.goal, self.findings).correct.sum())
+            self.pixel_distance = max(self.pixel_distance, batch.pixel_distance)
+            versions = {
+                "clean": batch.clean,
+                "attacked": batch.attacked,
+                "noise": benign.noisy(batch.clean, threat),
+                "jpeg": benign.recompressed(batch.clean),
+                "rounded clean": (batch.clean * 255).round() / 255,
+                "rounded attacked": judge.to_eight_bits(threat, batch.attacked, batch.clean),
+            }
+            for name, x in versions.items():
+                parts[name].append(histograms(x))
+            for name in PLOTTED:
+                self._coefficients[name] += _shares(jpeg_coefficients(versions[name]), COEFFICIENT_EDGES)
+                self._pixels[name] += _shares(255 * versions[name], PIXEL_EDGES)
+        self.features = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+
+    def plotted(self) -> dict[str, Histogram]:
+        count = len(self.features["clean"])
+        both = {"coefficient": (COEFFICIENT_EDGES, self._coefficients), "pixel": (PIXEL_EDGES, self._pixels)}
+        return {
+            f"{kind}_histogram": Histogram(
+                edges=edges.tolist(), shares={k: (v / count).tolist() for k, v in sums.items()}
+            )
+            for kind, (edges, sums) in both.items()
+        }
+
+
+def _shares(values: Tensor, edges: np.ndarray) -> np.ndarray:
+    """Each image's share of values in each bin, summed over the images."""
+    return values.cpu().histc(len(edges) - 1, edges[0], edges[-1]).numpy() / values[0].numel()
+
+
+def _fit_and_test(
+    study: Study, subject: Subject, probe: Probe, trial: Trial, others: list[Trial]
+) -> tuple[Detector, DetectionResult]:
+    from sklearn.metrics import roc_auc_score
+
+    images, (attack, threat) = subject.images, trial
+    survey = _Survey(study, subject, probe, trial)
+    # Images are dealt, not their versions, so an image and its attacked twin land on the same side.
+    fitting, held_out = deal(images.labels, [len(images) // 2])
+    detector = Detector.fit(
+        survey.features["clean"][fitting],
+        survey.features["attacked"][fitting],
+        f"{subject.name}, {images.name}, {attack.name}, {threat.norm} ε = {format_eps(threat.eps)}",
+        replace(images.framing, size=images.shape[1:], channels=images.shape[0]),
+    )
+    scores = {name: detector.scores(features[held_out]) for name, features in survey.features.items()}
+    rates = {name: float(flagged(values).mean()) for name, values in scores.items()}
+
+    def auroc(attacked: np.ndarray) -> float:
+        return float(roc_auc_score(np.repeat([0, 1], len(held_out)), np.concatenate([scores["clean"], attacked])))
+
+    unseen = []
+    for other in others:
+        batches = study.examples(subject.name, [probe], images.subset(held_out), other, survey.findings)
+        its = detector.scores(np.concatenate([histograms(batch.attacked) for batch in batches]))
+        unseen.append(UnseenAttack(attack=other[0].name, eps=other[1].eps, tpr=flagged(its).mean(), auroc=auroc(its)))
+    return detector, DetectionResult(
+        **study.heading(subject, trial, survey.findings),
+        pixel_distance=survey.pixel_distance,
+        held_out=len(held_out),
+        accuracy=(rates["attacked"] + 1 - rates["clean"]) / 2,
+        tpr=rates["attacked"],
+        fpr=rates["clean"],
+        auroc=auroc(scores["attacked"]),
+        tpr_interval=wilson_interval(int(flagged(scores["attacked"]).sum()), len(held_out)),
+        fpr_interval=wilson_interval(int(flagged(scores["clean"]).sum()), len(held_out)),
+        noise_fpr=rates["noise"],
+        jpeg_fpr=rates["jpeg"],
+        rounded_tpr=rates["rounded attacked"],
+        rounded_fpr=rates["rounded clean"],
+        unseen=unseen,
+        attacked_accuracy=survey.correct / len(images),
+        **survey.plotted(),
+    )
+
+
+def apply_detector(detector: PathLike, images: PathLike) -> list[FileVerdict]:
+    """A saved detector's verdict on an image file, or on each one in a folder and its subfolders."""
+    loaded, path = Detector.load(detector), Path(images).expanduser()
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    folder, files = (path, picture_files(path)) if path.is_dir() else (path.parent, [path.name])
+    require_images(len(files), path)
+    store, unlabelled = FileStore(path.name, folder, files), torch.zeros(len(files), dtype=torch.int64)
+    pictures, parts = ImageSet(path.name, store, unlabelled, framing=loaded.framing), []
+    with progress.task(f"Reading {path}", len(files)) as advance:
+        for rows in runs(pictures.store_rows, pictures.shape):
+            parts.append(loaded.scores(histograms(pictures.read(rows))))
+            advance(len(rows))
+    scores = np.concatenate(parts)
+    fitted_on = f"{loaded.fitted_on}, at {loaded.size[0]}×{loaded.size[1]}"
+    return [
+        FileVerdict(file=file, attacked=hit, verdict="attacked" if hit else "clean", score=score, detector=fitted_on)
+        for file, score, hit in zip(files, scores.tolist(), flagged(scores).tolist(), strict=True)
+    ]

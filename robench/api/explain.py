@@ -1,0 +1,129 @@
+"""`robench.explain`: what models look at as an attack grows."""
+
+import base64
+import io
+from dataclasses import dataclass, replace
+from typing import Unpack
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from robench.analysis.gradcam import GradCam
+from robench.api.panel import Panel
+from robench.api.runner import probing
+from robench.api.study import Models, Radii, Study, StudyOptions, Trial, layers_of
+from robench.api.subjects import Model, Subject
+from robench.attacks import judge
+from robench.attacks.findings import Finding
+from robench.attacks.goal import Goal
+from robench.attacks.probe import Probe
+from robench.errors import InputError
+from robench.quantities import listed
+from robench.results.explanation import Explanation
+from robench.runtime.device import true_float32
+
+USUAL_IMAGES, MOST_IMAGES = 4, 64
+
+
+@dataclass(frozen=True)
+class _Examples:
+    source: str
+    trial: Trial
+    x: Tensor
+    findings: set[Finding]
+
+
+def explain(
+    model: Models,
+    *,
+    eps: Radii = None,
+    attack: str = "pgd",
+    source: Model = None,
+    layer: str | None = None,
+    **options: Unpack[StudyOptions],
+) -> list[Explanation]:
+    """Returns a record for each image, model and ε, starting with the clean image at ε = 0.
+
+    Each model is attacked itself, or all are shown the examples made on `source`. Arguments have the names and
+    meanings of the options of `robench explain`.
+    """
+    study = Study.plan(attack, eps, options, usual=[0.5, 1, 2])
+    samples = study.source.get("samples", USUAL_IMAGES)
+    if samples > MOST_IMAGES:
+        raise InputError(f"a picture grid holds at most {MOST_IMAGES} images, not {samples}: lower --samples")
+    if len(study.attacks) > 1 or len(listed(source)) > 1:
+        raise InputError("a picture grid shows one --attack from one --source")
+    threats = list(dict.fromkeys([replace(study.threats[0], eps=0.0), *study.threats]))
+    study = replace(study, threats=threats, source=study.source | {"samples": samples})
+    shown = list(dict.fromkeys(listed(model) or [None]))
+    everyone = list(dict.fromkeys([*shown, *listed(source)]))
+    results: list[Explanation] = []
+    with study.running():
+        panel, shared = Panel(everyone, study), None
+        for index in range(len(shown)) if layer else ():
+            with study.layers(panel.subject(index)) as layers:
+                layers.require(layer or "")
+        for attacked in listed(source):
+            subject = panel.subject(everyone.index(attacked))
+            with probing(subject, study.device, study.batch_size) as probe:
+                shared = _attack(study, subject, probe)
+        for subject in map(panel.subject, range(len(shown))):
+            with probing(subject, study.device, study.batch_size) as probe:
+                results += _explain(study, subject, probe, layer, shared)
+    return sorted(results, key=lambda row: row.image)
+
+
+def _attack(study: Study, subject: Subject, probe: Probe) -> list[_Examples]:
+    made = []
+    for trial in study.trials:
+        findings: set[Finding] = set()
+        batches = study.examples(subject.name, [probe], subject.images, trial, findings)
+        made.append(_Examples(subject.name, trial, torch.cat([batch.attacked for batch in batches]), findings))
+    return made
+
+
+def _explain(
+    study: Study, subject: Subject, probe: Probe, layer: str | None, shared: list[_Examples] | None
+) -> list[Explanation]:
+    images, goal = subject.images, Goal(subject.images.labels.to(probe.device))
+    layers, sample = layers_of(subject, probe.unmodified, probe.device), images.read(slice(2)).to(probe.device)
+    grad_cam = GradCam.at(layers, probe.differentiable(probe.unmodified), sample, layer)
+    names = images.classes or [str(label) for label in range(subject.class_count)]
+    made, results = shared or _attack(study, subject, probe), []
+    for examples in made:
+        ruling = judge.rule(probe, examples.x, goal, findings := set(examples.findings))
+        predictions, delta = ruling.scores.argmax(1), examples.x - made[0].x
+        with true_float32(probe.device):
+            cams = probe.batcher.map(grad_cam, examples.x, predictions)
+        if examples is made[0]:
+            clean_cams = cams
+        similarity = functional.cosine_similarity(cams.flatten(1), clean_cams.flatten(1)).clamp_max(1)
+        for at, (label, predicted) in enumerate(zip(images.labels.tolist(), predictions.tolist(), strict=True)):
+            distance = float(delta[at].abs().max())
+            results.append(
+                Explanation(
+                    **study.heading(subject, examples.trial, findings),
+                    pixel_distance=distance,
+                    source=examples.source,
+                    image=at,
+                    label=names[label],
+                    prediction=names[predicted],
+                    correct=predicted == label,
+                    confidence=float(ruling.confidence[at]),
+                    layer=grad_cam.layer,
+                    cam=cams[at].cpu().double().round(decimals=4).tolist(),
+                    cam_similarity=float(similarity[at]) if cams[at].any() and clean_cams[at].any() else None,
+                    picture=_png(examples.x[at]),
+                    perturbation=_png(0.5 + delta[at] / (2 * distance or 1)),
+                )
+            )
+    return results
+
+
+def _png(image: Tensor) -> str:
+    """Channels other than RGB are averaged."""
+    pixels = image.permute(1, 2, 0) if len(image) == 3 else image.mean(0)
+    Image.fromarray((pixels * 255).round().byte().cpu().numpy()).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()

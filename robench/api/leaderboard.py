@@ -1,0 +1,132 @@
+"""`robench.leaderboard`: stored results, ranked. It runs no model, and so imports no torch."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from robench import progress
+from robench.api.currency import Currency, provenance_of
+from robench.attacks.findings import Finding
+from robench.errors import InputError
+from robench.files import PathLike
+from robench.quantities import listed, parse_number
+from robench.results.attack import WORST_CASE, AttackResult, unpack_bits
+from robench.results.leaderboard import Standing
+from robench.results.statistics import CHANCE, paired_p_value, wilson_interval
+from robench.results.store import load_runs
+from robench.results.transfer import TransferResult
+
+EPS_DIGITS = 12
+"""Enough to keep 0.031 from 8/255, and few enough that two ways of writing one fraction meet."""
+
+
+def leaderboard(
+    model: str | Sequence[str] | None = None,
+    *,
+    dataset: PathLike | None = None,
+    norm: str | None = None,
+    eps: float | str | Sequence[float | str] | None = None,
+) -> list[Standing]:
+    """Ranks the stored results of `attack` and `transfer_matrix`, board by board. The arguments narrow them down."""
+    radii = {round(parse_number(radius, "--eps"), EPS_DIGITS) for radius in listed(eps)}
+    runs = [*load_runs("attack", AttackResult), *load_runs("transfer-matrix", TransferResult)]
+    stored = sorted((row for run in runs for row in run), key=lambda row: row.created)
+    currency = Currency(one for row in stored for one in (provenance_of(row), *getattr(row, "source_provenance", ())))
+    wanted = [
+        row
+        for row in stored
+        if (not listed(model) or row.model in listed(model))
+        and (dataset is None or _is_on(row, dataset))
+        and (norm is None or row.norm == norm.lower())
+        and (not radii or round(row.eps, EPS_DIGITS) in radii)
+    ]
+    if stored and not wanted:
+        known = dict.fromkeys(f"{row.model} on {row.dataset} ({row.norm} {row.eps:g})" for row in reversed(stored))
+        raise InputError(f"no stored result fits these options; the latest are of {', '.join(list(known)[:5])}")
+    boards: dict[tuple[str, str, float], dict[tuple[str, str], list[AttackResult]]] = defaultdict(dict)
+    replaced = set()
+    for row in wanted:
+        if currency.is_current(provenance := provenance_of(row)):
+            board = boards[row.data_fingerprint, row.norm, round(row.eps, EPS_DIGITS)]
+            board.setdefault((provenance.name, row.model_checksum), []).append(row)
+        else:
+            replaced.add(row.model)
+    if replaced:
+        progress.say(f"Left out, as their weights were replaced or removed: results of {', '.join(sorted(replaced))}.")
+    ranked = [_ranked(board, currency) for board in boards.values()]
+    ranked.sort(key=lambda board: (board[0].dataset, board[0].norm, board[0].eps, -board[0].samples))
+    return [standing for board in ranked for standing in board]
+
+
+def _is_on(row: AttackResult, dataset: PathLike) -> bool:
+    spellings = str(dataset), str(dataset).lower().replace("-", ""), str(Path(dataset).expanduser().resolve())
+    return row.dataset in spellings or row.repeat.get("dataset") in spellings
+
+
+def _ranked(board: dict[tuple[str, str], list[AttackResult]], currency: Currency) -> list[Standing]:
+    namesakes, shared = Counter(name for name, _ in board), next(iter(board.values()))[0]
+    names = {key: f"{key[0]} [{key[1][:6]}]" if namesakes[key[0]] > 1 else key[0] for key in board}
+    entries = [_standing(names[key], rows, currency) for key, rows in board.items()]
+    entries.sort(key=lambda entry: (-entry[0].robust_accuracy, -entry[0].clean_accuracy, entry[0].model))
+    standings = []
+    for at, (standing, stood) in enumerate(entries):
+        rank = 1 + sum(other.robust_accuracy > standing.robust_accuracy for other, _ in entries)
+        update: dict[str, object] = {"rank": rank, "eps": shared.eps}
+        for _, next_stood in entries[at + 1 : at + 2]:
+            p_value = paired_p_value(int((stood & ~next_stood).sum()), int((next_stood & ~stood).sum()))
+            update |= {"p_value": p_value, "tied_with_next": p_value >= CHANCE}
+        standings.append(standing.model_copy(update=update))
+    return standings
+
+
+def _standing(name: str, rows: list[AttackResult], currency: Currency) -> tuple[Standing, np.ndarray]:
+    """One model's worst case, and which images stood."""
+    latest, lowest = rows[-1], min(rows, key=lambda row: row.robust_accuracy)
+    # Over many runs, a random model would lose every image once by chance.
+    is_random = any(Finding.RANDOM.value in finding for row in rows for finding in _own_findings(row))
+    bits = [unpack_bits(row.robust_bits, row.samples) for row in ([lowest] if is_random else rows)]
+    stood = np.logical_and.reduce(bits)
+    standing = lowest.robust_accuracy * lowest.samples if is_random else int(stood.sum())
+    cells = [row for row in rows if isinstance(row, TransferResult)]
+    transfers = {
+        (cell.source, cell.attack, cell.steps): cell.model_copy(
+            update={"model": name} | ({"source": name} if cell.source == cell.model else {})
+        )
+        for cell in cells
+        if all(map(currency.is_current, cell.source_provenance))
+    }
+    return Standing(
+        **latest.model_dump(include={"dataset", "norm", "eps", "samples", "model_checksum", "data_fingerprint"}),
+        **latest.model_dump(include={"clean_correct", "clean_accuracy", "created"}),
+        rank=0,
+        model=name,
+        robust_correct=round(standing),
+        robust_accuracy=standing / latest.samples,
+        interval=wilson_interval(standing, latest.samples),
+        pixel_distance=max(row.pixel_distance for row in rows),
+        attacks=sorted({_attack_name(row) for row in rows if row.attack != WORST_CASE}),
+        verdict="suspect" if any(map(_is_suspect, rows)) else "ok",
+        findings=list(dict.fromkeys(finding for row in rows for finding in _own_findings(row))),
+        weak=all(row.weak for row in rows),
+        transfers=list(transfers.values()),
+    ), stood
+
+
+def _attack_name(row: AttackResult) -> str:
+    if isinstance(row, TransferResult) and row.source != row.model:
+        return "transfer"
+    return row.attack if row.target is None else f"targeted {row.attack}"
+
+
+def _is_suspect(row: AttackResult) -> bool:
+    """A masked source says nothing against its targets."""
+    return row.model in row.suspects if isinstance(row, TransferResult) else row.verdict == "suspect"
+
+
+def _own_findings(row: AttackResult) -> list[str]:
+    if not isinstance(row, TransferResult):
+        return row.findings
+    prefix = f"{row.model}: "
+    return [finding.removeprefix(prefix) for finding in row.findings if finding.startswith(prefix)]

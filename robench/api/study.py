@@ -1,0 +1,166 @@
+"""What `transfer_matrix`, `detect`, `spectrum` and `explain` share: options, and a stream of full-strength examples."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robench import progress
+from robench.analysis.layers import Layers
+from robench.api.assignment import parse_threats
+from robench.api.subjects import Model, Source, Subject, load_subject
+from robench.attacks.findings import SUSPECT, Finding, sentences
+from robench.attacks.goal import Goal
+from robench.attacks.job import Attack
+from robench.attacks.names import StepOptions
+from robench.attacks.probe import Probe
+from robench.attacks.threats import Threat, searchable
+from robench.attacks.transfer import Attempt, FullStrength, craft, parse_full_strength
+from robench.data.images import ImageSet, runs
+from robench.errors import InputError
+from robench.models.dct import require_whole_blocks
+from robench.quantities import listed, require_positive
+from robench.runtime.device import pick_device
+from robench.runtime.seeding import derive_seed, seeded
+from robench.runtime.working_copy import working_copy
+
+Models = Model | Sequence[Model]
+Radii = float | str | Sequence[float | str] | None
+Names = str | Sequence[str] | None
+Trial = tuple[Attack, Threat]
+
+USUAL_EPS = {"linf": 8 / 255, "l2": 0.5, "dct": 0.003}
+
+
+class StudyOptions(Source, total=False):
+    norm: str
+    steps: int | None
+    step_size: str | float | None
+    random_start: bool | None
+    device: str | torch.device | None
+    batch_size: int | None
+    seed: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """On the device."""
+
+    clean: Tensor
+    attacked: Tensor
+    goal: Goal
+
+    @property
+    def pixel_distance(self) -> float:
+        return float((self.attacked - self.clean).abs().max())
+
+
+@dataclass(frozen=True)
+class Study:
+    attacks: list[Attack]
+    threats: list[Threat]
+    """By rising ε."""
+    device: torch.device
+    batch_size: int | None
+    seed: int
+    tuning: dict[str, Any]
+    source: dict[str, Any]
+
+    @classmethod
+    def plan(cls, attack: Names, eps: Radii, options: Mapping[str, Any], usual: Sequence[float] = (1,)) -> "Study":
+        """Without `eps`, the radii are `usual` times the norm's usual ε."""
+        source = {key: value for key, value in options.items() if value is not None}
+        tuning = {key: source.pop(key) for key in StepOptions.__annotations__ if key in source}
+        norm, batch_size = source.pop("norm", "linf"), source.pop("batch_size", None)
+        threats = parse_threats(norm, listed(eps) or [share * USUAL_EPS.get(norm.lower(), 0) for share in usual])
+        attacks = parse_full_strength(listed(attack), **tuning)
+        for chosen in attacks:
+            chosen.check(searchable(threats[0]), False)
+        require_positive(batch_size=batch_size)
+        device, seed = pick_device(source.pop("device", None)), source.pop("seed", 0)
+        return cls(attacks, threats, device, batch_size, seed, tuning, source)
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [(attack, threat) for attack in self.attacks for threat in self.threats]
+
+    def subjects(self, models: Models, fewest: int, purpose: str) -> list[Subject]:
+        """All are loaded and checked before any is attacked."""
+        subjects = [load_subject(model, device=self.device, **self.source) for model in listed(models) or [None]]
+        for subject, name in zip(subjects, distinct([subject.name for subject in subjects]), strict=True):
+            subject.name = name
+            self.check(subject.images)
+            if len(subject.images) < fewest:
+                raise InputError(f"{purpose} needs at least {fewest} images, not {len(subject.images)}: see --samples")
+        return subjects
+
+    def check(self, images: ImageSet) -> None:
+        if self.threats[0].norm == "dct":
+            require_whole_blocks(*images.shape[1:])
+
+    def batches(self, images: ImageSet) -> Iterator[tuple[Tensor, Goal]]:
+        """Their size depends on the images' shape alone, so results do not depend on `--batch-size`."""
+        for rows in runs(np.arange(len(images)), images.shape):
+            yield images.read(rows).to(self.device), Goal(images.labels[rows].to(self.device))
+
+    def examples(
+        self, name: str, probes: Sequence[Probe], images: ImageSet, trial: Trial, findings: set[Finding]
+    ) -> Iterator[Batch]:
+        """Adds to `findings` what it learns."""
+        attack, threat = trial
+        with progress.task(f"{name}: {attack.name}", len(images)) as advance:
+            for index, (clean, goal) in enumerate(self.batches(images)):
+                with seeded(derive_seed(self.seed, index)):
+                    attacked = craft(attack, Attempt(probes, threat, clean, goal, findings, advance))
+                yield Batch(clean, attacked, goal)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Keeps what a model prints out of the result, and what it draws at random out of the caller's generators."""
+        with contextlib.redirect_stdout(sys.stderr), torch.inference_mode(False), seeded(derive_seed(self.seed)):
+            yield
+
+    @contextlib.contextmanager
+    def layers(self, subject: Subject) -> Iterator[Layers]:
+        with working_copy(subject.classifier, self.device) as model:
+            yield layers_of(subject, model, self.device)
+
+    def heading(self, subject: Subject, trial: Trial, findings: set[Finding]) -> dict[str, Any]:
+        """The fields of a StudyRecord."""
+        attack, threat = trial
+        return {
+            "model": subject.name,
+            "dataset": subject.images.name,
+            "norm": threat.norm,
+            "eps": threat.eps,
+            "attack": attack.name,
+            "steps": steps_of(attack),
+            "samples": len(subject.images),
+            "verdict": "suspect" if findings & SUSPECT else "ok",
+            "findings": sentences(findings),
+            "seed": self.seed,
+            "model_checksum": subject.checksum,
+            "data_fingerprint": subject.images.fingerprint,
+        }
+
+
+def layers_of(subject: Subject, model: nn.Module, device: torch.device) -> Layers:
+    # Three images, since one or two could pass for the rows of some other tensor.
+    sample = subject.images.read(torch.arange(3) % len(subject.images)).to(device)
+    return Layers(subject.name, model, sample, subject.class_count)
+
+
+def steps_of(attack: Attack) -> int | None:
+    return attack.steps if isinstance(attack, FullStrength) else None
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Two models in memory may well both be called Sequential."""
+    return [
+        f"{name} ({names[: at + 1].count(name)})" if names.count(name) > 1 else name for at, name in enumerate(names)
+    ]

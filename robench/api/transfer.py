@@ -1,0 +1,134 @@
+"""`robench.transfer_matrix`: how well examples made on one model fool the others."""
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Any, Unpack
+
+from robench import progress
+from robench.analysis.spool import Spool, spool_file
+from robench.api.models import list_models
+from robench.api.panel import Panel
+from robench.api.runner import probing
+from robench.api.study import Models, Names, Radii, Study, StudyOptions
+from robench.api.subjects import Model
+from robench.api.transfer_scoring import Examples, Target, spent
+from robench.attacks.findings import Finding
+from robench.attacks.transfer import FullStrength
+from robench.errors import InputError
+from robench.quantities import listed
+from robench.registry.card import IN_MEMORY
+from robench.results.store import store_run
+from robench.results.transfer import TransferResult
+
+QUICK_ENTRIES = ["small-cnn", "resnet18", "sf-resnet18"]
+
+
+def transfer_matrix(
+    models: Models = None,
+    *,
+    sources: Models = None,
+    targets: Models = None,
+    eps: Radii = None,
+    attack: Names = "pgd",
+    ensemble: bool = False,
+    store: bool = True,
+    **options: Unpack[StudyOptions],
+) -> list[TransferResult]:
+    """Attacks each source once, scores every target on those same images, and returns a record for each cell.
+
+    Arguments have the names and meanings of the options of `robench transfer-matrix`.
+    """
+    study = Study.plan(attack, eps, options)
+    cast = _Cast.of(listed(models), listed(sources), listed(targets), study.source)
+    groups = [[index] for index in cast.sources]
+    if ensemble:
+        _check_ensemble(study, cast.sources)
+        groups.append(cast.sources)
+    with study.running():
+        panel = Panel(cast.models, study)
+        with spool_file(len(groups) * len(study.trials) * len(panel.images) * math.prod(panel.images.shape)) as file:
+            made = [examples for group in groups for examples in _attack(panel, group, file)]
+            repeat = _repeat(panel, cast) | {"attack": listed(attack), "ensemble": ensemble}
+            # Making a set of examples is paid for once: by its white-box cell, or else by its first.
+            payers = [next((at for at in one.sources if at in cast.targets), cast.targets[0]) for one in made]
+            columns = [Target.score(panel, at, made, [payer == at for payer in payers], repeat) for at in cast.targets]
+    results = [cell for row in zip(*columns, strict=True) for cell in row]
+    if store:
+        store_run("transfer-matrix", results)
+    return results
+
+
+@dataclass(frozen=True)
+class _Cast:
+    """Each model once, and which of them play which part."""
+
+    models: list[Model]
+    sources: list[int]
+    targets: list[int]
+
+    @classmethod
+    def of(cls, models: list[Model], sources: list[Model], targets: list[Model], source: dict[str, Any]) -> "_Cast":
+        if models and sources and targets:
+            raise InputError("--sources and --targets leave nothing for --models to say: leave it out")
+        others = models or sources or targets or ([None] if "arch" in source else _usual_models(source.get("dataset")))
+        parts = [list(dict.fromkeys(part or others)) for part in (sources, targets)]
+        everyone = list(dict.fromkeys([*parts[0], *parts[1]]))
+        return cls(everyone, *([everyone.index(model) for model in part] for part in parts))
+
+
+def _usual_models(dataset: Any) -> list[Any]:
+    """The largest group of the user's entries that are tested on the same images, or else quick ones on digits."""
+    groups: dict[tuple[object, ...], list[str]] = {}
+    for card in list_models(dataset):
+        if card.source == "user" and card.dataset != IN_MEMORY:
+            alike = card.dataset, card.split, card.class_count, card.data_options.get("part")
+            groups.setdefault(alike, []).append(f"{card.name}@{card.dataset}")
+    chosen = max(groups.values(), key=len, default=[])
+    if len(chosen) < 2:
+        if dataset not in (None, "digits"):
+            raise InputError("fewer than two of your models are registered for this data set: name some with --models")
+        chosen = [f"{name}@digits" for name in QUICK_ENTRIES]
+    progress.say(f"Comparing {', '.join(chosen)}. --models chooses others.")
+    return chosen
+
+
+def _check_ensemble(study: Study, sources: Sequence[int]) -> None:
+    if len(sources) < 2:
+        raise InputError("--ensemble needs at least two sources")
+    for attack in study.attacks:
+        if not isinstance(attack, FullStrength):
+            raise InputError(f"{attack.name} attacks one model at a time: leave out --ensemble, or use pgd or mi-fgsm")
+
+
+def _attack(panel: Panel, sources: list[int], file: IO[bytes]) -> list[Examples]:
+    study, name, made = panel.study, " + ".join(panel.names[index] for index in sources), []
+    started = time.perf_counter()
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(probing(panel.subject(at), study.device, study.batch_size)) for at in sources]
+        before = spent([], started)
+        for trial in study.trials:
+            spool, findings = Spool(file), set[Finding]()
+            for batch in study.examples(name, probes, panel.images, trial, findings):
+                spool.append(batch.attacked)
+            now = spent(probes, time.perf_counter())
+            made.append(Examples(name, sources, *trial, spool, findings, now - before))
+            before = now
+    return made
+
+
+def _repeat(panel: Panel, cast: _Cast) -> dict[str, Any]:
+    """The arguments of `transfer_matrix` that repeat the run."""
+    study, origins = panel.study, [member.provenance.origin for member in panel.members]
+    shared = {key: value for key, value in origins[0].items() if key in {"dataset", "data_root", *study.source}}
+    return shared | {
+        "sources": [origins[index]["model"] for index in cast.sources],
+        "targets": [origins[index]["model"] for index in cast.targets],
+        "eps": [threat.eps for threat in study.threats],
+        "norm": study.threats[0].norm,
+        **study.tuning,
+        "batch_size": study.batch_size,
+        "seed": study.seed,
+    }

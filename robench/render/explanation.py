@@ -1,0 +1,121 @@
+"""The results of `explain` as a table and a picture grid."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from robench.quantities import format_eps
+from robench.render.attack import NORM_NAMES
+from robench.render.plots import literal, new_figure
+from robench.render.study import attack_text, caveats, eps_text
+from robench.render.table import Cell, Table
+from robench.results.explanation import Explanation
+
+if TYPE_CHECKING:
+    import numpy as np
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+TILE = 128
+"""Pixels along a tile's longer side."""
+TILE_INCHES, GAP, CAPTION = 1.0, 0.06, 0.22
+BLOCKS_ACROSS = 2
+
+
+def _title(results: Sequence[Explanation]) -> str:
+    first = results[0]
+    white_box = all(row.source == row.model for row in results)
+    attack = f"{attack_text(first)}, {NORM_NAMES[first.norm]}, {'white-box' if white_box else f'from {first.source}'}"
+    return f"Grad-CAM on {first.dataset}, {attack}"
+
+
+def explanation_tables(results: Sequence[Explanation]) -> list[Table]:
+    headers = ["Image", "Label", "Model", "ε", "Prediction", "Confidence", "Map kept"]
+    rows: list[list[str | Cell]] = [
+        [
+            str(row.image),
+            row.label,
+            row.model,
+            eps_text(row),
+            Cell(row.prediction, "green" if row.correct else "red"),
+            f"{row.confidence:.0%}",
+            "" if row.cam_similarity is None else f"{row.cam_similarity:.2f}",
+        ]
+        for row in results
+    ]
+    layers = "; ".join(dict.fromkeys(f"{row.model}: {row.layer}" for row in results))
+    notes = [f"Map kept is the cosine between the map and the clean image's. Maps are of {layers}.", *caveats(results)]
+    return [Table(_title(results), headers, rows, notes, ["Image", "ε", "Confidence", "Map kept"])]
+
+
+def picture_grid(results: Sequence[Explanation]) -> "Figure":
+    """A block for each image, in which ε grows to the right."""
+    blocks = [[row for row in results if row.image == image] for image in dict.fromkeys(r.image for r in results)]
+    across = min(len(blocks), BLOCKS_ACROSS if len(blocks) <= 8 else 2 * BLOCKS_ACROSS)
+    down = -(-len(blocks) // across)
+    columns, lines = len({row.eps for row in results}), len(_lines(blocks[0]))
+    width, height = columns * (1 + GAP) + 1.3, lines * (1 + CAPTION) + 0.6
+    figure = new_figure(max(across * width * TILE_INCHES, 6), down * height * TILE_INCHES + 0.3)
+    figure.suptitle(literal(_title(results)), fontsize=10)
+    for place, block in enumerate(blocks, 1):
+        _draw_block(figure.add_subplot(down, across, place), block)
+    return figure
+
+
+def _lines(block: list[Explanation]) -> list[tuple[str, list[Explanation]]]:
+    """What each line of tiles shows. Models that were shown the same examples share their first two lines."""
+    lines, sources = [], set()
+    for model in dict.fromkeys(row.model for row in block):
+        rows = [row for row in block if row.model == model]
+        if rows[0].source not in sources:
+            lines += [("picture", rows), ("perturbation", rows)]
+        sources.add(rows[0].source)
+        lines.append(("cam", rows))
+    return lines
+
+
+def _draw_block(axes: "Axes", block: list[Explanation]) -> None:
+    """All tiles lie in one pair of axes, since laying out one for each would take longer than the attack."""
+    lines, aspect = _lines(block), 1.0
+    for line, (kind, rows) in enumerate(lines):
+        for column, row in enumerate(rows):
+            tile = _tile(kind, row)
+            aspect = min(tile.shape[0] / tile.shape[1], 1.5)
+            left, top = column * (1 + GAP), line * (aspect + CAPTION) + CAPTION
+            axes.imshow(tile, extent=(left, left + 1, top + aspect, top), interpolation="nearest")
+            text, colour = _caption(kind, row)
+            axes.text(left + 0.5, top - 0.03, literal(text), ha="center", va="bottom", fontsize=7, color=colour)
+    names = {"picture": "image", "perturbation": "perturbation"}
+    places = [line * (aspect + CAPTION) + CAPTION + aspect / 2 for line in range(len(lines))]
+    axes.set_yticks(places, [literal(names.get(kind, rows[0].model[-24:])) for kind, rows in lines], fontsize=8)
+    axes.set(xticks=[], xlim=(0, len(lines[0][1]) * (1 + GAP)), ylim=(len(lines) * (aspect + CAPTION), 0))
+    axes.set_title(literal(f"Image {block[0].image}: {block[0].label[:40]}"), fontsize=9)
+    axes.tick_params(length=0)
+    axes.set_frame_on(False)
+
+
+def _caption(kind: str, row: Explanation) -> tuple[str, str]:
+    if kind == "picture":
+        return f"ε = {format_eps(row.eps)}" if row.eps else "clean", "black"
+    if kind == "perturbation":
+        return (
+            f"±{row.pixel_distance:.3f}, ×{0.5 / row.pixel_distance:.2g}" if row.pixel_distance else "none",
+            "dimgray",
+        )
+    return f"{row.prediction[:14]} {row.confidence:.0%}", "darkgreen" if row.correct else "firebrick"
+
+
+def _tile(kind: str, row: Explanation) -> "np.ndarray":
+    import numpy as np
+    from matplotlib import colormaps
+    from PIL import Image
+
+    picture = Image.open(io.BytesIO(base64.b64decode(row.perturbation if kind == "perturbation" else row.picture)))
+    if kind != "cam":
+        return np.asarray(picture.convert("RGB"))
+    scale = max(1, TILE // max(picture.size))
+    size = picture.width * scale, picture.height * scale
+    heat = Image.fromarray(np.array(row.cam, np.float32)).resize(size, Image.Resampling.BILINEAR)
+    grey = np.asarray(picture.convert("L").resize(size, Image.Resampling.NEAREST))[..., None] / 255
+    return 0.5 * grey + 0.5 * colormaps["turbo"](np.asarray(heat))[..., :3]

@@ -1,0 +1,115 @@
+"""Leaderboards as tables, plots and a page."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from robench.quantities import format_eps
+from robench.render.attack import NORM_NAMES
+from robench.render.page import illustrated_page
+from robench.render.plots import literal, new_figure
+from robench.render.table import Cell, Table, percent, percent_range
+from robench.render.transfer import heat_maps, transfer_tables
+from robench.results.leaderboard import Standing
+from robench.results.transfer import TransferResult
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+HEADERS = ["Rank", "Model", "Clean", "Robust", "95% interval", "Attacks", "Marks"]
+MARKS = {
+    "suspect": "the model calls for an attack made for it, so its figure may be too high.",
+    "weak": "only attacks weaker than sieve ran, so its figure flatters.",
+    "tied with next": "an exact paired test cannot tell the two apart at the 5% level.",
+}
+NOTHING = "No current results are stored: `robench attack` and `robench transfer-matrix` make some."
+
+
+def _boards(standings: Sequence[Standing]) -> list[list[Standing]]:
+    boards: dict[object, list[Standing]] = {}
+    for row in standings:
+        boards.setdefault(row.board, []).append(row)
+    return list(boards.values())
+
+
+def _title(board: list[Standing]) -> str:
+    first = board[0]
+    images = f"{first.samples:,} images [{first.data_fingerprint[:6]}]"
+    return f"{first.dataset}, {images}, {NORM_NAMES.get(first.norm, first.norm)} ε = {format_eps(first.eps)}"
+
+
+def _marks(row: Standing) -> list[str]:
+    return [
+        mark for mark, due in zip(MARKS, (row.verdict == "suspect", row.weak, row.tied_with_next), strict=True) if due
+    ]
+
+
+def _transfers(board: list[Standing]) -> list[TransferResult]:
+    """Sources stand in the order of the board, and those that are not on it come last."""
+    places = {row.model: at for at, row in enumerate(board)}
+    cells = [cell for row in board for cell in row.transfers]
+    return sorted(cells, key=lambda cell: places.get(cell.source, len(board)))
+
+
+def _ranking(board: list[Standing]) -> Table:
+    rows: list[list[str | Cell]] = [
+        [
+            str(row.rank),
+            row.model,
+            percent(row.clean_accuracy),
+            Cell(percent(row.robust_accuracy), "bold"),
+            percent_range(row.interval),
+            ", ".join(row.attacks),
+            Cell(", ".join(_marks(row)), "bold red" if row.verdict == "suspect" else "yellow"),
+        ]
+        for row in board
+    ]
+    notes = [f"{mark.capitalize()}: {why}" for mark, why in MARKS.items() if any(mark in _marks(row) for row in board)]
+    notes += [f"{row.model}: {finding}" for row in board if row.verdict == "suspect" for finding in row.findings]
+    if board[0].norm == "dct":
+        notes.append(f"Examples changed a pixel by up to {max(row.pixel_distance for row in board):.3f}.")
+    return Table(_title(board), HEADERS, rows, notes, ["Rank", "Clean", "Robust", "95% interval"])
+
+
+def leaderboard_tables(standings: Sequence[Standing]) -> list[Table]:
+    tables = [table for board in _boards(standings) for table in (_ranking(board), *transfer_tables(_transfers(board)))]
+    return tables or [Table("Leaderboard", HEADERS, [], [NOTHING])]
+
+
+def leaderboard_page(standings: Sequence[Standing]) -> str:
+    def parts(board: list[Standing]) -> Iterator["Table | Figure"]:
+        yield from (_ranking(board), ranking_plots(board))
+        if cells := _transfers(board):
+            yield from (*transfer_tables(cells), heat_maps(cells))
+
+    content = (part for board in _boards(standings) for part in parts(board))
+    return illustrated_page("robench leaderboard", content if standings else leaderboard_tables([]))
+
+
+def ranking_plots(standings: Sequence[Standing]) -> "Figure":
+    boards = _boards(standings)
+    heights = [0.32 * len(board) + 1.1 for board in boards]
+    figure = new_figure(8, sum(heights) + 0.4)
+    if not boards:
+        figure.suptitle(NOTHING, fontsize=9)
+        return figure
+    grid = figure.subplots(len(boards), squeeze=False, height_ratios=[len(board) + 0.5 for board in boards])
+    for axes, board in zip(grid[:, 0], boards, strict=True):
+        _draw_ranking(axes, board)
+    figure.legend(
+        *grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, fontsize=8, frameon=False
+    )
+    return figure
+
+
+def _draw_ranking(axes: "Axes", board: list[Standing]) -> None:
+    places, robust = range(len(board)), [row.robust_accuracy for row in board]
+    errors = [[abs(row.interval[side] - row.robust_accuracy) for row in board] for side in (0, 1)]
+    axes.barh(places, [row.clean_accuracy for row in board], 0.7, color="#dddddd", label="clean")
+    axes.barh(places, robust, 0.7, xerr=errors, color="#6ea6ce", label="worst case, with 95% interval")
+    doubts = [[mark for mark in _marks(row) if mark != "tied with next"] for row in board]
+    labels = [row.model[-40:] + f" ({', '.join(its)})" * bool(its) for row, its in zip(board, doubts, strict=True)]
+    axes.set_yticks(places, map(literal, labels), fontsize=9)
+    axes.xaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+    axes.set(xlim=(0, 1), ylim=(len(board) - 0.4, -0.6))
+    axes.set_title(literal(_title(board)), fontsize=10)

@@ -1,0 +1,185 @@
+"""The results of `spectrum` as tables and plots."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from robench.render.attack import NORM_NAMES
+from robench.render.plots import literal, new_figure
+from robench.render.study import attack_text, caveats, eps_text
+from robench.render.table import Table, percent
+from robench.results.spectrum import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure, SubFigure
+
+
+def _by_view(results: Sequence[SpectrumResult]) -> dict[str, list[Any]]:
+    return {view: [row for row in results if row.view == view] for view in dict.fromkeys(r.view for r in results)}
+
+
+def spectrum_tables(results: Sequence[SpectrumResult]) -> list[Table]:
+    makers: dict[str, Any] = {"features": _feature_tables, "frequency": _frequency_tables, "layers": _layer_tables}
+    return [table for view, rows in _by_view(results).items() for table in makers[view](rows)]
+
+
+def _table(title: str, rows: Sequence[Any], columns: dict[str, Callable[[Any], str]], notes: list[str]) -> Table:
+    shared: dict[str, Callable[[Any], str]] = {"Model": lambda row: row.model, "Attack": attack_text, "ε": eps_text}
+    cells = [[column(row) for column in (shared | columns).values()] for row in rows]
+    numeric = ["ε", *(header for header in columns if header != "Layer")]
+    return Table(_title(title, rows), [*shared, *columns], cells, [*notes, *caveats(rows)], numeric)
+
+
+def _title(title: str, rows: Sequence[SpectrumResult]) -> str:
+    data = "; ".join(dict.fromkeys(f"{row.dataset}, {row.samples:,} images" for row in rows))
+    return f"{title} on {data}, {NORM_NAMES[rows[0].norm]}"
+
+
+def _feature_tables(rows: list[FeatureSpectrum]) -> list[Table]:
+    columns: dict[str, Callable[[FeatureSpectrum], str]] = {
+        "Layer": lambda row: row.layer,
+        "Features": lambda row: f"{row.dimensions:,}",
+        "PC-ID": lambda row: str(row.pc_id),
+        "Attacked": lambda row: str(row.attacked_pc_id),
+        "Variation, top": lambda row: _mean(row.variation[: row.pc_id]),
+        "Rest": lambda row: _mean(row.variation[row.pc_id :]),
+    }
+    notes = [
+        "PC-ID components hold 90% of the variance, on clean and on attacked images.",
+        "Variation is averaged over those top components and over the rest. Above 1, the attack adds to them.",
+    ]
+    return [_table("Feature spectrum", rows, columns, notes)]
+
+
+def _mean(values: list[float]) -> str:
+    return f"{fmean(values):.2f}" if values else ""
+
+
+def _frequency_tables(rows: list[FrequencyResponse]) -> list[Table]:
+    columns: dict[str, Callable[[FrequencyResponse], str]] = {
+        "Cut-off": lambda row: str(row.cutoff),
+        "Clean": lambda row: percent(row.clean_accuracy),
+        "Low": lambda row: percent(row.clean_low_accuracy),
+        "High": lambda row: percent(row.clean_high_accuracy),
+        "Attacked": lambda row: percent(row.attacked_accuracy),
+        "Att. low": lambda row: percent(row.attacked_low_accuracy),
+        "Att. high": lambda row: percent(row.attacked_high_accuracy),
+        "Low energy": lambda row: percent(sum(row.energy[: row.cutoff])),
+    }
+    notes = [
+        "Accuracy on whole images, on their lowest cut-off of the 64 block frequencies, and on the other frequencies.",
+        "Low energy is the share of the perturbation that lies in the low ones.",
+    ]
+    return [_table("Frequencies", rows, columns, notes)]
+
+
+def _layer_tables(rows: list[LayerSimilarity]) -> list[Table]:
+    """Models with the same layers stand side by side."""
+    tables = []
+    for layers, group in _by_layers(rows).items():
+        headers = ["Layer", *(_label(row, rows) for row in group)]
+        cells = [[layer, *(f"{row.similarity[at]:.3f}" for row in group)] for at, layer in enumerate(layers)]
+        title = _title("Cosine of clean and attacked activations", group)
+        tables.append(Table(title + _common(rows), headers, cells, caveats(group), headers[1:]))
+    return tables
+
+
+def _by_layers(rows: list[LayerSimilarity]) -> dict[tuple[str, ...], list[LayerSimilarity]]:
+    groups: dict[tuple[str, ...], list[LayerSimilarity]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row.layers), []).append(row)
+    return groups
+
+
+def _trial(row: SpectrumResult, rows: Sequence[SpectrumResult]) -> list[str]:
+    """What sets the row's attack apart from the others'."""
+    attack = [row.attack] * any(other.attack != row.attack for other in rows)
+    return attack + [f"ε = {eps_text(row)}"] * any(other.eps != row.eps for other in rows)
+
+
+def _label(row: SpectrumResult, rows: Sequence[SpectrumResult]) -> str:
+    return ", ".join([row.model, *_trial(row, rows)])
+
+
+def _common(rows: Sequence[SpectrumResult]) -> str:
+    """What the attacks of all the rows share."""
+    eps = f" ε = {eps_text(max(rows, key=lambda row: row.pixel_distance))}" * (len({row.eps for row in rows}) == 1)
+    return eps + f", {attack_text(rows[0])}" * (len({row.attack for row in rows}) == 1)
+
+
+def spectrum_plots(results: Sequence[SpectrumResult]) -> "Figure":
+    views, models = _by_view(results), list(dict.fromkeys(row.model for row in results))
+    drawers: dict[str, Any] = {"features": _draw_features, "frequency": _draw_frequency, "layers": _draw_layers}
+    heights = [3 * len(models) if view == "features" else 3.6 for view in views]
+    figure = new_figure(12, sum(heights) + 0.3)
+    figure.suptitle(literal(_title("Spectrum", results) + _common(results)), fontsize=11)
+    parts = figure.subfigures(len(views), height_ratios=heights, squeeze=False)[:, 0]
+    for part, (view, rows) in zip(parts, views.items(), strict=True):
+        drawers[view](part, rows)
+    return figure
+
+
+def _draw_features(part: "SubFigure", rows: list[FeatureSpectrum]) -> None:
+    """A row of plots for each model, on shared scales."""
+    models = list(dict.fromkeys(row.model for row in rows))
+    grid = part.subplots(len(models), 3, squeeze=False, sharex=True, sharey="col")
+    for model, (spectra, alignments, variations) in zip(models, grid, strict=True):
+        own = [row for row in rows if row.model == model]
+        _eigenvalues(spectra, own[0].eigenvalues, own[0].pc_id, "clean", "black")
+        _by_rank(alignments, own[0].alignment, color="black")
+        for at, row in enumerate(own):
+            label = ", ".join(_trial(row, rows)) or "attacked"
+            _eigenvalues(spectra, row.attacked_eigenvalues, row.attacked_pc_id, label, f"C{at}")
+            _by_rank(alignments, row.attacked_alignment, color=f"C{at}")
+            _by_rank(variations, row.variation, color=f"C{at}")
+        variations.axhline(1, color="black", linewidth=0.8)
+        spectra.set(ylabel="Eigenvalue / largest", yscale="log", xscale="log")
+        spectra.set_title(literal(f"{model}, {own[0].layer}"), loc="left", fontsize=10)
+        alignments.set(ylabel="Alignment", yscale="log")
+        variations.set(ylabel="Variation", yscale="log")
+        spectra.legend(fontsize=8)
+    for axes in grid[-1]:
+        axes.set(xlabel="Eigenvector, by falling eigenvalue")
+
+
+def _by_rank(axes: "Axes", values: list[float], **style: Any) -> None:
+    axes.plot(range(1, len(values) + 1), values, linewidth=1.1, **style)
+    axes.grid(alpha=0.3)
+
+
+def _eigenvalues(axes: "Axes", values: list[float], pc_id: int, label: str, colour: str) -> None:
+    marked = [pc_id - 1] * bool(values)
+    _by_rank(axes, values, color=colour, label=literal(f"{label}: PC-ID {pc_id}"), marker="o", markevery=marked)
+
+
+def _draw_frequency(part: "SubFigure", rows: list[FrequencyResponse]) -> None:
+    bars, energies = part.subplots(1, 2)
+    names = [f"{images}{band}" for images in ("clean", "attacked") for band in ("", "_low", "_high")]
+    width, several = 0.8 / len(rows), len({row.cutoff for row in rows}) > 1
+    for at, row in enumerate(rows):
+        label = _label(row, rows)
+        places = [place - 0.4 + (at + 0.5) * width for place in range(len(names))]
+        heights = [getattr(row, f"{name}_accuracy") for name in names]
+        bars.bar(places, heights, width, color=f"C{at}", label=literal(label + f", cut-off {row.cutoff}" * several))
+        if row.cutoff == rows[0].cutoff:
+            _by_rank(energies, row.energy, color=f"C{at}", label=literal(label))
+    bars.set_xticks(range(len(names)), [name.replace("_", ",\n") for name in names])
+    bars.set(ylabel="Accuracy", ylim=(0, 1), xlabel="" if several else f"The lowest {rows[0].cutoff} of 64 are low")
+    energies.axhline(1 / 64, color="black", linewidth=0.8, label="white noise")
+    energies.set(xlabel="Frequency, in zigzag order", ylabel="Share of the perturbation's energy", ylim=(0, None))
+    for axes in (bars, energies):
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+        axes.legend(fontsize=8)
+
+
+def _draw_layers(part: "SubFigure", rows: list[LayerSimilarity]) -> None:
+    groups = _by_layers(rows)
+    row_of_axes = part.subplots(1, len(groups), squeeze=False, sharey=True)[0]
+    row_of_axes[0].set(ylabel="Cosine of clean and attacked")
+    for axes, (layers, group) in zip(row_of_axes, groups.items(), strict=True):
+        for row in group:
+            axes.plot(row.similarity, "o-", markersize=4, label=literal(_label(row, rows)))
+        axes.set_xticks(range(len(layers)), map(literal, layers), rotation=30, ha="right", fontsize=8)
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize=8)

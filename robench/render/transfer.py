@@ -1,0 +1,165 @@
+"""Transfer matrices as tables and heat maps."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from robench.render.plots import literal, new_figure
+from robench.render.study import attack_title, caveats
+from robench.render.table import Cell, Table
+from robench.results.transfer import TransferResult
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+METRICS = {"accuracy": "Accuracy over all images", "success": "Success rate among images that the target got right"}
+SHADES = ("#a50026", "#e5633e", "#fdbf71", "#ffffbf", "#bde2ee", "#6ea6ce", "#313695")
+"""From broken to unharmed."""
+MARKS = {
+    "*": "* white-box, and left out of the means.",
+    "!": "! beats the target's own white-box attack.",
+    "?": "? suspect.",
+}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The cells of one attack and ε. On the leaderboard some may be missing."""
+
+    cells: dict[tuple[str, str], TransferResult]
+    metric: str
+
+    @property
+    def first(self) -> TransferResult:
+        return next(iter(self.cells.values()))
+
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(source for source, _ in self.cells))
+
+    @property
+    def targets(self) -> list[str]:
+        """In the order of the sources, so that white-box cells lie on the diagonal."""
+        targets = dict.fromkeys(target for _, target in self.cells)
+        return [*(name for name in self.sources if name in targets), *(n for n in targets if n not in self.sources)]
+
+    def column(self, target: str) -> list[TransferResult]:
+        return [cell for cell in self.cells.values() if cell.model == target]
+
+    def value(self, cell: TransferResult | None) -> float | None:
+        return cell and (cell.robust_accuracy if self.metric == "accuracy" else cell.success_rate)
+
+    def health(self, value: float) -> float:
+        return value if self.metric == "accuracy" else 1 - value
+
+    def text(self, cell: TransferResult | None) -> str:
+        return "" if cell is None else _marks(cell) + _percent(self.value(cell))
+
+    def mean(self, cells: Iterable[TransferResult | None]) -> str:
+        values = [value for cell in cells if (value := self.value(cell)) is not None and cell and not cell.white_box]
+        return _percent(fmean(values) if values else None)
+
+    def legend(self) -> str:
+        used = "".join(map(_marks, self.cells.values()))
+        return " ".join(meaning for mark, meaning in MARKS.items() if mark in used)
+
+
+def matrices(results: Sequence[TransferResult], metric: str) -> list[Matrix]:
+    groups: dict[tuple[str, int | None, float], dict[tuple[str, str], TransferResult]] = {}
+    for cell in results:
+        groups.setdefault((cell.attack, cell.steps, cell.eps), {})[cell.source, cell.model] = cell
+    return [Matrix(cells, metric) for cells in groups.values()]
+
+
+def transfer_tables(results: Sequence[TransferResult], metric: str = "accuracy") -> list[Table]:
+    return [_table(matrix) for matrix in matrices(results, metric)]
+
+
+def _table(matrix: Matrix) -> Table:
+    first, targets = matrix.first, matrix.targets
+    rows: list[list[str | Cell]] = [
+        ["(clean accuracy)", *(_percent(matrix.column(t)[0].clean_accuracy) for t in targets), ""]
+    ]
+    for source in matrix.sources:
+        cells = [matrix.cells.get((source, target)) for target in targets]
+        rows.append([source, *(_shaded(matrix, cell) for cell in cells), matrix.mean(cells)])
+    rows.append(["(mean)", *(matrix.mean(matrix.column(t)) for t in targets), matrix.mean(matrix.cells.values())])
+    findings = [finding for cell in matrix.cells.values() for finding in cell.findings]
+    notes = [
+        f"{METRICS[matrix.metric]}. Rows are sources, columns are targets. {matrix.legend()}".strip(),
+        f"For every model, ε applies to images of {'×'.join(map(str, first.pixel_space))}. "
+        "For a model's own robustness, `robench attack` is stronger.",
+        *caveats(list(matrix.cells.values()), findings),
+    ]
+    headers = ["Source", *targets, "(mean)"]
+    return Table(
+        f"Transfer on {first.dataset}, {first.samples:,} images, {attack_title(first)}",
+        headers,
+        rows,
+        notes,
+        headers[1:],
+    )
+
+
+def _marks(cell: TransferResult) -> str:
+    return "*" * cell.white_box + ("!" if cell.beats_white_box else "?" * (cell.verdict == "suspect"))
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
+def _shaded(matrix: Matrix, cell: TransferResult | None) -> Cell:
+    if (value := matrix.value(cell)) is None:
+        return Cell("")
+    health = matrix.health(value)
+    return Cell(matrix.text(cell), f"{_ink(health)} on {SHADES[round(health * (len(SHADES) - 1))]}")
+
+
+def _ink(health: float) -> str:
+    return "#000000" if 0.12 < health < 0.88 else "#ffffff"
+
+
+def heat_maps(results: Sequence[TransferResult], metric: str = "accuracy") -> "Figure":
+    all_of = matrices(results, metric)
+    columns = min(len(all_of), 2)
+    rows = -(-len(all_of) // columns)
+    margin = 0.075 * max(len(_label(name)) for matrix in all_of for name in matrix.sources + matrix.targets)
+    width = max(3.2, 0.85 * max(len(matrix.targets) for matrix in all_of)) + margin + 1.4
+    height = 0.55 * max(len(matrix.sources) for matrix in all_of) + margin / 2 + 1.6
+    figure = new_figure(columns * width, rows * height)
+    for place, matrix in enumerate(all_of, 1):
+        _heat_map(figure.add_subplot(rows, columns, place), matrix)
+    first = all_of[0].first
+    figure.suptitle(f"{METRICS[metric]}\n{literal(first.dataset)}, {first.samples:,} images", fontsize=10)
+    figure.supxlabel(max((matrix.legend() for matrix in all_of), key=len), fontsize=8)
+    return figure
+
+
+def _label(name: str) -> str:
+    return literal(name if len(name) <= 30 else f"…{name[-29:]}")
+
+
+def _heat_map(axes: "Axes", matrix: Matrix) -> None:
+    from matplotlib.colors import LinearSegmentedColormap
+    from matplotlib.patches import Rectangle
+
+    sources, targets = matrix.sources, matrix.targets
+    grid = [[float("nan")] * len(targets) for _ in sources]
+    for (source, target), cell in matrix.cells.items():
+        row, column = sources.index(source), targets.index(target)
+        if (value := matrix.value(cell)) is not None:
+            grid[row][column] = value
+            axes.text(column, row, matrix.text(cell), ha="center", va="center", color=_ink(matrix.health(value)))
+        if cell.white_box:
+            axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, edgecolor="black", linewidth=1.5))
+    colours = LinearSegmentedColormap.from_list("", SHADES if matrix.metric == "accuracy" else SHADES[::-1])
+    image = axes.imshow(grid, colours, vmin=0, vmax=1, aspect="auto")
+    axes.figure.colorbar(image, ax=axes, format=lambda share, _: f"{share:.0%}")
+    clean = [f"{_label(name)}\n(clean {_percent(matrix.column(name)[0].clean_accuracy)})" for name in targets]
+    axes.set_xticks(range(len(targets)), clean, rotation=30, ha="right", rotation_mode="anchor", fontsize=8)
+    axes.set_yticks(range(len(sources)), map(_label, sources), fontsize=8)
+    axes.set(xlabel="Target", ylabel="Source")
+    axes.set_title(literal(attack_title(matrix.first)), fontsize=10)
