@@ -216,6 +216,24 @@ def test_every_card_in_the_zoo_can_be_built():
         assert entry.path == store.card_path(entry.card.name, entry.card.dataset, "zoo")
 
 
+def test_shipped_weights_match_their_cards_and_stay_small():
+    shipped = [entry for entry in store.all_entries() if entry.weights]
+    assert "sf-resnet18" in {entry.card.name for entry in shipped}
+    assert sum(entry.weights.stat().st_size for entry in shipped) < 25_000_000
+    for entry in shipped:
+        card, classifier = load_entry(entry.card.name, "cifar10")
+        assert classifier(torch.rand(2, 3, *card.size)).isfinite().all() and classifier.classes[0] == "airplane"
+
+
+def test_adversarial_images_go_to_the_entry_that_takes_their_shape():
+    def noise(side):
+        return np.random.default_rng(0).random((10, side, side, 3), np.float32), np.arange(10)
+
+    assert [choose_entry("sf-resnet18", noise(side)).card.dataset for side in (32, 96)] == ["digits", "cifar10"]
+    with pytest.raises(InputError, match="sf-resnet18@cifar10 or sf-resnet18@digits"):
+        choose_entry("sf-resnet18", noise(40))
+
+
 def test_a_quick_entry_is_trained_once_and_then_kept(cli, tmp_path, monkeypatch):
     built = load_entry("small-cnn")[0]
     assert built.clean_accuracy > 0.9

@@ -7,5 +7,5 @@ channels: 3
 classes: 10
 recipe: {base: digits}
 seed: 0
-cost: a few seconds on two cores
+cost: about 5 s on one core with bfloat16
 on_first_use: true

@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, get_args
 
 import torch
 from torch import Tensor
@@ -16,14 +16,12 @@ from robench.models.architectures import Network, is_architecture
 from robench.models.classifier import Classifier
 from robench.registry import Card, store
 from robench.registry.accuracy import clean_accuracy
-from robench.registry.card import IN_MEMORY, check_name
+from robench.registry.card import IN_MEMORY, DataOption, check_name
 from robench.registry.weights import encode_weights
 from robench.results.models import Registered
 from robench.runtime.device import pick_device, true_float32
 from robench.runtime.seeding import seeded
 from robench.runtime.working_copy import working_copy
-
-DATA_OPTIONS = ("labels", "part", "class_map")
 
 
 def add_model(
@@ -59,8 +57,9 @@ def _card_and_weights(name: str, subject: Subject, device: torch.device) -> tupl
         whole_file = choose_entry(origin["model"]).weights if subject.card.weights_format == "pt" else None
     elif ":" not in architecture[2:] and not is_architecture(architecture):
         whole_file = Path(architecture)
-    built_in = isinstance(network, Network) and is_architecture(architecture)
-    outputs = network.head.weight.shape[:1] if built_in else _scores(classifier, subject, device).shape[1:]  # type: ignore[union-attr,index]
+    outputs = _scores(classifier, subject, device).shape[1]
+    if isinstance(network, Network) and isinstance(network.head, torch.nn.Linear):
+        outputs = network.head.out_features  # a single logit counts as two scores
     mean, std = classifier.normalisation
     # A registered model that is added again, under another name, has still seen the same images.
     same_data = subject.card is not None and subject.card.dataset == dataset
@@ -74,11 +73,11 @@ def _card_and_weights(name: str, subject: Subject, device: torch.device) -> tupl
         size=subject.images.shape[1:],
         channels=subject.images.shape[0],
         crop=framing.crop,
-        interpolation=framing.interpolation,
+        interpolation=framing.interpolation,  # type: ignore[arg-type]
         mean=mean and _short(mean),
         std=std and _short(std),
-        classes=list(classifier.classes or ()) or outputs[0],
-        data_options={key: origin[key] for key in DATA_OPTIONS if key in origin},
+        classes=list(classifier.classes or ()) or outputs,
+        data_options={key: origin[key] for key in get_args(DataOption) if key in origin},
         weights_format="pt" if whole_file else "safetensors",
         **history,
     )

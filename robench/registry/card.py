@@ -17,6 +17,7 @@ IN_MEMORY = "in-memory"
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Split = Literal["official", "80/10/10"]
+DataOption = Literal["labels", "part", "class_map"]
 
 _NAME = re.compile(r"\w[\w.+=-]{0,79}(?<!\.)")
 
@@ -66,7 +67,7 @@ class Card(Document):
     split: Split = "official"
     held_out: str | None = None
     """The fingerprint of the test part, if robench dealt it, by which the same data is known wherever it lies."""
-    data_options: dict[Literal["labels", "part", "class_map"], str | dict[str, str]] = Field(default_factory=dict)
+    data_options: dict[DataOption, str | dict[str, str]] = Field(default_factory=dict)
     """Options that go with this data set, and so need not be given again."""
     size: tuple[PositiveInt, PositiveInt]
     """Height and width of the images that the model is given, and so the size at which ε applies."""

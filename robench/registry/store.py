@@ -7,10 +7,11 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
-from robench import model_zoo, progress
+from robench import progress
 from robench.documents import parse_document, to_yaml
 from robench.errors import InputError, unknown_name
 from robench.files import check_writable, home, replacing, write_text
@@ -39,7 +40,11 @@ class Entry:
 
 
 def _shelves() -> dict[Shelf, Path]:
-    return {"user": home() / "models", "built": home() / "zoo", "zoo": Path(model_zoo.__file__).parent}
+    return {
+        "user": home() / "models",
+        "built": home() / "zoo",
+        "zoo": Path(str(import_module("robench.model_zoo").__file__)).parent,
+    }
 
 
 def card_path(name: str, dataset: str, shelf: Shelf = "user") -> Path:

@@ -36,7 +36,7 @@ def summary(result: TrainResult) -> Table:
 
 
 def curves(result: TrainResult) -> "Figure":
-    panels = {
+    panels: dict[str, dict[str, str | None]] = {
         "Accuracy (%)": {
             "clean_accuracy": "validation, clean",
             "robust_accuracy": f"validation, {_validation_attack(result)}",

@@ -1,6 +1,6 @@
 """What can be added to any training method: FSR, AWP and weight averaging."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -35,7 +35,7 @@ def perturbed_weights(model: nn.Module, gamma: float, loss: Callable[[], Tensor]
 
 
 @contextmanager
-def _restoring(tensors: list[Tensor]) -> Iterator[None]:
+def _restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
     before = [tensor.detach().clone() for tensor in tensors]
     try:
         yield

@@ -2,7 +2,7 @@
 
 from torch import nn
 from torchvision import models
-from torchvision.models.efficientnet import MBConvConfig
+from torchvision.models.efficientnet import FusedMBConv, MBConv, MBConvConfig
 from torchvision.models.resnet import BasicBlock, conv1x1
 from torchvision.ops import Conv2dNormActivation
 
@@ -93,6 +93,10 @@ def sf_efficientnet(task: Task) -> Network:
 
 
 def _efficientnet(task: Task, stages: list[nn.Module]) -> Network:
+    # Residual branches start switched off: with all 57 blocks at work from the first step, it learns very slowly.
+    for block in nn.Sequential(*stages).modules():
+        if isinstance(block, MBConv | FusedMBConv) and block.use_res_connect:
+            nn.init.zeros_(block.block[-1][1].weight)
     stages.append(Conv2dNormActivation(512, EFFICIENTNET_HEAD, 1, activation_layer=nn.SiLU))
     return Network(
         stage_names(*(f"features.{index}" for index in range(len(stages)))),
