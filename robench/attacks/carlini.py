@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from robench.attacks.descent import cosine_sizes
 from robench.attacks.job import Attack, Job
 from robench.attacks.standings import Standings
 from robench.attacks.threats import L2, Threat, length, per_image
@@ -18,7 +19,8 @@ OVERSHOOT = 1e-3
 class CarliniWagner(Attack):
     name: str = "cw-l2"
     steps: int = 100
-    step_size: float = 0.02
+    step_size: float | None = None
+    """Adam's first rate. By default it suits a perturbation of length ε."""
     searches: int = 7
 
     def check(self, threat: Threat, targeted: bool) -> None:
@@ -58,8 +60,10 @@ class CarliniWagner(Attack):
         )
         # Not quite ±1, where tanh is too flat for a saturated pixel ever to move.
         latent = torch.atanh((2 * origin - 1) * 0.999)
-        optimiser = torch.optim.Adam([latent], self.step_size)
-        for _ in range(self.steps):
+        typical = standings.threat.eps / origin[0].numel() ** 0.5
+        optimiser = torch.optim.Adam([latent])
+        for rate in cosine_sizes(self.steps, self.step_size or 2 * typical):
+            optimiser.param_groups[0]["lr"] = rate
             x = (latent.tanh() + 1) / 2
             scores, gradient = slope(x, images)
             distance, wrong = length(x - origin), excess(scores, images) < OVERSHOOT / 2

@@ -9,13 +9,13 @@ from torch import Tensor
 from robench.attacks import surrogates
 from robench.attacks.descent import slope_of
 from robench.attacks.findings import Finding
-from robench.attacks.losses import margin
+from robench.attacks.losses import margin, spread
 from robench.attacks.surrogates import Model
 from robench.runtime.batching import Batcher, is_out_of_memory
 
 NOISE_DRAWS = 8
-USUAL_SPREAD = (0.2, 80.0)
-"""From the highest logit to the lowest. Cross-entropy's gradient underflows at a lead of about 100."""
+USUAL_SPREAD = (0.05, 80.0)
+"""Of logits. Cross-entropy's gradient underflows at a lead of about 100."""
 
 Wrapper = Callable[[Model], Model]
 
@@ -34,11 +34,6 @@ class Traits:
     """None if no gradient can be had."""
 
 
-def spread(scores: Tensor) -> Tensor:
-    scores = scores.nan_to_num(0, 0, 0)
-    return scores.amax(1) - scores.amin(1)
-
-
 def agree(scores: Tensor, expected: Tensor, tolerance: float) -> bool:
     """Whether the two differ by at most `tolerance` of the usual spread, float32's own rounding aside."""
     allowed = tolerance * float(spread(expected).mean())
@@ -48,28 +43,27 @@ def agree(scores: Tensor, expected: Tensor, tolerance: float) -> bool:
 @torch.no_grad()
 def examine(model: Model, x: Tensor) -> Traits:
     traits = Traits()
-    scores = model(x)
-    logits = surrogates.unsquashed(model)(x)
-    is_random = not agree(model(x), scores, 1e-5)
-    if surrogates.are_probabilities(scores) or not (is_random or agree(logits, scores, 1e-5)):
+    scores = logits = model(x)
+    pair = x[:2]
+    if surrogates.are_probabilities(scores) or surrogates.ends_in_squash(model, pair):
         traits.findings.add(Finding.PROBABILITIES)
         traits.to_logits = surrogates.unsquashed
-        is_random = is_random or not agree(surrogates.unsquashed(model)(x), logits, 1e-5)
-    else:
-        logits = scores
+        logits = surrogates.unsquashed(model)(x)
+    if len(surrogates.with_members(model, pair)[1]) > 1:
+        traits.findings.add(Finding.ENSEMBLE)
     if not USUAL_SPREAD[0] < float(spread(logits).median()) < USUAL_SPREAD[1]:
         traits.findings.add(Finding.ODD_SCALE)
 
-    if len(surrogates.with_members(model, x[:1])[1]) > 1:
-        traits.findings.add(Finding.ENSEMBLE)
-
-    if is_random:
+    model, labels = traits.to_logits(model), logits.argmax(1)
+    # Several draws, since a model that picks one of two branches repeats itself half the time.
+    first, *repeats = (model(pair) for _ in range(NOISE_DRAWS))
+    if not (agree(model(x), logits, 1e-4) and all(agree(repeat, first, 1e-4) for repeat in repeats)):
         traits.findings.add(Finding.RANDOM)
-        margins = [margin(traits.to_logits(model)(x), logits.argmax(1)) for _ in range(NOISE_DRAWS)]
-        traits.noise = float(torch.stack(margins).var(0).nanmean().sqrt())
-    elif len(x) > 1 and not agree(model(x[len(x) // 2 :]), scores[len(x) // 2 :], 1e-3):
+        margins = torch.stack([margin(model(x), labels) for _ in range(NOISE_DRAWS)])
+        traits.noise = float(margins.var(0).nanmean().sqrt())
+    elif len(x) > 1 and not agree(model(x[1::2]), logits[1::2], 2e-3):
         traits.findings.add(Finding.BATCH_DEPENDENT)
-    _check_gradients(traits, traits.to_logits(model), x, logits.argmax(1))
+    _check_gradients(traits, model, x, labels)
     return traits
 
 

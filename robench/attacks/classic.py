@@ -47,10 +47,10 @@ class Pgd(Attack):
         race = _ImpatientRace(standings, walk, 1 / self.restarts)
 
         def cross_entropy(scores: Tensor, rows: Tensor) -> Tensor:
-            return job.goal.cross_entropy(scores, race.images[rows], standardised=Finding.ODD_SCALE in findings)
+            return job.goal.cross_entropy(scores, race.images[rows])
 
         start = standings.threat.sample(race.origin) if self.random_start else race.origin
-        race.descend(start, walk, None if self.on_margin else cross_entropy)
+        race.descend(start, walk, None if self.on_margin or Finding.ODD_SCALE in findings else cross_entropy)
         if race.met_flat_ground:
             findings.add(Finding.ZERO_GRADIENT)
         if len(race.history) > self.steps >= FEWEST_STEPS_TO_JUDGE:

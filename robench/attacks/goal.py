@@ -28,6 +28,6 @@ class Goal:
         """Negative once the goal is reached."""
         return self.gaps(scores, images).amin(1)
 
-    def cross_entropy(self, scores: Tensor, images: Tensor, *, standardised: bool) -> Tensor:
+    def cross_entropy(self, scores: Tensor, images: Tensor, *, standardised: bool = False) -> Tensor:
         odds = standardised_log_odds if standardised else log_odds
         return odds(scores, self.labels[images]) if self.targets is None else -odds(scores, self.targets[images])

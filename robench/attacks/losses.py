@@ -22,7 +22,15 @@ def log_odds(scores: Tensor, labels: Tensor) -> Tensor:
     return score_of(scores, labels) - others(scores, labels).logsumexp(1)
 
 
+def spread(scores: Tensor) -> Tensor:
+    """From the highest score to the third highest: a scale that classes masked with huge negatives do not spoil."""
+    top = scores.topk(min(3, scores.shape[1])).values
+    return (top[:, :1] - top).nan_to_num(0, 0, 0).amax(1)
+
+
 def standardised_log_odds(scores: Tensor, labels: Tensor) -> Tensor:
     """`log_odds` with the scores' scale and offset taken out."""
-    spread, centre = torch.std_mean(scores.detach(), dim=1, keepdim=True)
-    return log_odds((scores - centre) / spread.clamp_min(1e-30), labels)
+    floor = scores.amax(1) - 100 * spread(scores)
+    scores = scores.clamp_min(floor.detach()[:, None])
+    deviation, centre = torch.std_mean(scores.detach(), dim=1, keepdim=True)
+    return log_odds((scores - centre) / deviation.clamp_min(1e-20), labels)

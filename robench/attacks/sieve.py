@@ -59,6 +59,8 @@ class Sieve(Attack):
         if job.probe.has_gradients:
             rounds = _sift(standings, DESCENTS, share=0.9)
             _extend(rounds)
+            if standings.best_margin.isneginf().any():
+                findings.add(Finding.BAD_OUTPUT)
             if Finding.ENSEMBLE in findings:
                 _sift(standings, DESCENTS, surrogates.pooled)
             if not findings & ESCALATING:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robench.attacks.checks import Wrapper, spread, unchanged
+from robench.attacks.checks import Wrapper, unchanged
 from robench.attacks.descent import Loss, descend
 from robench.attacks.findings import Finding
 from robench.attacks.job import Job
+from robench.attacks.losses import spread
 from robench.attacks.surrogates import softened
 from robench.attacks.threats import searchable
 
@@ -44,7 +45,7 @@ class Standings:
         as_is = self.probe.traits.to_logits is unchanged and not self.probe.is_random
         logits = job.clean_scores if as_is else self.probe.logits(job.origin)
         # An example must be wrong by more than rounding, or another batch size would undo it.
-        self.cushion = 1e-5 * spread(logits) + NOISE_CUSHION * self.probe.traits.noise
+        self.cushion = 2e-5 * spread(logits) + NOISE_CUSHION * self.probe.traits.noise
         self.clean_gaps = self.goal.gaps(logits, self.everyone)
         self.lowest_gaps = self.clean_gaps.clone()
         self.best_margin = self.clean_gaps.amin(1)

@@ -31,21 +31,29 @@ class _Intercept(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _with_squash_input(model: Model, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The scores, and what went into the softmax, sigmoid or tanh that they came straight out of."""
+    last: list[Tensor] = []
+
+    def note(call: Model, before: Tensor) -> Tensor:
+        last[:] = before, call(before)
+        return last[1]
+
+    with _Intercept(_SQUASHES, note):
+        scores = model(x)
+    return scores, last[0] if last and last[1] is scores else None
+
+
+def ends_in_squash(model: Model, x: Tensor) -> bool:
+    return _with_squash_input(model, x)[1] is not None
+
+
 def unsquashed(model: Model) -> Model:
     """Returns what went into a final softmax, sigmoid or tanh, and the logarithm of other probabilities."""
 
     def run(x: Tensor) -> Tensor:
-        last: list[Tensor] = []
-
-        def note(call: Model, before: Tensor) -> Tensor:
-            last[:] = before, call(before)
-            return last[1]
-
-        with _Intercept(_SQUASHES, note):
-            scores = model(x)
-        if last and last[1] is scores:
-            return last[0]
-        return scores.float().clamp_min(1e-37).log() if are_probabilities(scores) else scores
+        scores, logits = _with_squash_input(model, x)
+        return scores.float().clamp_min(1e-37).log() if logits is None else logits
 
     return run
 
