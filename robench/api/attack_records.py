@@ -33,7 +33,7 @@ class Recorder:
     def rows(self, attack: str, weak: bool, evaluation: Evaluation) -> list[AttackResult]:
         """One for each ε."""
         images, clean = self.subject.images, evaluation.clean
-        shared = {
+        shared: dict[str, Any] = {
             "model": self.subject.name,
             "dataset": images.name,
             "attack": attack,

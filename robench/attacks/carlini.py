@@ -33,7 +33,9 @@ class CarliniWagner(Attack):
         if not job.probe.has_gradients or not len(images):
             return best
         shortest = torch.full_like(standings.cushion, torch.inf)
-        constant, low, high = torch.ones_like(shortest), torch.zeros_like(shortest), shortest.clone()
+        # On a linear model, an image at distance d needs a constant of 2d².
+        constant = torch.full_like(shortest, 2 * job.threat.eps**2)
+        low, high = torch.zeros_like(shortest), shortest.clone()
         for _ in range(self.searches):
             succeeded = torch.zeros_like(standings.broken)
             job.probe.batcher.run(
@@ -41,7 +43,7 @@ class CarliniWagner(Attack):
                 lambda part: self._minimise(standings, images[part], constant, shortest, succeeded),  # noqa: B023
             )
             low, high = torch.where(succeeded, low, constant), torch.where(succeeded, constant, high)
-            constant = torch.where(high.isinf(), constant * 10, torch.where(low > 0, (low * high).sqrt(), constant / 4))
+            constant = torch.where(high.isinf(), constant * 10, torch.where(low > 0, (low * high).sqrt(), constant / 10))
             job.advance(1 / self.searches)
         return torch.where(per_image(shortest <= job.threat.eps), best, job.origin)
 
@@ -59,7 +61,7 @@ class CarliniWagner(Attack):
             lambda scores, rows: constant[images] * excess(scores, rows).clamp_min(0), standings.threat, precise=True
         )
         # Not quite ±1, where tanh is too flat for a saturated pixel ever to move.
-        latent = torch.atanh((2 * origin - 1) * 0.999)
+        latent = torch.atanh((2 * origin - 1).clamp(-0.999, 0.999))
         typical = standings.threat.eps / origin[0].numel() ** 0.5
         optimiser = torch.optim.Adam([latent])
         for rate in cosine_sizes(self.steps, self.step_size or 2 * typical):

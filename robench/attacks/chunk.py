@@ -165,4 +165,4 @@ def per_image_values(tally: Tally) -> dict[str, Tensor]:
 
 
 def _on_cpu(tally: Tally) -> Tally:
-    return Tally(**vars(tally) | {name: values.cpu() for name, values in per_image_values(tally).items()})
+    return Tally(**{name: values.cpu() for name, values in per_image_values(tally).items()}, cost=tally.cost)

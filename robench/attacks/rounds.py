@@ -79,7 +79,8 @@ class Rounds:
     def still_gaining(self) -> tuple[Tensor, Tensor]:
         """The lanes that would break if they gained as much again as in their last round."""
         gaps = self.standings.lowest_gaps
-        return ((self._late_gain > gaps.abs()) & ~self.standings.broken[:, None]).nonzero().unbind(1)
+        images, columns = ((self._late_gain > gaps.abs()) & ~self.standings.broken[:, None]).nonzero().unbind(1)
+        return images, columns
 
     def race(self, round_: Descent | Search, images: Tensor, columns: Tensor) -> None:
         standings = self.standings

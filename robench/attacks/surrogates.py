@@ -130,7 +130,7 @@ class _SoftRelu(torch.autograd.Function):
         return before.relu()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient * context.saved_tensors[0], None
 
 

@@ -66,7 +66,7 @@ class AttackResult(Record):
 
 
 def pack_bits(flags: np.ndarray) -> str:
-    return base64.b64encode(np.packbits(flags)).decode()
+    return base64.b64encode(np.packbits(flags).tobytes()).decode()
 
 
 def unpack_bits(text: str, count: int) -> np.ndarray:

@@ -16,7 +16,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def streamlined(model: nn.Module) -> nn.Module:
     """A channels-last copy, with batch norm folded into the layer before it wherever the code can be traced."""
-    return _folded(duplicate(model)).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return _folded(duplicate(model)).to(memory_format=torch.channels_last)
 
 
 def _folded(module: nn.Module) -> nn.Module:
