@@ -18,10 +18,8 @@ HEATS = (
 
 
 def audit(rounds: Rounds) -> None:
-    """Audits random survivors. Near misses alone would not do: masked images look far from breaking."""
     standings, notes = rounds.standings, rounds.standings.job.notes
-    survivors = standings.survivors()
-    images = survivors[torch.randperm(len(survivors), device=survivors.device)[: notes.audits_left]]
+    images = _choose(standings, notes.audits_left)
     notes.audits_left -= len(images)
     if not len(images):
         return
@@ -44,6 +42,14 @@ def audit(rounds: Rounds) -> None:
     found = Race(standings, images)
     found.keep_better(found.lanes, searched.best, searched.best_margin)
     found.unfinished(found.lanes)
+
+
+def _choose(standings: Standings, count: int) -> Tensor:
+    """A quarter are the survivors that gradients moved least, the rest are random. Near misses would reveal nothing."""
+    survivors = standings.survivors()
+    least_moved, others = survivors[standings.gains()[survivors].argsort(stable=True)].tensor_split([count // 4])
+    others = others[torch.randperm(len(others), device=others.device)]
+    return torch.cat([least_moved, others])[:count]
 
 
 def _ahead(searched: Standings, standings: Standings, images: Tensor, contenders: Tensor, share: float) -> Tensor:

@@ -57,15 +57,22 @@ class Standings:
     def survivors(self) -> Tensor:
         return self.everyone[~self.broken]
 
+    def _nearest(self) -> tuple[Tensor, Tensor]:
+        return self.lowest_gaps.topk(min(RIVALS, self.lowest_gaps.shape[1]), largest=False)
+
+    def gains(self) -> Tensor:
+        """For each image, the most that the gap to any of its nearest rivals has shrunk."""
+        gaps, columns = self._nearest()
+        return (self.clean_gaps.gather(1, columns) - gaps).nan_to_num(0, 0, 0).amax(1)
+
     def rivals(self) -> tuple[Tensor, Tensor]:
         """Each image's nearest rivals, nearest first: what remains of the gap to each, and their columns.
 
-        What remains is measured in the most that any of these gaps has shrunk so far. That takes out the logits' scale
-        and offset, and it does not dismiss a close rival merely because the steps so far were aimed at another.
+        What remains is measured in the image's gain. That takes out the logits' scale and offset, and it does not
+        dismiss a close rival merely because the steps so far were aimed at another.
         """
-        gaps, columns = self.lowest_gaps.topk(min(RIVALS, self.lowest_gaps.shape[1]), largest=False)
-        gain = (self.clean_gaps.gather(1, columns) - gaps).nan_to_num(0, 0, 0).amax(1, keepdim=True)
-        remaining = ((gaps - self.cushion[:, None]) / gain.clamp_min(1e-30)).clamp_max(FAR)
+        gaps, columns = self._nearest()
+        remaining = ((gaps - self.cushion[:, None]) / self.gains()[:, None].clamp_min(1e-30)).clamp_max(FAR)
         return remaining.masked_fill_(self.broken[:, None] | (gaps == torch.inf), torch.inf), columns
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -35,8 +36,14 @@ def half_precision(device: torch.device) -> torch.dtype | None:
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """Turns off TF32 and any autocast of the caller's."""
-    backends = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    switches = [
+        backends.cuda.matmul,
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+        backends.mkldnn.matmul,
+        backends.mkldnn.conv,
+    ]
     before = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:
