@@ -26,7 +26,7 @@ class GradCam:
         """By default at the last feature maps that the scores depend on."""
         wanted = [layers.require(layer)] if layer else [*reversed(layers.stages), LAST_CONVOLUTION]
         for name in (name for name in wanted if name in layers.shapes):
-            maps = as_maps(torch.empty(layers.shapes[name], device="meta"), sample.shape[2:])
+            maps = as_maps(torch.empty(layers.shapes[name]), sample.shape[2:])
             if maps is not None and maps.shape[2:].numel() > 1:
                 cam = cls(layers, logits, name)
                 if cam._maps_and_gradients(sample, None)[1].any():

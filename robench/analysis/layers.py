@@ -29,6 +29,7 @@ class Layers:
     def __init__(self, name: str, model: nn.Module, sample: Tensor, class_count: int) -> None:
         self.name, self.model, self.class_count = name, model, class_count
         network = [module for module in model.modules() if isinstance(module, Classifier)][-1].network
+        self._is_built_in = isinstance(network, Network)
         # TorchScript takes no hooks.
         hookable = {path: one for path, one in network.named_modules() if not isinstance(one, torch.jit.ScriptModule)}
         stages = network.stages() if isinstance(network, Network) else dict(_stages(network, ""))
@@ -39,8 +40,10 @@ class Layers:
             """Of every layer that ran and gave something for each image, in the order in which they finished."""
         self.stages = [name for name in self.shapes if name in stages]
 
-    def weighted_stages(self) -> list[str]:
-        """The model in outline, from its first layer to its scores."""
+    def outline(self) -> list[str]:
+        """From the first layer to the scores: the named stages, or those of a foreign model that have weights."""
+        if self._is_built_in:
+            return self.stages
         found = [name for name in self.stages if next(self._modules[name].parameters(), None) is not None]
         found = found or [name for name in (LAST_CONVOLUTION, PENULTIMATE) if name in self.shapes]
         return found if found and self.shapes[found[-1]] == self.shapes[OUTPUT] else [*found, OUTPUT]

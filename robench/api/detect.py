@@ -1,7 +1,6 @@
 """`robench.detect` and `robench.apply_detector`: telling attacked images from clean ones by their frequencies."""
 
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -139,7 +138,7 @@ def _fit_and_test(
         survey.features["clean"][fitting],
         survey.features["attacked"][fitting],
         f"{subject.name}, {images.name}, {attack.name}, {threat.norm} ε = {format_eps(threat.eps)}",
-        replace(images.framing, size=images.shape[1:], channels=images.shape[0]),
+        images.full_framing(),
     )
     scores = {name: detector.scores(features[held_out]) for name, features in survey.features.items()}
     rates = {name: float(flagged(values).mean()) for name, values in scores.items()}

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Unpack
 
@@ -12,7 +13,6 @@ from torch.nn import functional
 
 from robench.analysis.gradcam import GradCam
 from robench.api.panel import Panel
-from robench.api.runner import probing
 from robench.api.study import Models, Radii, Study, StudyOptions, Trial, layers_of
 from robench.api.subjects import Model, Subject
 from robench.attacks import judge
@@ -60,17 +60,16 @@ def explain(
     shown = list(dict.fromkeys(listed(model) or [None]))
     everyone = list(dict.fromkeys([*shown, *listed(source)]))
     results: list[Explanation] = []
-    with study.running():
-        panel, shared = Panel(everyone, study), None
+    with study.running(), ExitStack() as cleanup:
+        panel, shared = Panel(everyone, study, cleanup), None
         for index in range(len(shown)) if layer else ():
             with study.layers(panel.subject(index)) as layers:
                 layers.require(layer or "")
         for attacked in listed(source):
-            subject = panel.subject(everyone.index(attacked))
-            with probing(subject, study.device, study.batch_size) as probe:
+            with panel.probing(everyone.index(attacked)) as (subject, probe):
                 shared = _attack(study, subject, probe)
-        for subject in map(panel.subject, range(len(shown))):
-            with probing(subject, study.device, study.batch_size) as probe:
+        for index in range(len(shown)):
+            with panel.probing(index) as (subject, probe):
                 results += _explain(study, subject, probe, layer, shared)
     return sorted(results, key=lambda row: row.image)
 

@@ -1,19 +1,31 @@
 """Several models on the very same pixels, loaded one at a time so that memory does not grow with their number."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from robench import progress
+from robench.api.model_loading import load_model
+from robench.api.runner import probing
+from robench.api.source import settled
 from robench.api.study import Study, distinct
 from robench.api.subjects import Model, Subject, load_subject
+from robench.attacks.chunk import Cost
+from robench.attacks.probe import Passes, Probe
 from robench.data.framing import LUMA, Framing
 from robench.data.images import ImageSet
 from robench.errors import InputError
 from robench.models.classifier import Classifier, resize
-from robench.results.provenance import Provenance
+from robench.results.provenance import Provenance, weights_digest
+from robench.runtime.seeding import seeded
+
+KEPT_BYTES = 16 << 20
+"""Models stay loaded while their weights together fit in this, since small ones take longer to load than to attack."""
 
 
 @dataclass(frozen=True)
@@ -21,54 +33,85 @@ class Member:
     """What is remembered of a model while it is not loaded."""
 
     model: Model
-    provenance: Provenance
-    class_count: int
-    check_passes: int
-    framing: Framing
-    """With its size and channels filled in."""
+    subject: Subject
+    """Without its network."""
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance(**{field: getattr(self.subject, field) for field in Provenance.model_fields})
 
 
 class Panel:
-    """Checks every model, and that they all fit together, before any is attacked."""
+    """Checks every model, and that they all fit together, before any is attacked. `cleanup` releases those it keeps."""
 
-    def __init__(self, models: Sequence[Model], study: Study) -> None:
-        self.study = study
+    def __init__(self, models: Sequence[Model], study: Study, cleanup: ExitStack) -> None:
+        self.study, self._cleanup = study, cleanup
         self.members: list[Member] = []
+        self._kept: dict[int, nn.Module] = {}
+        self._probes: dict[int, Probe] = {}
+        self._passes: list[Passes] = []
+        self._charged = Cost(seconds=time.perf_counter())
         for model in models:
             self._admit(model)
-        self.names = distinct([member.provenance.name for member in self.members])
+        self.names = distinct([member.subject.name for member in self.members])
         self.images = replace(self.images, framing=self._common_framing())
         study.check(self.images)
 
     def subject(self, index: int) -> Subject:
         """The member, made to take the panel's images."""
-        member = self.members[index]
-        with progress.shown(False):
-            source = self.study.source | {"allow_low_accuracy": True}
-            subject = load_subject(member.model, device=self.study.device, **source)
-        if subject.weights_digest != member.provenance.weights_digest:
-            raise InputError(f"the weights of {subject.name} were replaced during this run")
+        subject = self.members[index].subject
+        network = self._kept[index] if index in self._kept else self._reloaded(self.members[index])
+        classifier = _around(network, subject.classifier)
         if subject.images.shape != self.images.shape:
-            reframed = nn.Sequential(_Reframe(subject.images.shape), subject.classifier)
-            subject.classifier = Classifier(reframed, classes=subject.classifier.classes)
-        return replace(subject, name=self.names[index], images=self.images, origin=member.provenance.origin)
+            classifier = Classifier(
+                nn.Sequential(_Reframe(subject.images.shape), classifier), classes=classifier.classes
+            )
+        return replace(subject, name=self.names[index], classifier=classifier, images=self.images)
+
+    @contextmanager
+    def probing(self, index: int) -> Iterator[tuple[Subject, Probe]]:
+        subject = self.subject(index)
+        with ExitStack() as briefly:
+            if not (probe := self._probes.get(index)):
+                stack = self._cleanup if index in self._kept else briefly
+                probe = stack.enter_context(probing(subject, self.study.device, self.study.batch_size))
+                self._passes.append(probe.passes)
+                if index in self._kept:
+                    self._probes[index] = probe
+            yield subject, probe
+
+    def charge(self) -> Cost:
+        """Everything spent, on any model, since the last call."""
+        forward, backward = sum(one.forward for one in self._passes), sum(one.backward for one in self._passes)
+        before, self._charged = self._charged, Cost(forward, backward, time.perf_counter())
+        return self._charged - before
+
+    def _reloaded(self, member: Member) -> nn.Module:
+        """The network alone, since the checks and the images are done with."""
+        with progress.shown(False), seeded(0):
+            loaded = load_model(
+                member.model, settled(self.study.source), lambda: member.subject.images, self.study.device
+            )
+        if weights_digest(member.subject.origin, loaded.card) != member.subject.weights_digest:
+            raise InputError(f"the weights of {member.subject.name} were replaced during this run")
+        return loaded.classifier.network
 
     def _admit(self, model: Model) -> None:
         subject = load_subject(model, device=self.study.device, **self.study.source)
-        images = subject.images
+        self._passes.append(Passes(subject.check_passes))
         if self.members:
             self._require_alike(subject)
         else:
-            self.images: ImageSet = images
-        provenance = Provenance(
-            name=subject.name, origin=subject.origin, checksum=subject.checksum, weights_digest=subject.weights_digest
-        )
-        framing = replace(images.framing, size=images.shape[1:], channels=images.shape[0])
-        self.members.append(Member(model, provenance, subject.class_count, subject.check_passes, framing))
+            self.images: ImageSet = subject.images
+        if sum(map(_weight, [*self._kept.values(), subject.classifier.network])) <= KEPT_BYTES:
+            self._kept[len(self.members)] = subject.classifier.network
+        subject.classifier = _around(nn.Identity(), subject.classifier)
+        subject.images = replace(self.images, framing=subject.images.full_framing())
+        self.members.append(Member(model, subject))
 
     def _require_alike(self, subject: Subject) -> None:
-        first, theirs = self.members[0], subject.images
-        both = f"{first.provenance.name} and {subject.name}"
+        first, theirs = self.members[0].subject, subject.images
+        both = f"{first.name} and {subject.name}"
         if subject.class_count != first.class_count:
             raise InputError(f"{both} have different classes ({first.class_count} and {subject.class_count} of them)")
         if theirs.name != self.images.name:
@@ -81,7 +124,7 @@ class Panel:
 
     def _common_framing(self) -> Framing:
         """The smallest of the models' sizes that keeps all the detail in the data, or else the largest."""
-        framings = sorted((member.framing for member in self.members), key=_area)
+        framings = sorted((member.subject.images.framing for member in self.members), key=_area)
         if len(set(framings)) == 1:
             return framings[0]
         store, chosen = self.images.store, framings[-1]
@@ -92,6 +135,17 @@ class Panel:
             pass
         channels = {framing.channels for framing in framings}
         return replace(chosen, channels=channels.pop() if len(channels) == 1 else store.channels)
+
+
+def _around(network: nn.Module, classifier: Classifier) -> Classifier:
+    twin = classifier.normalising(*classifier.normalisation)
+    twin.network = network
+    return twin
+
+
+def _weight(network: nn.Module) -> float:
+    """A frozen TorchScript model shows no weights, and may be of any size."""
+    return sum(tensor.nbytes for tensor in network.parameters()) or math.inf
 
 
 def _area(framing: Framing) -> int:

@@ -66,7 +66,7 @@ class Features(View):
         with study.layers(subject) as layers:
             self.layer = layers.require((choices.layers or [PENULTIMATE])[0])
         shape = layers.shapes[self.layer]
-        self.width = as_vectors(torch.empty(shape, device="meta"), subject.images.shape[1:]).shape[1]
+        self.width = as_vectors(torch.empty(shape), subject.images.shape[1:]).shape[1]
         if min(self.width, len(subject.images)) > MOST_DIRECTIONS:
             raise InputError(
                 f"{self.layer} of {subject.name} has {self.width:,} features, beyond the limit of "
@@ -157,7 +157,7 @@ class Similarity(View):
     def __init__(self, study: Study, subject: Subject, choices: Choices) -> None:
         super().__init__(study, subject, choices)
         with study.layers(subject) as layers:
-            self.names = [*map(layers.require, choices.layers)] or layers.weighted_stages()
+            self.names = [*map(layers.require, choices.layers)] or layers.outline()
 
     def begin(self, probe: Probe, cleanup: ExitStack) -> None:
         super().begin(probe, cleanup)

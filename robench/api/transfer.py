@@ -1,9 +1,8 @@
 """`robench.transfer_matrix`: how well examples made on one model fool the others."""
 
-import contextlib
 import math
-import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any, Unpack
 
@@ -11,10 +10,9 @@ from robench import progress
 from robench.analysis.spool import Spool, spool_file
 from robench.api.models import list_models
 from robench.api.panel import Panel
-from robench.api.runner import probing
 from robench.api.study import Models, Names, Radii, Study, StudyOptions
 from robench.api.subjects import Model
-from robench.api.transfer_scoring import Examples, Target, spent
+from robench.api.transfer_scoring import Examples, score_target
 from robench.attacks.findings import Finding
 from robench.attacks.transfer import FullStrength
 from robench.errors import InputError
@@ -47,14 +45,15 @@ def transfer_matrix(
     if ensemble:
         _check_ensemble(study, cast.sources)
         groups.append(cast.sources)
-    with study.running():
-        panel = Panel(cast.models, study)
-        with spool_file(len(groups) * len(study.trials) * len(panel.images) * math.prod(panel.images.shape)) as file:
-            made = [examples for group in groups for examples in _attack(panel, group, file)]
-            repeat = _repeat(panel, cast) | {"attack": listed(attack), "ensemble": ensemble}
-            # Making a set of examples is paid for once: by its white-box cell, or else by its first.
-            payers = [next((at for at in one.sources if at in cast.targets), cast.targets[0]) for one in made]
-            columns = [Target.score(panel, at, made, [payer == at for payer in payers], repeat) for at in cast.targets]
+    with study.running(), ExitStack() as cleanup:
+        panel = Panel(cast.models, study, cleanup)
+        sets = len(groups) * len(study.trials)
+        file = cleanup.enter_context(spool_file(sets * len(panel.images) * math.prod(panel.images.shape)))
+        made = [examples for group in groups for examples in _attack(panel, group, file)]
+        repeat = _repeat(panel, cast) | {"attack": listed(attack), "ensemble": ensemble}
+        # Making a set of examples is paid for once: by its white-box cell, or else by its first.
+        payers = [next((at for at in one.sources if at in cast.targets), cast.targets[0]) for one in made]
+        columns = [score_target(panel, at, made, [payer == at for payer in payers], repeat) for at in cast.targets]
     results = [cell for row in zip(*columns, strict=True) for cell in row]
     if store:
         store_run("transfer-matrix", results)
@@ -105,23 +104,19 @@ def _check_ensemble(study: Study, sources: Sequence[int]) -> None:
 
 def _attack(panel: Panel, sources: list[int], file: IO[bytes]) -> list[Examples]:
     study, name, made = panel.study, " + ".join(panel.names[index] for index in sources), []
-    started = time.perf_counter()
-    with contextlib.ExitStack() as stack:
-        probes = [stack.enter_context(probing(panel.subject(at), study.device, study.batch_size)) for at in sources]
-        before = spent([], started)
+    with ExitStack() as stack:
+        probes = [stack.enter_context(panel.probing(index))[1] for index in sources]
         for trial in study.trials:
             spool, findings = Spool(file), set[Finding]()
             for batch in study.examples(name, probes, panel.images, trial, findings):
                 spool.append(batch.attacked)
-            now = spent(probes, time.perf_counter())
-            made.append(Examples(name, sources, *trial, spool, findings, now - before))
-            before = now
+            made.append(Examples(name, sources, *trial, spool, findings, panel.charge()))
     return made
 
 
 def _repeat(panel: Panel, cast: _Cast) -> dict[str, Any]:
     """The arguments of `transfer_matrix` that repeat the run."""
-    study, origins = panel.study, [member.provenance.origin for member in panel.members]
+    study, origins = panel.study, [member.subject.origin for member in panel.members]
     shared = {key: value for key, value in origins[0].items() if key in {"dataset", "data_root", *study.source}}
     return shared | {
         "sources": [origins[index]["model"] for index in cast.sources],

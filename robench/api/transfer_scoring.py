@@ -1,7 +1,5 @@
 """One target against every set of examples: a column of the transfer matrix."""
 
-import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +11,6 @@ from robench.analysis.spool import Spool
 from robench.api.attack_records import Recorder
 from robench.api.evaluation import Evaluation, Plan
 from robench.api.panel import Panel
-from robench.api.runner import probing
 from robench.api.study import steps_of
 from robench.api.subjects import Subject
 from robench.attacks import judge
@@ -45,36 +42,29 @@ class Examples:
     cost: Cost
 
 
-def spent(probes: Sequence[Probe], clock: float) -> Cost:
-    passes = [probe.passes for probe in probes]
-    return Cost(sum(one.forward for one in passes), sum(one.backward for one in passes), clock)
+def score_target(
+    panel: Panel, index: int, made: list[Examples], pays: list[bool], repeat: dict[str, Any]
+) -> list[TransferResult]:
+    """A cell for each of `made`. `pays` says for which of them the making is booked here."""
+    with panel.probing(index) as (subject, probe):
+        return _Target(panel, index, subject, probe).cells(made, pays, repeat)
 
 
-class Target:
-    def __init__(self, panel: Panel, index: int, subject: Subject, probe: Probe, started: float) -> None:
+class _Target:
+    def __init__(self, panel: Panel, index: int, subject: Subject, probe: Probe) -> None:
         self.panel, self.index, self.subject, self.probe = panel, index, subject, probe
         # The other findings say how an attack was steered, and a target steers none.
         self.findings = probe.traits.findings & SUSPECT
-        self._meter = Cost(-panel.members[index].check_passes - subject.check_passes, 0, started)
         self._controls: dict[Threat, dict[int, bool]] = {}
 
-    @classmethod
-    def score(
-        cls, panel: Panel, index: int, made: list[Examples], pays: list[bool], repeat: dict[str, Any]
-    ) -> list[TransferResult]:
-        """A cell for each of `made`. `pays` says for which of them the making is booked here."""
-        started, subject = time.perf_counter(), panel.subject(index)
-        with probing(subject, panel.study.device, panel.study.batch_size) as probe:
-            return cls(panel, index, subject, probe, started)._cells(made, pays, repeat)
-
-    def _cells(self, made: list[Examples], pays: list[bool], repeat: dict[str, Any]) -> list[TransferResult]:
+    def cells(self, made: list[Examples], pays: list[bool], repeat: dict[str, Any]) -> list[TransferResult]:
         with progress.task(f"Scoring {self.subject.name}", len(made) + 1) as advance:
             clean = self._clean()
             advance(1)
             tallies = []
             for examples, paid in zip(made, pays, strict=True):
                 tallies.append(self._attacked(examples, clean))
-                tallies[-1].cost = self._charge() + (examples.cost if paid else Cost())
+                tallies[-1].cost = self.panel.charge() + (examples.cost if paid else Cost())
                 advance(1)
         own = {
             (one.attack.name, one.threat): tally for one, tally in zip(made, tallies, strict=True) if self._is_own(one)
@@ -83,7 +73,7 @@ class Target:
         for examples, tally in zip(made, tallies, strict=True):
             white_box = own.get((examples.attack.name, examples.threat))
             beaten.append(not self._is_white_box(examples) and self._beats(examples.threat, clean, tally, white_box))
-            tally.cost += self._charge()
+            tally.cost += self.panel.charge()
         if any(beaten):
             self.findings.add(Finding.TRANSFER_WON)
         return [
@@ -92,7 +82,7 @@ class Target:
 
     def _is_white_box(self, examples: Examples) -> bool:
         """The same weights may go by two names."""
-        return self.subject.checksum in (self.panel.members[at].provenance.checksum for at in examples.sources)
+        return self.subject.checksum in (self.panel.members[at].subject.checksum for at in examples.sources)
 
     def _is_own(self, examples: Examples) -> bool:
         return len(examples.sources) == 1 and self._is_white_box(examples)
@@ -140,10 +130,6 @@ class Target:
             self.findings |= result.findings & SUSPECT
             known.update(zip(rows.tolist(), (result.attacked[0].correct > 0.5).tolist(), strict=True))
         return torch.tensor([known.get(row, False) for row in range(len(images))])
-
-    def _charge(self) -> Cost:
-        before, self._meter = self._meter, spent([self.probe], time.perf_counter())
-        return self._meter - before
 
     def _cell(
         self, examples: Examples, clean: Tally, tally: Tally, won: bool, repeat: dict[str, Any]

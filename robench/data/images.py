@@ -89,7 +89,7 @@ class ImageSet:
         wanted = self.store_rows[_index(rows)]
         out = torch.empty(len(wanted), *self.shape, dtype=torch.float32, device="cpu")
         if len(wanted):
-            self.store.read(wanted, self._full_framing(), out.numpy())
+            self.store.read(wanted, self.full_framing(), out.numpy())
         return out
 
     def subset(self, rows: Rows) -> "ImageSet":
@@ -120,7 +120,7 @@ class ImageSet:
                 self.store.verify(rows)
                 advance(len(rows))
 
-    def _full_framing(self) -> Framing:
+    def full_framing(self) -> Framing:
         channels, height, width = self.shape
         return replace(self.framing, size=(height, width), channels=channels)
 

@@ -79,7 +79,7 @@ def score_plot(results: Sequence[FileVerdict]) -> "Figure":
     axes = figure.subplots()
     kinds = ("clean", "attacked")
     scores = [[row.score for row in results if row.verdict == kind] for kind in kinds]
-    axes.hist(scores, 20, (0, 1), stacked=True, label=kinds, color=[COLOURS[kind] for kind in kinds])
+    axes.hist(scores, 20, range=(0, 1), stacked=True, label=kinds, color=[COLOURS[kind] for kind in kinds])
     axes.set(xlabel="The detector's score", ylabel="Files")
     axes.legend()
     return figure
