@@ -92,7 +92,9 @@ def test_the_command_saves_a_detector_and_applies_it_to_files(cli, tmp_path):
     applied = "detect", "--detector", tmp_path / "d.json", "--images", tmp_path / "in"
     rows = cli(*applied, "--format", "json").rows
     assert [(row["file"], row["verdict"]) for row in rows] == [("=a.png", "clean"), ("deep/b.PNG", "attacked")]
-    assert "1 of 2 files" in cli(*applied, "--format", "html").out
+    save_picture(tmp_path / "in" / "wide.png", np.zeros((16, 40, 3), np.uint8))
+    assert [row.resized for row in robench.apply_detector(tmp_path / "d.json", tmp_path / "in")] == [False, False, True]
+    assert "1 of 3 files" in cli(*applied, "--format", "html").out
     (tmp_path / "in" / "cut.png").write_bytes(b"\x89PNG")
     assert (ran := cli(*applied)).status == 2 and "cut.png" in ran.err
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -109,7 +109,8 @@ class _Survey:
                 self._pixels[name] += _shares(255 * versions[name], PIXEL_EDGES)
         self.features = {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
-    def plotted(self) -> dict[str, Histogram]:
+    def plotted(self) -> dict[str, Any]:
+        """The record's two histograms."""
         count = len(self.features["clean"])
         both = {"coefficient": (COEFFICIENT_EDGES, self._coefficients), "pixel": (PIXEL_EDGES, self._pixels)}
         return {
@@ -185,8 +186,14 @@ def apply_detector(detector: PathLike, images: PathLike) -> list[FileVerdict]:
             parts.append(loaded.scores(histograms(pictures.read(rows))))
             advance(len(rows))
     scores = np.concatenate(parts)
-    fitted_on = f"{loaded.fitted_on}, at {loaded.size[0]}×{loaded.size[1]}"
     return [
-        FileVerdict(file=file, attacked=hit, verdict="attacked" if hit else "clean", score=score, detector=fitted_on)
-        for file, score, hit in zip(files, scores.tolist(), flagged(scores).tolist(), strict=True)
+        FileVerdict(
+            file=file,
+            attacked=hit,
+            verdict="attacked" if hit else "clean",
+            score=score,
+            resized=store.header(row)[0] != loaded.size,
+            detector=f"{loaded.fitted_on}, at {loaded.size[0]}×{loaded.size[1]}",
+        )
+        for row, (file, score, hit) in enumerate(zip(files, scores.tolist(), flagged(scores).tolist(), strict=True))
     ]

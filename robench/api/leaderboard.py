@@ -14,9 +14,13 @@ from robench.files import PathLike
 from robench.quantities import listed, parse_number
 from robench.results.attack import WORST_CASE, AttackResult, unpack_bits
 from robench.results.leaderboard import Standing
+from robench.results.provenance import Provenance
 from robench.results.statistics import CHANCE, paired_p_value, wilson_interval
 from robench.results.store import load_runs
 from robench.results.transfer import TransferResult
+
+Key = tuple[str, str]
+"""A model's name and checksum."""
 
 EPS_DIGITS = 12
 """Enough to keep 0.031 from 8/255, and few enough that two ways of writing one fraction meet."""
@@ -31,7 +35,10 @@ def leaderboard(
 ) -> list[Standing]:
     """Ranks the stored results of `attack` and `transfer_matrix`, board by board. The arguments narrow them down."""
     radii = {round(parse_number(radius, "--eps"), EPS_DIGITS) for radius in listed(eps)}
-    runs = [*load_runs("attack", AttackResult), *load_runs("transfer-matrix", TransferResult)]
+    runs: list[Sequence[AttackResult]] = [
+        *load_runs("attack", AttackResult),
+        *load_runs("transfer-matrix", TransferResult),
+    ]
     stored = sorted((row for run in runs for row in run), key=lambda row: row.created)
     currency = Currency(one for row in stored for one in (provenance_of(row), *getattr(row, "source_provenance", ())))
     wanted = [
@@ -45,7 +52,7 @@ def leaderboard(
     if stored and not wanted:
         known = dict.fromkeys(f"{row.model} on {row.dataset} ({row.norm} {row.eps:g})" for row in reversed(stored))
         raise InputError(f"no stored result fits these options; the latest are of {', '.join(list(known)[:5])}")
-    boards: dict[tuple[str, str, float], dict[tuple[str, str], list[AttackResult]]] = defaultdict(dict)
+    boards: dict[tuple[str, str, float], dict[Key, list[AttackResult]]] = defaultdict(dict)
     replaced = set()
     for row in wanted:
         if currency.is_current(provenance := provenance_of(row)):
@@ -65,10 +72,10 @@ def _is_on(row: AttackResult, dataset: PathLike) -> bool:
     return row.dataset in spellings or row.repeat.get("dataset") in spellings
 
 
-def _ranked(board: dict[tuple[str, str], list[AttackResult]], currency: Currency) -> list[Standing]:
+def _ranked(board: dict[Key, list[AttackResult]], currency: Currency) -> list[Standing]:
     namesakes, shared = Counter(name for name, _ in board), next(iter(board.values()))[0]
     names = {key: f"{key[0]} [{key[1][:6]}]" if namesakes[key[0]] > 1 else key[0] for key in board}
-    entries = [_standing(names[key], rows, currency) for key, rows in board.items()]
+    entries = [_standing(names[key], rows, _transfers(rows, names, currency)) for key, rows in board.items()]
     entries.sort(key=lambda entry: (-entry[0].robust_accuracy, -entry[0].clean_accuracy, entry[0].model))
     standings = []
     for at, (standing, stood) in enumerate(entries):
@@ -81,7 +88,21 @@ def _ranked(board: dict[tuple[str, str], list[AttackResult]], currency: Currency
     return standings
 
 
-def _standing(name: str, rows: list[AttackResult], currency: Currency) -> tuple[Standing, np.ndarray]:
+def _transfers(rows: list[AttackResult], names: dict[Key, str], currency: Currency) -> list[TransferResult]:
+    """The latest cell from each current source, under the names that the board uses."""
+
+    def named(models: list[Provenance]) -> str:
+        return " + ".join(names.get((one.name, one.checksum), one.name) for one in models)
+
+    cells = (
+        row.model_copy(update={"model": named([row.target_provenance]), "source": named(row.source_provenance)})
+        for row in rows
+        if isinstance(row, TransferResult) and all(map(currency.is_current, row.source_provenance))
+    )
+    return list({(cell.source, cell.attack, cell.steps): cell for cell in cells}.values())
+
+
+def _standing(name: str, rows: list[AttackResult], transfers: list[TransferResult]) -> tuple[Standing, np.ndarray]:
     """One model's worst case, and which images stood."""
     latest, lowest = rows[-1], min(rows, key=lambda row: row.robust_accuracy)
     # Over many runs, a random model would lose every image once by chance.
@@ -89,14 +110,6 @@ def _standing(name: str, rows: list[AttackResult], currency: Currency) -> tuple[
     bits = [unpack_bits(row.robust_bits, row.samples) for row in ([lowest] if is_random else rows)]
     stood = np.logical_and.reduce(bits)
     standing = lowest.robust_accuracy * lowest.samples if is_random else int(stood.sum())
-    cells = [row for row in rows if isinstance(row, TransferResult)]
-    transfers = {
-        (cell.source, cell.attack, cell.steps): cell.model_copy(
-            update={"model": name} | ({"source": name} if cell.source == cell.model else {})
-        )
-        for cell in cells
-        if all(map(currency.is_current, cell.source_provenance))
-    }
     return Standing(
         **latest.model_dump(include={"dataset", "norm", "eps", "samples", "model_checksum", "data_fingerprint"}),
         **latest.model_dump(include={"clean_correct", "clean_accuracy", "created"}),
@@ -110,7 +123,7 @@ def _standing(name: str, rows: list[AttackResult], currency: Currency) -> tuple[
         verdict="suspect" if any(map(_is_suspect, rows)) else "ok",
         findings=list(dict.fromkeys(finding for row in rows for finding in _own_findings(row))),
         weak=all(row.weak for row in rows),
-        transfers=list(transfers.values()),
+        transfers=transfers,
     ), stood
 
 

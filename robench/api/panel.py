@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from robench import progress
 from robench.api.model_loading import load_model
 from robench.api.runner import probing
-from robench.api.source import settled
+from robench.api.source import Source, settled
 from robench.api.study import Study, distinct
 from robench.api.subjects import Model, Subject, load_subject
 from robench.attacks.chunk import Cost
@@ -43,6 +44,8 @@ class Member:
 
 class Panel:
     """Checks every model, and that they all fit together, before any is attacked. `cleanup` releases those it keeps."""
+
+    images: ImageSet
 
     def __init__(self, models: Sequence[Model], study: Study, cleanup: ExitStack) -> None:
         self.study, self._cleanup = study, cleanup
@@ -90,7 +93,7 @@ class Panel:
         """The network alone, since the checks and the images are done with."""
         with progress.shown(False), seeded(0):
             loaded = load_model(
-                member.model, settled(self.study.source), lambda: member.subject.images, self.study.device
+                member.model, settled(cast(Source, self.study.source)), lambda: member.subject.images, self.study.device
             )
         if weights_digest(member.subject.origin, loaded.card) != member.subject.weights_digest:
             raise InputError(f"the weights of {member.subject.name} were replaced during this run")
@@ -102,7 +105,7 @@ class Panel:
         if self.members:
             self._require_alike(subject)
         else:
-            self.images: ImageSet = subject.images
+            self.images = subject.images
         if sum(map(_weight, [*self._kept.values(), subject.classifier.network])) <= KEPT_BYTES:
             self._kept[len(self.members)] = subject.classifier.network
         subject.classifier = _around(nn.Identity(), subject.classifier)

@@ -102,12 +102,12 @@ class Features(View):
     def conclude(self, heading: dict[str, Any]) -> Sequence[SpectrumResult]:
         attacked, self.attacked = Spectrum.of(self.attacked), Spool(self._file)
         alignment = attacked.alignment(self.clean.eigenvectors)
-        findings = list(heading["findings"])
         if len(self.subject.images) < IMAGES_PER_FEATURE * self.width:
-            findings.append(f"So few images for {self.width:,} features distort the variation of the last components.")
+            warning = f"So few images for {self.width:,} features distort the variation of the last components."
+            heading = heading | {"findings": [*heading["findings"], warning]}
         return [
             FeatureSpectrum(
-                **heading | {"findings": findings},
+                **heading,
                 layer=self.layer,
                 dimensions=len(self.clean.mean),
                 eigenvalues=self.clean.normalised,

@@ -1,5 +1,6 @@
 """One target against every set of examples: a column of the transfer matrix."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from robench.api.panel import Panel
 from robench.api.study import steps_of
 from robench.api.subjects import Subject
 from robench.attacks import judge
-from robench.attacks.chunk import Chunk, Cost, Tally, attack_chunk, per_image_values
+from robench.attacks.chunk import Chunk, Cost, Tally, attack_chunk
 from robench.attacks.classic import Pgd
 from robench.attacks.findings import SUSPECT, Finding, sentences
 from robench.attacks.goal import Goal
@@ -95,7 +96,7 @@ class _Target:
         return tally
 
     def _attacked(self, examples: Examples, clean: Tally) -> Tally:
-        tally = Tally(**{name: values.clone() for name, values in per_image_values(clean).items()})
+        tally = copy.deepcopy(clean)
         done = 0
         for (origin, goal), x in zip(self.panel.study.batches(self.subject.images), examples.spool, strict=True):
             rows, x = torch.arange(done, done := done + len(x)), x.to(origin.device)
@@ -142,7 +143,7 @@ class _Target:
         blamed[examples.name] = blamed.get(examples.name, set()) | examples.findings
         findings = [f"{name}: {sentence}" for name, found in blamed.items() for sentence in sentences(found)]
         return TransferResult(
-            **dict(row) | {"findings": findings},
+            **dict(row.model_copy(update={"findings": findings})),
             source=examples.name,
             white_box=self._is_white_box(examples),
             success_rate=max(0, 1 - row.robust_accuracy / row.clean_accuracy) if row.clean_accuracy else None,

@@ -5,6 +5,7 @@ An attack that stops at its first success leaves examples that barely cross one 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Unpack
 
 import torch
@@ -84,12 +85,11 @@ class FullStrength(Pgd):
 
     def _slope(self, probe: Probe, threat: Ball, goal: Goal, felt: Tensor) -> Slope:
         """An image's entry in `felt` stays 0 only if it never had a gradient and was never misclassified."""
-
-        def cross_entropy(scores: Tensor, rows: Tensor) -> Tensor:
-            return goal.cross_entropy(scores, rows, standardised=Finding.ODD_SCALE in probe.traits.findings)
-
+        # Cross-entropy says little where the logits are flat or saturated. The margin does not depend on their scale.
+        on_margin = self.on_margin or Finding.ODD_SCALE in probe.traits.findings
+        loss = goal.margin if on_margin else partial(goal.cross_entropy, standardised=False)
         view = pooled if Finding.ENSEMBLE in probe.traits.findings else unchanged
-        own = probe.slope(goal.margin if self.on_margin else cross_entropy, threat, precise=self.steps == 1, view=view)
+        own = probe.slope(loss, threat, precise=self.steps == 1, view=view)
 
         def slope(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
             scores, gradient = own(x, rows)

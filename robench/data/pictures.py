@@ -87,13 +87,14 @@ class PictureStore(Store):
 
     @cached_property
     def _survey(self) -> list[tuple[tuple[int, int], bool]]:
-        """The upright size, and whether it is grey, of images from all over the set."""
-        found = []
-        for row in np.random.RandomState(0).permutation(self.count)[:SURVEYED]:
-            with warnings.catch_warnings(action="ignore"), self._opened(row) as picture:
-                sideways = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-                found.append((picture.size if sideways else picture.size[::-1], _is_grey(picture)))
-        return found
+        """Of images from all over the set."""
+        return [self.header(row) for row in np.random.RandomState(0).permutation(self.count)[:SURVEYED]]
+
+    def header(self, row: int) -> tuple[tuple[int, int], bool]:
+        """An image's upright size, and whether it is grey."""
+        with warnings.catch_warnings(action="ignore"), self._opened(row) as picture:
+            sideways = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return picture.size if sideways else picture.size[::-1], _is_grey(picture)
 
     @contextmanager
     def _opened(self, row: int) -> Iterator[Image.Image]:

@@ -63,15 +63,19 @@ def histogram_plots(results: Sequence[DetectionResult]) -> "Figure":
 
 
 def verdict_tables(results: Sequence[FileVerdict]) -> list[Table]:
-    rows = [
-        [row.file, Cell(row.verdict, "bold red" if row.attacked else "green"), f"{row.score:.2f}"] for row in results
+    rows: list[list[str | Cell]] = [
+        [
+            row.file,
+            Cell(row.verdict + " (resized)" * row.resized, "bold red" if row.attacked else "green"),
+            f"{row.score:.2f}",
+        ]
+        for row in results
     ]
-    notes = [
-        f"Fitted on {results[0].detector}.",
-        "Files of another size are resized first, which can hide a perturbation. Plain noise may count as an attack.",
-    ]
+    notes = [f"Fitted on {results[0].detector}. Plain noise may count as an attack."]
+    if any(row.resized for row in results):
+        notes.append("Resizing can hide a perturbation or look like one, so a resized file's verdict says little.")
     title = f"{sum(row.attacked for row in results):,} of {len(results):,} files look attacked"
-    return [Table(title, ["File", "Verdict", "Score"], rows, notes, ["Score"])]  # type: ignore[arg-type]
+    return [Table(title, ["File", "Verdict", "Score"], rows, notes, ["Score"])]
 
 
 def score_plot(results: Sequence[FileVerdict]) -> "Figure":

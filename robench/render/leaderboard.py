@@ -80,7 +80,8 @@ def leaderboard_page(standings: Sequence[Standing]) -> str:
     def parts(board: list[Standing]) -> Iterator["Table | Figure"]:
         yield from (_ranking(board), ranking_plots(board))
         if cells := _transfers(board):
-            yield from (*transfer_tables(cells), heat_maps(cells))
+            yield from transfer_tables(cells)
+            yield heat_maps(cells)
 
     content = (part for board in _boards(standings) for part in parts(board))
     return illustrated_page("robench leaderboard", content if standings else leaderboard_tables([]))

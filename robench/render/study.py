@@ -27,5 +27,5 @@ def caveats(rows: Sequence[Row], findings: Sequence[str] | None = None) -> list[
     if findings is None:
         findings = [f"{row.model}: {finding}" for row in rows for finding in row.findings]
     suspect = any(row.verdict == "suspect" for row in rows)
-    advice = "Suspect: the attack may have been too tame, so run `robench attack` before you trust these figures."
+    advice = "Suspect: the attack may have been too tame, so run robench attack before you trust these figures."
     return [*dict.fromkeys(findings), *[advice] * suspect]

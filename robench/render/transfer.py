@@ -1,5 +1,6 @@
 """Transfer matrices as tables and heat maps."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -32,8 +33,9 @@ class Matrix:
     metric: str
 
     @property
-    def first(self) -> TransferResult:
-        return next(iter(self.cells.values()))
+    def furthest(self) -> TransferResult:
+        """The cell whose examples moved a pixel most. It stands for what all of them share."""
+        return max(self.cells.values(), key=lambda cell: cell.pixel_distance)
 
     @property
     def sources(self) -> list[str]:
@@ -49,7 +51,9 @@ class Matrix:
         return [cell for cell in self.cells.values() if cell.model == target]
 
     def value(self, cell: TransferResult | None) -> float | None:
-        return cell and (cell.robust_accuracy if self.metric == "accuracy" else cell.success_rate)
+        if cell is None:
+            return None
+        return cell.robust_accuracy if self.metric == "accuracy" else cell.success_rate
 
     def health(self, value: float) -> float:
         return value if self.metric == "accuracy" else 1 - value
@@ -78,7 +82,7 @@ def transfer_tables(results: Sequence[TransferResult], metric: str = "accuracy")
 
 
 def _table(matrix: Matrix) -> Table:
-    first, targets = matrix.first, matrix.targets
+    first, targets = matrix.furthest, matrix.targets
     rows: list[list[str | Cell]] = [
         ["(clean accuracy)", *(_percent(matrix.column(t)[0].clean_accuracy) for t in targets), ""]
     ]
@@ -90,10 +94,10 @@ def _table(matrix: Matrix) -> Table:
     notes = [
         f"{METRICS[matrix.metric]}. Rows are sources, columns are targets. {matrix.legend()}".strip(),
         f"For every model, ε applies to images of {'×'.join(map(str, first.pixel_space))}. "
-        "For a model's own robustness, `robench attack` is stronger.",
+        "For a model's own robustness, robench attack is stronger.",
         *caveats(list(matrix.cells.values()), findings),
     ]
-    headers = ["Source", *targets, "(mean)"]
+    headers = ["Source", *_without_folders(targets), "(mean)"]
     return Table(
         f"Transfer on {first.dataset}, {first.samples:,} images, {attack_title(first)}",
         headers,
@@ -101,6 +105,12 @@ def _table(matrix: Matrix) -> Table:
         notes,
         headers[1:],
     )
+
+
+def _without_folders(names: list[str]) -> list[str]:
+    """A path above every column would not fit on a terminal."""
+    short = [re.sub(r"^.*[/\\](?=\w+\.(py:|pt))", "", name) for name in names]
+    return short if len(set(short)) == len(names) else names
 
 
 def _marks(cell: TransferResult) -> str:
@@ -132,7 +142,7 @@ def heat_maps(results: Sequence[TransferResult], metric: str = "accuracy") -> "F
     figure = new_figure(columns * width, rows * height)
     for place, matrix in enumerate(all_of, 1):
         _heat_map(figure.add_subplot(rows, columns, place), matrix)
-    first = all_of[0].first
+    first = all_of[0].furthest
     figure.suptitle(f"{METRICS[metric]}\n{literal(first.dataset)}, {first.samples:,} images", fontsize=10)
     figure.supxlabel(max((matrix.legend() for matrix in all_of), key=len), fontsize=8)
     return figure
@@ -162,4 +172,4 @@ def _heat_map(axes: "Axes", matrix: Matrix) -> None:
     axes.set_xticks(range(len(targets)), clean, rotation=30, ha="right", rotation_mode="anchor", fontsize=8)
     axes.set_yticks(range(len(sources)), map(_label, sources), fontsize=8)
     axes.set(xlabel="Target", ylabel="Source")
-    axes.set_title(literal(attack_title(matrix.first)), fontsize=10)
+    axes.set_title(literal(attack_title(matrix.furthest)), fontsize=10)

@@ -52,5 +52,7 @@ class FileVerdict(Record):
     verdict: str
     """attacked or clean."""
     score: float
+    resized: bool
+    """It was not of the size that the detector was fitted on. Resizing can hide a perturbation, or look like one."""
     detector: str
     """What it was fitted on."""

@@ -23,4 +23,6 @@ def weights_digest(origin: Mapping[str, Any], card: Card | None) -> str | None:
     if file.is_absolute() and file.is_file():
         with file.open("rb") as content:
             return hashlib.file_digest(content, "sha256").hexdigest()
-    return card and hashlib.sha256(repr((card.checksum, card.mean, card.std, card.size)).encode()).hexdigest()
+    if card is None:
+        return None
+    return hashlib.sha256(repr((card.checksum, card.mean, card.std, card.size)).encode()).hexdigest()
