@@ -7,11 +7,13 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
+import yaml
 from long_runs import A_CHUNK_IS_KEPT, linear_images, project, weights, without, write_images  # noqa: F401
 from scipy.stats import binom
 
 import robench
 from robench.api import runner
+from robench.api.suite_plan import SuitePlan
 from robench.results.attack import AttackResult, pack_bits
 from robench.results.gates import Gate, Outcome
 from robench.results.statistics import wilson_interval
@@ -284,3 +286,30 @@ def test_names_stay_text_in_reports(cli):
 def test_a_report_never_overwrites_the_suite(cli):
     assert cli("run", suite("{floor: 1%}"), "--summary", "suite.yaml").status == 2
     assert Path("suite.yaml").read_text().startswith("models:")
+
+
+def documented(language):
+    page = (Path(__file__).parents[1] / "docs" / "ci.md").read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def test_the_documented_suites_are_valid():
+    Path("best.pth").touch()
+    Path("held-out.npz").touch()
+    for text in documented("yaml")[:2]:
+        assert SuitePlan(suite(head=text), updating_baselines=True).suite.gates
+
+
+def test_the_documented_workflow_and_test_work(cli, tmp_path):
+    steps = yaml.safe_load(documented("yaml")[-1])["jobs"]["gates"]["steps"]
+    (command,) = (step["run"].split()[1:] for step in steps if step.get("run", "").startswith("robench"))
+    example = {"__file__": str(tmp_path / "test_robustness.py")}
+    exec(documented("python")[0], example)
+
+    suite("{floor: 1%}")
+    assert cli(*command).status == 0 and all(Path(name).exists() for name in steps[-1]["with"]["path"].split())
+    example["test_robustness"]()
+    suite("{floor: 99%}")
+    assert cli(*command).status == 1
+    with pytest.raises(AssertionError, match=r"Gate failed: net on data\.npz"):
+        example["test_robustness"]()

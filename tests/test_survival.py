@@ -344,3 +344,13 @@ def test_scratch_in_use_is_not_taken_for_abandoned(tmp_path):
     with scratch_folder(tmp_path) as scratch:
         remove_abandoned_scratch(tmp_path)
         assert scratch.exists()
+
+
+def test_every_field_of_a_result_is_kept():
+    subject = load_subject("nets.py:Net", dataset="data.npz", samples=10)
+    threats, goal = [parse_threat("linf", 0.05)], Goal(subject.images.labels)
+    chunk = Chunk(*parse_attacks(["fgsm"]), threats, torch.arange(10), goal, 0, keep_examples=True)
+    with runner.local_runner(subject, torch.device("cpu"), None, threats) as working:
+        ((_, fresh),) = journal.Journal("same").run(working, [chunk], lambda done: None)
+        ((_, restored),) = journal.Journal("same").run(working, [chunk], lambda done: None)
+    assert restored is not fresh and journal.digest(restored) == journal.digest(fresh)

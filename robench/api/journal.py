@@ -40,7 +40,7 @@ class Journal:
 
     def __init__(self, identity: object, *, enabled: bool = True, spare_bytes: int = 0) -> None:
         """`identity` is whatever decides a chunk's result, apart from the chunk."""
-        self.folder = unfinished_folder() / digest(identity, _code_digest())
+        self.folder = unfinished_folder() / digest(identity, code_digest())
         self.spare_bytes = SPARE_BYTES + spare_bytes
         self.enabled = self.keeping = enabled
 
@@ -129,7 +129,7 @@ def _plain(value: Any) -> Any:
 
 
 @cache
-def _code_digest() -> str:
+def code_digest() -> str:
     """An install from git changes the code, and this file's format, without changing the version."""
     root = Path(robench.__file__).parent
     sources = [

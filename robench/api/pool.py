@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from robench import progress
+from robench.api.journal import code_digest
 from robench.api.runner import Finished, Runner
 from robench.api.worker import Parcel
 from robench.attacks.chunk import Chunk, ChunkResult, Cost
@@ -137,7 +138,7 @@ class Pool:
                     return
                 link = self._links[place] = self.start(place, places)
             try:
-                link.send("ready")
+                link.send("ready", code_digest())
                 _answer(link)
                 false_starts = 0
                 self._feed(link)

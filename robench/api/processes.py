@@ -39,6 +39,7 @@ class Process(Link):
             [sys.executable, "-P", "-m", __name__, device.type, str(threads)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            pipesize=1 << 20,
             env=worker_environment(device),
             start_new_session=True,  # Ctrl-C is for the parent alone
         )

@@ -30,7 +30,7 @@ Several = Annotated[list[T], BeforeValidator(_as_list)]
 """A list, one value, or text with commas."""
 Share = Annotated[float, BeforeValidator(lambda value: parse_share(value, "the share"))]
 Radius = Annotated[float, BeforeValidator(lambda value: parse_number(value, "eps"))]
-Count = Annotated[int, Field(gt=0, strict=True)]
+Count = Annotated[int, Field(gt=0)]
 
 
 class Framed(Document):

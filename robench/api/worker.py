@@ -11,6 +11,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from robench.api.journal import code_digest
 from robench.api.runner import probe_sample, probing_on
 from robench.api.subjects import Subject
 from robench.attacks.chunk import Chunk, ChunkResult, Cost, attack_chunk
@@ -53,7 +54,9 @@ class Worker:
         except Exception as error:
             return RuntimeError(f"a worker failed with {first_line(error)}")
 
-    def ready(self) -> None:
+    def ready(self, code: str) -> None:
+        if code != code_digest():
+            raise InputError("a worker has another version of robench: install the same one on every machine")
         self.device = pick_device(self.kind)
 
     def load(self, parcel: Parcel) -> Cost:

@@ -11,7 +11,7 @@ from robench import progress
 from robench.cli import options
 from robench.cli.options import option
 from robench.cli.output import Destination, write_or_print
-from robench.errors import InputError, first_line
+from robench.errors import InputError, blaming, first_line
 from robench.files import check_writable, write_text
 from robench.render import suite as render
 
@@ -71,21 +71,20 @@ class Reports:
     """The files that CI reads. From the first moment they report a failure, so that a killed run leaves no old pass."""
 
     def __init__(self, name: str, junit: Path | None, summary: Path | None) -> None:
-        self.name = name
         for path in filter(None, (junit, summary)):
             with suppress(OSError):  # this works even on a full disk, where nothing can be written
                 os.truncate(path.expanduser(), 0)
-        forms = [(junit, render.junit, render.unfinished_junit), (summary, render.summary, render.unfinished_summary)]
-        self.files = [(check_writable(path), *forms) for path, *forms in forms if path]
+        self.name = name
+        self.junit, self.summary = junit and check_writable(junit), summary and check_writable(summary)
         self.mark_unfinished("The run did not finish, so no gate has passed.")
 
     def mark_unfinished(self, reason: str) -> None:
-        for path, _, unfinished in self.files:
-            try:
-                write_text(path, unfinished(self.name, reason))
-            except OSError as error:
-                raise InputError(f"cannot write {path}: {error.strerror}") from error
+        for path, draw in ((self.junit, render.unfinished_junit), (self.summary, render.unfinished_summary)):
+            if path:
+                with blaming(f"cannot write {path}"):
+                    write_text(path, draw(self.name, reason))
 
     def write(self, result: "SuiteResult", writes: ExitStack) -> None:
-        for path, finished, _ in self.files:
-            writes.callback(write_or_print, path, finished(result))
+        for path, draw in ((self.junit, render.junit), (self.summary, render.summary)):
+            if path:
+                writes.callback(write_or_print, path, draw(result))
