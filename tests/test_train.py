@@ -167,7 +167,7 @@ def test_any_data_set_trains_and_holds_out_test_images(tmp_path):
 
 def test_recipes_can_be_copied_edited_and_overridden(cli, tmp_path):
     (tmp_path / "copy.yaml").write_text(cli("recipes", "trades-awp").out)
-    (tmp_path / "mine.yaml").write_text("base: copy.yaml\nlr: 5e-2\nepochs: 7\neps: 4/255\n")
+    (tmp_path / "mine.yaml").write_text("base: copy.yaml\noptimizer: SGD\nlr: 5e-2\nepochs: 7\neps: 4/255\n")
     recipe = load_recipe(tmp_path / "mine.yaml", {"epochs": 9})
     assert recipe == load_recipe("trades-awp").model_copy(update={"lr": 0.05, "epochs": 9, "eps": "4/255"})
     assert [line.split()[0] for line in cli("recipes").out.splitlines()] == recipe_names()

@@ -63,6 +63,11 @@ class Recipe(Document):
     precision: Literal["auto", "float32"] = "auto"
     store_as: Literal["float32", "float16"] = "float32"
 
+    @field_validator("method", "init", "optimizer", "schedule", "precision", "store_as", mode="before")
+    @classmethod
+    def _any_case(cls, keyword: Any) -> Any:
+        return keyword.lower() if isinstance(keyword, str) else keyword
+
     @field_validator("norm")
     @classmethod
     def _searchable(cls, norm: str) -> str:
