@@ -1,12 +1,12 @@
-import gc
 import random
-import weakref
+from functools import partial
 
 import pytest
 import torch
 import torchattacks
 from linear import Linear, Misleading, Rounding, as_dataset, mid_grey, right, saved, worst_examples
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import robench
 from robench.api import panel
@@ -158,23 +158,22 @@ def test_models_of_other_sizes_meet_in_one_pixel_space(tmp_path, monkeypatch):
     assert cells["small", "large"].robust_correct == stood.sum()
 
 
-def test_large_models_are_in_memory_one_at_a_time(monkeypatch):
-    alive, counts = weakref.WeakSet(), []
+def test_large_models_and_their_copies_are_in_memory_one_at_a_time(monkeypatch):
+    stores, counts = {}, []
 
-    def factory(seed):
-        def build():
-            gc.collect(1)
-            if len(alive) > 1:
-                gc.collect()
-            counts.append(len(alive))
-            alive.add(model := Linear(seed))
-            return model
+    class Watched(nn.Linear):
+        def __init__(self, seed):
+            super().__init__(192, 2)
+            self.seed = seed
 
-        return build
+        def forward(self, x):
+            stores[StorageWeakRef(self.weight.untyped_storage())] = self.seed
+            counts.append(len({seed for store, seed in stores.items() if not store.expired()}))
+            return super().forward(x.flatten(1)).exp()
 
     monkeypatch.setattr(panel, "KEPT_BYTES", 0)
-    assert len(matrix(*map(factory, range(4)), steps=1)) == 16
-    assert max(counts) <= 1
+    assert len(matrix(*(partial(Watched, seed) for seed in range(3)), steps=1, allow_low_accuracy=True)) == 9
+    assert max(counts) == 1
 
 
 def test_the_caller_sees_no_change_and_the_record_repeats_the_run(nets, tmp_path, capsys):

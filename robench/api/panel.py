@@ -1,5 +1,6 @@
 """Several models on the very same pixels, loaded one at a time so that memory does not grow with their number."""
 
+import gc
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -91,6 +92,8 @@ class Panel:
 
     def _reloaded(self, member: Member) -> nn.Module:
         """The network alone, since the checks and the images are done with."""
+        # A model's traced copies refer to themselves, so those of earlier models would otherwise pile up.
+        gc.collect()
         with progress.shown(False), seeded(0):
             loaded = load_model(
                 member.model, settled(cast(Source, self.study.source)), lambda: member.subject.images, self.study.device

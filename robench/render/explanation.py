@@ -45,7 +45,11 @@ def explanation_tables(results: Sequence[Explanation]) -> list[Table]:
         for row in results
     ]
     layers = "; ".join(dict.fromkeys(f"{row.model}: {row.layer}" for row in results))
-    notes = [f"Map kept is the cosine between the map and the clean image's. Maps are of {layers}.", *caveats(results)]
+    notes = [
+        "Map kept is the cosine between the map and the clean image's; blank if either is empty.",
+        f"Maps are of {layers}.",
+        *caveats(results),
+    ]
     return [Table(_title(results), headers, rows, notes, ["Image", "ε", "Confidence", "Map kept"])]
 
 
@@ -103,7 +107,7 @@ def _caption(kind: str, row: Explanation) -> tuple[str, str]:
             f"±{row.pixel_distance:.3f}, ×{0.5 / row.pixel_distance:.2g}" if row.pixel_distance else "none",
             "dimgray",
         )
-    return f"{row.prediction[:14]} {row.confidence:.0%}", "darkgreen" if row.correct else "firebrick"
+    return f"{row.prediction[:12]} ({row.confidence:.0%})", "darkgreen" if row.correct else "firebrick"
 
 
 def _tile(kind: str, row: Explanation) -> "np.ndarray":

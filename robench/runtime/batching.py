@@ -47,7 +47,8 @@ def fitting_batch_size(run: Callable[[Tensor], Tensor], model: nn.Module, x: Ten
 
     def weigh(tensor: Tensor) -> Tensor:
         kept.append(tensor.nbytes * tensor.requires_grad)
-        return tensor
+        # An output that its own graph holds on to is never freed, and nor is the model.
+        return tensor.detach()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(weigh, lambda tensor: tensor):
         run(x.clone().requires_grad_())
