@@ -11,6 +11,7 @@ from torch import nn
 from victims import Apply, attack, digits_net, linear, lowest_linear_margins, standing, wrapped
 
 from robench.attacks.findings import Finding
+from robench.attacks.surrogates import softened
 
 EPS = 25 / 255
 
@@ -82,6 +83,28 @@ def test_model_with_no_gradient_at_all_is_searched():
     assert row.robust_correct <= honest().robust_correct + 1
     assert row.backward_passes == 0
     assert row.verdict == weak.verdict == "suspect"
+
+
+def test_scores_that_mislead_search_and_gradients_alike_are_suspect():
+    def valley(scores):
+        """Decides as `scores` do, but reports a margin that is lowest where the true one is high."""
+        best, second = scores.topk(2).values.unbind(1)
+        return nn.functional.one_hot(scores.argmax(1), 10) * (1 + 1 / (1 + best - second))[:, None]
+
+    model, data = digits_net()
+    row = attack(wrapped(model, after=valley), data, 0.03, samples=20)
+    assert row.verdict == "suspect"
+    assert Finding.UNBREAKABLE.value in row.findings
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh(), nn.Sigmoid(), nn.ReLU(inplace=True)], ids=str)
+def test_softening_keeps_values_and_revives_gradients(activation):
+    model = wrapped(activation, before=lambda x: x * 1000)
+    x = torch.tensor([[-1.0, -0.5, -0.2, 2.0]], requires_grad=True)
+    own, soft = model(x), softened(model, 0.5)(x)
+    assert torch.equal(own, soft)
+    assert (torch.autograd.grad(own.sum(), x)[0][0, :3] < 1e-30).all()
+    assert (torch.autograd.grad(soft.sum(), x)[0] > 1e-3).all()
 
 
 def test_cheap_attacks_run_the_cheap_checks():

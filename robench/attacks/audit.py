@@ -1,14 +1,21 @@
 """The audit: does a search that knows nothing of gradients get further than they did?"""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from robench.attacks.descent import cosine_sizes
 from robench.attacks.findings import Finding
-from robench.attacks.rounds import Descent, Rounds, Search
-from robench.attacks.standings import Race, Standings
+from robench.attacks.goal import Goal
+from robench.attacks.job import Job
+from robench.attacks.rounds import MOMENTUM, Descent, Rounds, Search
+from robench.attacks.standings import Race, Standings, Walk
+from robench.attacks.threats import Linf
 
 CONTROL = Descent(steps=20, band=1, restarts=1)
 CLEARLY_DISMISSED = 0.2
+UNLIMITED_IMAGES = 6
 
 # A heat of search, the gradients' rematch, and the share of their gain that the search needs in order to go on.
 HEATS = (
@@ -25,6 +32,8 @@ def audit(rounds: Rounds) -> None:
         return
     remaining, nearest = (values[images, 0] for values in standings.rivals())
     rounds.race(CONTROL, images, nearest)
+    if _stands_unlimited_attack(standings.job.subset(images[-UNLIMITED_IMAGES:])):
+        notes.findings.add(Finding.UNBREAKABLE)
 
     searched = Standings(standings.job.subset(images))
     contenders = searched.everyone
@@ -50,6 +59,14 @@ def _choose(standings: Standings, count: int) -> Tensor:
     least_moved, others = survivors[standings.gains()[survivors].argsort(stable=True)].tensor_split([count // 4])
     others = others[torch.randperm(len(others), device=others.device)]
     return torch.cat([least_moved, others])[:count]
+
+
+def _stands_unlimited_attack(job: Job) -> bool:
+    """Scores can mislead search and gradients alike. But nothing stands an attack that may make any image at all."""
+    standings = Standings(replace(job, threat=Linf(1), goal=Goal(job.goal.labels)))
+    race = Race(standings, standings.survivors())
+    race.descend(race.origin, Walk(cosine_sizes(40, 0.1), MOMENTUM, precise=True))
+    return 2 * len(standings.survivors()) > len(standings.everyone)
 
 
 def _ahead(searched: Standings, standings: Standings, images: Tensor, contenders: Tensor, share: float) -> Tensor:

@@ -18,6 +18,7 @@ class Finding(Enum):
     STRAIGHT_THROUGH = "A straight-through gradient stood in for the model's own."
     BAD_OUTPUT = "The model returned NaN for some images, which were counted as wrong."
     SEARCH_WON = "Gradient-free search got further than gradients did, so the gradients mislead."
+    UNBREAKABLE = "Gradients failed to break images even with no limit on the perturbation, so they mislead."
     ESCALATED = "The survivors were attacked again with smoothed gradients and gradient-free search."
     FEW_CLASSES = "AutoAttack's DLR losses need four classes, so only its other parts ran."
     OUTSIDE = "Some of the attack's examples lay outside the threat model and did not count."
@@ -29,7 +30,14 @@ class Finding(Enum):
 
 
 MISLEADING = frozenset(
-    {Finding.ZERO_GRADIENT, Finding.BAD_GRADIENT, Finding.NO_GRADIENT, Finding.BAD_OUTPUT, Finding.SEARCH_WON}
+    {
+        Finding.ZERO_GRADIENT,
+        Finding.BAD_GRADIENT,
+        Finding.NO_GRADIENT,
+        Finding.BAD_OUTPUT,
+        Finding.SEARCH_WON,
+        Finding.UNBREAKABLE,
+    }
 )
 ESCALATING = MISLEADING | {Finding.UNSETTLED}
 

@@ -15,7 +15,7 @@ from robench.attacks.standings import Race, Standings, Walk
 SCOUTING_STEPS = 4
 MOMENTUM = 0.5
 SOFTNESS = (0.5, 0.1)
-"""Of the ReLUs, at the first and the last of a round's soft steps."""
+"""At the first and the last of a round's soft steps."""
 WIDENING = 1.5
 FEWEST_LANES_AT_ONCE = 64
 
@@ -72,7 +72,12 @@ class Rounds:
             images, places = ((remaining > done) & (remaining <= band)).nonzero().unbind(1)
             self.race(round_, images, columns[images, places])
             broke_from = remaining[images[standings.broken[images]], 0]
-            if not len(broke_from) or (wanted := WIDENING * float(broke_from.max())) <= band:
+            wanted = WIDENING * float(broke_from.max()) if len(broke_from) else 0
+            newcomers = images[places == 0]
+            if standings.broken[newcomers].sum() > max(1, len(newcomers) / 3):
+                # So many that the earlier rounds must have misjudged this model.
+                wanted = 2 * WIDENING * band
+            if wanted <= band or band >= FAR:
                 return
             done, band = band, max(wanted, 1.2 * band)
 

@@ -29,7 +29,7 @@ class Walk:
     precise: bool = False
     view: Wrapper = unchanged
     softness: Sequence[float] = ()
-    """For each of the first steps, how much the ReLUs are softened."""
+    """For each of the first steps, how much the activations are softened."""
 
     def view_at(self, step: int) -> Wrapper:
         if step >= len(self.softness):

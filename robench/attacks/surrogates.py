@@ -4,6 +4,7 @@ They intercept torch functions, so they also reach code that is not in a module 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 Model = Callable[[Tensor], Tensor]
+Handler = Callable[[Model, Tensor], Tensor]
 
 _SQUASHES = {"softmax", "sigmoid", "tanh"}
 _STAIRS = {"round", "floor", "ceil", "trunc", "sign", "round_", "floor_", "ceil_"}
@@ -19,15 +21,15 @@ _FIRST_LAYERS = {"conv2d", "linear"}
 
 
 class _Intercept(TorchFunctionMode):
-    """Sends calls of the functions named in `names` to `handler(call, first argument)`."""
+    """Sends each call of a function that `handlers` names to `handler(call, first argument)`."""
 
-    def __init__(self, names: set[str], handler: Callable[[Model, Tensor], Tensor]) -> None:
+    def __init__(self, handlers: dict[str, Handler]) -> None:
         super().__init__()
-        self.names, self.handler = names, handler
+        self.handlers = handlers
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if args and getattr(func, "__name__", "") in self.names:
-            return self.handler(lambda first: func(first, *args[1:], **(kwargs or {})), args[0])
+        if args and (handler := self.handlers.get(getattr(func, "__name__", ""))):
+            return handler(lambda first: func(first, *args[1:], **(kwargs or {})), args[0])
         return func(*args, **(kwargs or {}))
 
 
@@ -39,7 +41,7 @@ def _with_squash_input(model: Model, x: Tensor) -> tuple[Tensor, Tensor | None]:
         last[:] = before, call(before)
         return last[1]
 
-    with _Intercept(_SQUASHES, note):
+    with _Intercept(dict.fromkeys(_SQUASHES, note)):
         scores = model(x)
     return scores, last[0] if last and last[1] is scores else None
 
@@ -81,7 +83,7 @@ def with_members(model: Model, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         seen.append(before)
         return call(before)
 
-    with _Intercept({"softmax"}, note):
+    with _Intercept({"softmax": note}):
         scores = model(x)
     shaped = [logits for logits in seen if logits.ndim in (2, 3) and logits.shape[-1] == scores.shape[1]]
     stacked = [logits for logits in shaped if len(x) in logits.shape[:-1]]
@@ -96,7 +98,7 @@ def straight_through(model: Model) -> Model:
         return call(before.detach().clone()) + (before - before.detach()) if before.requires_grad else call(before)
 
     def run(x: Tensor) -> Tensor:
-        with _Intercept(_STAIRS, stair):
+        with _Intercept(dict.fromkeys(_STAIRS, stair)):
             return model(x)
 
     return run
@@ -116,35 +118,56 @@ def bridged(model: Model) -> Model:
                 return call(image + functional.interpolate(nothing, image.shape[2:], mode="bilinear"))
             return call(image)
 
-        with _Intercept(_FIRST_LAYERS, attach):
+        with _Intercept(dict.fromkeys(_FIRST_LAYERS, attach)):
             return model(x.detach())
 
     return run
 
 
-class _SoftRelu(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, before: Tensor, softness: float) -> Tensor:
-        width = before.abs().mean(tuple(range(1, before.ndim)), keepdim=True).mul_(softness).clamp_min_(1e-30)
-        context.save_for_backward((before / width).sigmoid_())
-        return before.relu()
+class _WithSlope(torch.autograd.Function):
+    """`call(before)`, with `slope` for its derivative."""
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * context.saved_tensors[0], None
+    def forward(context: Any, before: Tensor, call: Model, slope: Tensor) -> Tensor:
+        context.save_for_backward(slope)
+        return call(before.clone())  # a copy, since it may work in place
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * context.saved_tensors[0], None, None
+
+
+def _relu_slope(before: Tensor, width: Tensor) -> Tensor:
+    return (before / width.clamp_min(1e-30)).sigmoid_()
+
+
+def _tanh_slope(before: Tensor, width: Tensor) -> Tensor:
+    """Stretched only if the input is large enough to saturate it."""
+    stretch = (2 * width).clamp_min(1)
+    return (before / stretch).cosh_().pow_(-2).div_(stretch)
+
+
+def _sigmoid_slope(before: Tensor, width: Tensor) -> Tensor:
+    return _tanh_slope(before / 2, width / 2) / 4
+
+
+_SLOPES = {"relu": _relu_slope, "tanh": _tanh_slope, "sigmoid": _sigmoid_slope}
 
 
 def softened(model: Model, softness: float) -> Model:
-    """A ReLU that is off but could be turned on passes some gradient, so the attack sees past flat ground.
+    """A unit that is off or saturated, but need not stay so, passes some gradient, so the attack sees past flat ground.
 
-    `softness` is the width of the bend, as a share of the typical size of the ReLU's input.
+    `softness` is the width of its bend, as a share of the typical size of its input.
     """
 
-    def relu(call: Model, before: Tensor) -> Tensor:
-        return _SoftRelu.apply(before, softness) if before.requires_grad and before.ndim > 1 else call(before)
+    def soften(slope: Callable[[Tensor, Tensor], Tensor], call: Model, before: Tensor) -> Tensor:
+        if not before.requires_grad or before.ndim < 2:
+            return call(before)
+        width = softness * before.detach().abs().mean(tuple(range(1, before.ndim)), keepdim=True)
+        return _WithSlope.apply(before, call, slope(before.detach(), width))
 
     def run(x: Tensor) -> Tensor:
-        with _Intercept({"relu"}, relu):
+        with _Intercept({name: partial(soften, slope) for name, slope in _SLOPES.items()}):
             return model(x)
 
     return run
