@@ -10,7 +10,7 @@ from robench.attacks import search
 from robench.attacks.checks import Wrapper, unchanged
 from robench.attacks.descent import cosine_sizes
 from robench.attacks.findings import Finding
-from robench.attacks.standings import Race, Standings, Walk
+from robench.attacks.standings import FAR, Race, Standings, Walk
 
 SCOUTING_STEPS = 4
 MOMENTUM = 0.5
