@@ -1,12 +1,12 @@
 """What `transfer_matrix`, `detect`, `spectrum` and `explain` share: options, and a stream of full-strength examples."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +21,7 @@ from robench.attacks.names import StepOptions
 from robench.attacks.probe import Probe
 from robench.attacks.threats import Threat, searchable
 from robench.attacks.transfer import Attempt, FullStrength, craft, parse_full_strength
-from robench.data.images import ImageSet, runs
+from robench.data.images import VALUES_AT_A_TIME, ImageSet
 from robench.errors import InputError
 from robench.models.dct import require_whole_blocks
 from robench.quantities import listed, require_positive
@@ -104,8 +104,9 @@ class Study:
             require_whole_blocks(*images.shape[1:])
 
     def batches(self, images: ImageSet) -> Iterator[tuple[Tensor, Goal]]:
-        """Their size depends on the images' shape alone, so results do not depend on `--batch-size`."""
-        for rows in runs(np.arange(len(images)), images.shape):
+        """Their size does not depend on `--batch-size`, and so nor do the results."""
+        values = VALUES_AT_A_TIME * (16 if self.device.type == "cuda" else 1)
+        for rows in torch.arange(len(images)).split(max(1, values // math.prod(images.shape))):
             yield images.read(rows).to(self.device), Goal(images.labels[rows].to(self.device))
 
     def examples(

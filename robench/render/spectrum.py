@@ -170,7 +170,8 @@ def _draw_frequency(part: "SubFigure", rows: list[FrequencyResponse]) -> None:
     energies.set(xlabel="Frequency, in zigzag order", ylabel="Share of the perturbation's energy", ylim=(0, None))
     for axes in (bars, energies):
         axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
-        axes.legend(fontsize=8)
+    bars.legend(fontsize=8, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+    energies.legend(fontsize=8)
 
 
 def _draw_layers(part: "SubFigure", rows: list[LayerSimilarity]) -> None:
