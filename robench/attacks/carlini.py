@@ -43,7 +43,9 @@ class CarliniWagner(Attack):
                 lambda part: self._minimise(standings, images[part], constant, shortest, succeeded),  # noqa: B023
             )
             low, high = torch.where(succeeded, low, constant), torch.where(succeeded, constant, high)
-            constant = torch.where(high.isinf(), constant * 10, torch.where(low > 0, (low * high).sqrt(), constant / 10))
+            constant = torch.where(
+                high.isinf(), constant * 10, torch.where(low > 0, (low * high).sqrt(), constant / 10)
+            )
             job.advance(1 / self.searches)
         return torch.where(per_image(shortest <= job.threat.eps), best, job.origin)
 

@@ -10,7 +10,7 @@ from robench.attacks.audit import audit
 from robench.attacks.checks import Wrapper, gradient_or_none, unchanged
 from robench.attacks.findings import ESCALATING, Finding
 from robench.attacks.job import Attack, Job
-from robench.attacks.rounds import Descent, Rounds, Search
+from robench.attacks.rounds import WIDENING, Descent, Rounds, Search
 from robench.attacks.standings import FAR, Standings
 
 DESCENTS = (
@@ -77,9 +77,18 @@ def _sift(standings: Standings, descents: Sequence[Descent], view: Wrapper = unc
     rounds.scout()
     standings.job.advance(share / (len(descents) + 1))
     for descent in descents:
-        rounds.run(descent)
+        # Random starts go on for as long as they pay.
+        while _pays(rounds, descent, 0.04) and descent.restarts:
+            descent = replace(descent, band=descent.band * WIDENING)
         standings.job.advance(share / (len(descents) + 1))
     return rounds
+
+
+def _pays(rounds: Rounds, round_: Descent | Search, share: float) -> bool:
+    """Runs the round, and says whether it broke more than `share` of the survivors."""
+    before = len(rounds.standings.survivors())
+    rounds.run(round_)
+    return before - len(rounds.standings.survivors()) > max(1, share * before)
 
 
 def _extend(rounds: Rounds) -> None:
@@ -121,6 +130,4 @@ def _search(standings: Standings) -> None:
     """Bands are wider where the search has to do the gradients' work, not merely finish it."""
     alone = Finding.NO_GRADIENT in standings.job.notes.findings
     for search in SEARCHES:
-        before = len(standings.survivors())
-        Rounds(standings).run(replace(search, band=search.band * (WIDER_ALONE if alone else 1)))
-        alone |= before - len(standings.survivors()) > max(1, 0.015 * before)
+        alone |= _pays(Rounds(standings), replace(search, band=search.band * (WIDER_ALONE if alone else 1)), 0.015)
