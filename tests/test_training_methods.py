@@ -13,6 +13,7 @@ from robench.data.splits import load_part
 from robench.models.architectures.network import Network
 from robench.models.classifier import Classifier
 from robench.models.dct import dct_kernels
+from robench.registry.weights import fresh_network
 from robench.training import feed
 from robench.training.methods import Method
 from robench.training.optimizers import rate_factor
@@ -170,6 +171,23 @@ def test_the_sf_layer_is_unchanged_by_training():
     after = trainer.network.sf.kernels()
     assert torch.equal(after[:48], dct_kernels(3)[:48]) and not torch.equal(after[48:], before[48:])
     assert before[48:].abs().max() == pytest.approx((6 / (192 + 144 * 64)) ** 0.5, rel=0.01)  # Glorot's bound
+
+
+@pytest.mark.parametrize(
+    ("arch", "largest"), [("resnet18", 16), ("sf-resnet18", 16), ("small-cnn", 4), ("wrn-10-1", 2)]
+)
+def test_sixteen_bits_never_meet_a_strided_convolution_of_one_pixel(arch, largest):
+    def plan(side):
+        return make_plan("m", arch, "digits", Recipe(image_size=side), samples=8)
+
+    assert plan(largest).recipe.precision == "float32"
+    larger, sides = plan(largest + 8), []
+    network = fresh_network(larger.card)
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d) and layer.stride[0] > 1:
+            layer.register_forward_pre_hook(lambda _, inputs: sides.append(inputs[0].shape[-1]))
+    network(larger.train.read(slice(2)))
+    assert larger.recipe.precision == "auto" and min(sides) > 1
 
 
 def test_schedules():

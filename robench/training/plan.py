@@ -73,6 +73,9 @@ def make_plan(
     if len(train.labels.unique()) < 2:
         raise InputError(f"training needs images of two classes or more, and those of {train.name} have one")
     recipe = recipe.model_copy(update={"flip": key in PHOTOGRAPHS}) if recipe.flip is None else recipe
+    if min(train.shape[1:]) <= (16 if is_backbone(architecture) else 4):
+        # A strided convolution would meet a map of one pixel, where oneDNN's bfloat16 weight gradient is garbage.
+        recipe = recipe.model_copy(update={"precision": "float32"})
     mean, std = (None, None) if takes_raw_pixels(architecture) else _statistics(train)
     identity = (architecture, recipe.model_dump(), seed, train.fingerprint, validation.fingerprint)
     card = Card(
