@@ -126,3 +126,27 @@ def test_a_detector_file_is_checked(tmp_path, change, cause):
     file.write_text(json.dumps(FIRST_FORMAT | change))
     with pytest.raises(robench.InputError, match=cause):
         Detector.load(file)
+
+
+def test_what_the_detector_was_fitted_on_is_never_called_unseen():
+    options = {"dataset": as_dataset(*smooth(20)), "allow_low_accuracy": True, "attack": "fgsm", "eps": 0.02}
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 2))
+    (row,) = robench.detect(model, test_attack="fgsm", test_eps="0.02,0.01,0.01", **options)
+    assert [(one.attack, one.eps) for one in row.unseen] == [("fgsm", 0.01)]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--detector kept.json --images . --output ./kept.json", "would overwrite"),
+        ("--model small-cnn --save-detector kept.json --output kept.json", "would overwrite"),
+        ("--model small-cnn --output histograms.png", "use --plot"),
+        ("--model small-cnn --norm l1", "linf, l2, dct"),
+        ("--model small-cnn --eps=", "needs a radius"),
+    ],
+)
+def test_options_that_would_lose_or_mislead_are_refused(cli, tmp_path, monkeypatch, options, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "kept.json").write_text("kept")
+    ran = cli("detect", *options.split())
+    assert (ran.status, (tmp_path / "kept.json").read_text()) == (2, "kept") and cause in ran.err

@@ -52,6 +52,15 @@ def test_models_rank_by_the_images_that_stood_every_attack(stored):
     assert rows[0].p_value == pytest.approx(0.5) and rows[2].attacks == ["pgd", "sieve"]
 
 
+def test_the_same_weights_under_two_names_share_their_worst_case(stored):
+    stored("mine", range(30), repeat={"model": "mine@digits"})
+    stored("mine-last", range(90), model_checksum="mine", attack="fgsm", weak=True)
+    for name in ("mine@digits", "mine-last"):
+        assert [(row.robust_correct, row.weak) for row in robench.leaderboard(name)] == [(30, False)]
+    with pytest.raises(robench.InputError, match="did you mean 'mine-last'"):
+        robench.leaderboard("mine,mine-lost")
+
+
 def test_a_random_model_does_not_lose_its_chance_errors_run_after_run(stored):
     for start in (0, 20):
         stored("noisy", range(start, start + 70), findings=[Finding.RANDOM.value])

@@ -9,10 +9,11 @@ from torch.nn import functional
 import robench
 from robench.analysis.features import Spectrum
 from robench.analysis.frequency import reconstructions
-from robench.analysis.layers import PENULTIMATE, Layers
+from robench.analysis.layers import PENULTIMATE, Layers, as_maps
 from robench.attacks import transfer
 from robench.models.architectures import build_architecture
 from robench.models.classifier import Classifier
+from robench.models.exported import Exported
 
 X, Y = mid_grey(120)
 COMMON = {"dataset": as_dataset(X, Y), "eps": 0.03, "attack": "fgsm", "allow_low_accuracy": True}
@@ -86,6 +87,48 @@ def test_the_penultimate_layer_of_a_foreign_model_is_found(build):
     layers = Layers("foreign", Classifier(build()), X[:3], 2)
     for _ in range(4):  # TorchScript rewrites a model after a few calls
         assert torch.allclose(layers.read(X, [PENULTIMATE])[PENULTIMATE], network()[:-1](X), atol=1e-6)
+
+
+def test_a_program_exported_for_one_batch_size_shows_what_its_module_does():
+    exported = Exported(network(), batch=7)
+    ours, theirs = (robench.spectrum(model, **COMMON)[0] for model in (exported, network()))
+    assert ours.variation == pytest.approx(theirs.variation, rel=1e-3)
+    ours, theirs = (robench.explain(model, layer="last-convolution", **COMMON)[0] for model in (exported, network()))
+    assert np.allclose(ours.cam, theirs.cam, atol=1e-3) and np.any(ours.cam)
+
+
+class Headed(nn.Module):
+    def __init__(self, scores):
+        super().__init__()
+        self.main, self.scores = network(), scores
+        self.other = nn.Sequential(nn.Flatten(), nn.Linear(192, 5), nn.Linear(5, 2))
+
+    def forward(self, x):
+        return self.scores(self, x)
+
+
+def test_an_auxiliary_head_is_not_taken_for_the_one_that_gives_the_scores():
+    layers = Layers("aux", Classifier(Headed(lambda net, x: (net.main(x), net.other(x)))), X[:3], 2)
+    assert torch.allclose(layers.read(X, [PENULTIMATE])[PENULTIMATE], network()[:-1](X), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        lambda net, x: net.main(torch.cat([x, x.flip(3)])).view(2, -1, 2).mean(0),
+        lambda net, x: (net.main[-1].weight @ net.main[:-1](x).T).T,
+    ],
+    ids=["mirrored copies", "transposed"],
+)
+def test_features_that_mix_images_are_refused(scores):
+    with pytest.raises(robench.InputError, match="--layer"):
+        robench.spectrum(Headed(scores), **COMMON)
+
+
+@pytest.mark.parametrize(("size", "grid"), [((32, 32), (4, 4)), ((12, 20), (6, 10)), ((30, 50), (4, 7))])
+def test_maps_are_read_with_their_channels_first_or_last(size, grid):
+    maps = torch.rand(2, 24, *grid)
+    assert torch.equal(as_maps(maps, size), maps) and torch.equal(as_maps(maps.permute(0, 2, 3, 1), size), maps)
 
 
 def test_built_in_networks_show_their_named_stages():

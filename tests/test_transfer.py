@@ -14,6 +14,7 @@ from robench.attacks import transfer
 from robench.attacks.goal import Goal
 from robench.attacks.probe import Probe
 from robench.attacks.threats import L2, Dct, Linf
+from robench.render.transfer import transfer_tables
 from robench.results.attack import AttackResult
 
 X, Y = mid_grey()
@@ -197,6 +198,20 @@ def test_the_command(cli, nets, tmp_path):
     lines = [line.split() for line in cli(*common, "--eps", 0.03, "--metric", "success").out.splitlines()]
     assert lines[4][1:] == [f"*{own:.1%}", f"{there:.1%}", f"{there:.1%}"]
     assert lines[6] == ["(mean)", f"{back:.1%}", f"{there:.1%}", f"{(there + back) / 2:.1%}"]
+
+
+def test_a_mean_over_a_suspect_source_is_marked_and_an_ensemble_is_named_once():
+    (table,) = transfer_tables(matrix(sources=[Linear(1), Rounding()], targets=Linear(2), ensemble=True))
+    assert [row[0] for row in table.texts()[3:]] == ["(ensemble)", "(mean)"]
+    assert [row[-1].startswith("?") for row in table.texts()[1:]] == [False, True, True, True]
+
+
+def test_a_bare_matrix_does_not_take_a_last_checkpoint_for_another_model(cli, tmp_path):
+    data = saved(tmp_path, X, Y)
+    for seed, name in enumerate("ab"):
+        robench.train("wrn-10-1", data, name=name, epochs=1, seed=seed, validation_steps=1)
+    rows = cli("transfer-matrix", "--attack", "fgsm", "--allow-low-accuracy", "--format", "json").rows
+    assert [row["model"] for row in rows] == ["a", "b", "a", "b"]
 
 
 @pytest.mark.parametrize(

@@ -37,16 +37,16 @@ class GradCam:
 
     def __call__(self, x: Tensor, classes: Tensor) -> Tensor:
         """N×h×w at the layer's own resolution, each scaled to a largest value of 1, or all 0."""
-        maps, gradients = self._maps_and_gradients(x, classes)
+        maps, gradients = self._maps_and_gradients(x, self.layers.padded(classes))
         if self.layer == INPUT_GRADIENT:
             heat = gradients.abs().sum(1)
         else:
             heat = (gradients.mean((2, 3), keepdim=True) * maps).sum(1).relu()
-        return (heat / heat.amax((1, 2), keepdim=True)).nan_to_num(0, 0, 0)
+        return (heat / heat.amax((1, 2), keepdim=True)).nan_to_num(0, 0, 0)[: len(x)]
 
     def _maps_and_gradients(self, x: Tensor, classes: Tensor | None) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            x = x.detach().requires_grad_()
+            x = self.layers.padded(x).detach().requires_grad_()
             seen = self.layers.read(x, [self.layer], self.logits) | {INPUT_GRADIENT: x}
             scores, activation = seen[OUTPUT], seen[self.layer]
             total = (scores.amax(1) if classes is None else score_of(scores, classes)).sum()

@@ -1,7 +1,8 @@
 """Finding a model's layers, and reading what passes through them, whoever wrote the model."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from robench.errors import InputError, unknown_name
 from robench.models.architectures import Network
 from robench.models.classifier import Classifier, outputs_of
+from robench.models.exported import Exported
 
 PENULTIMATE, LAST_CONVOLUTION, OUTPUT = "penultimate", "last-convolution", "output"
 """These are found among the operations that run, so they need no module of their own."""
@@ -27,7 +29,7 @@ class Layers:
     """`model` is a working copy that holds a Classifier, and `sample` a few images on its device."""
 
     def __init__(self, name: str, model: nn.Module, sample: Tensor, class_count: int) -> None:
-        self.name, self.model, self.class_count = name, model, class_count
+        self.name, self.model = name, model
         network = [module for module in model.modules() if isinstance(module, Classifier)][-1].network
         self._is_built_in = isinstance(network, Network)
         # TorchScript takes no hooks.
@@ -35,7 +37,10 @@ class Layers:
         stages = network.stages() if isinstance(network, Network) else dict(_stages(network, ""))
         self._modules = hookable | {path: one for path, one in stages.items() if one in hookable.values()}
         self._modules.pop("", None)
+        self._multiple = (network.batch if isinstance(network, Exported) else None) or 1
+        sample = self.padded(sample)
         with torch.no_grad():
+            self._head = _find_head(model, sample, class_count)
             self.shapes = {name: out.shape for name, out in self._read(sample, None, model).items()}
             """Of every layer that ran and gave something for each image, in the order in which they finished."""
         self.stages = [name for name in self.shapes if name in stages]
@@ -59,7 +64,13 @@ class Layers:
 
     def read(self, x: Tensor, layers: Sequence[str], run: Callable[[Tensor], Tensor] | None = None) -> Activations:
         """The outputs of `layers`, and the scores under OUTPUT, from one pass of the model or of `run` around it."""
-        return self._read(x, layers, run or self.model)
+        seen = self._read(self.padded(x), layers, run or self.model)
+        return {name: tensor if len(tensor) == len(x) else tensor[: len(x)] for name, tensor in seen.items()}
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """A program exported for one batch size would add rows of its own, which could not be told from tokens."""
+        spare = -len(rows) % self._multiple
+        return torch.cat([rows, rows[:1].expand(spare, *rows.shape[1:])]) if spare else rows
 
     def _read(self, x: Tensor, layers: Sequence[str] | None, run: Callable[[Tensor], Tensor]) -> Activations:
         seen: Activations = {}
@@ -80,9 +91,17 @@ class Layers:
             for name, module in self._modules.items():
                 if layers is None or name in layers:
                     stack.enter_context(module.register_forward_hook(partial(keep, name)))
-            if layers is None or {PENULTIMATE, LAST_CONVOLUTION} & set(layers):
-                stack.enter_context(_watching_operations(seen, len(x), self.class_count))
-            scores = run(x.clone())
+            if layers is not None and not {PENULTIMATE, LAST_CONVOLUTION} & set(layers):
+                scores = run(x.clone())
+                return seen | {OUTPUT: scores}
+            products = _Products(kept=self._head or 0)
+            scores = products.watch(run, x)
+        if products.last_maps is not None:
+            seen[LAST_CONVOLUTION] = products.last_maps
+        if self._head:
+            features = products.inputs[0]
+            # A head that is applied to every token has them all in one matrix.
+            seen[PENULTIMATE] = features if len(features) == len(x) else features.unflatten(0, (len(x), -1))
         return seen | {OUTPUT: scores}
 
 
@@ -99,13 +118,35 @@ def _stages(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
             yield prefix + name, child
 
 
-class _Operations(TorchDispatchMode):
-    """Sees below modules, and so into functional heads, TorchScript and exported programs."""
+def _find_head(model: nn.Module, sample: Tensor, class_count: int) -> int | None:
+    """Which product, counting back from the last as 1, gives each image's scores. An auxiliary head may follow it."""
+    products = _Products()
+    products.watch(model, sample)
+    for place, width in reversed([*enumerate(products.widths)]):
+        spoiled = _Products(spoiled=place).watch(model, sample).isnan().any(1)
+        if spoiled.any():
+            is_head = width in ((1, 2) if class_count == 2 else (class_count,)) and not spoiled[1:].any()
+            return len(products.widths) - place if is_head else None
+    return None
 
-    def __init__(self, seen: Activations, images: int, class_count: int) -> None:
+
+class _Products(TorchDispatchMode):
+    """Sees matrix products and convolutions below modules: in functional heads, TorchScript and exported programs.
+
+    It keeps the inputs of the last `kept`. The product at `spoiled` gives NaN for the first image.
+    """
+
+    def __init__(self, kept: int = 0, spoiled: int | None = None) -> None:
         super().__init__()
-        self.seen, self.images = seen, images
-        self.widths = (1, 2) if class_count == 2 else (class_count,)
+        self.inputs: deque[Tensor] = deque(maxlen=kept)
+        self.widths: list[int] = []
+        self.last_maps: Tensor | None = None
+        self._spoiled = spoiled
+
+    def watch(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        self._images = len(x)
+        with torch.jit.optimized_execution(False), self:
+            return run(x.clone())
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -114,36 +155,32 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output, place = func(*args, **(kwargs or {})), _INPUT_PLACE.get(func.overloadpacket)
-        if place is None or len(output) % self.images:
+        if place is None:
             return output
-        if func.overloadpacket in _CONVOLUTIONS and output.shape[2:].numel() > 1 and len(output) == self.images:
-            self.seen[LAST_CONVOLUTION] = output
-        if (output.shape[1] if output.ndim > 1 else 1) in self.widths:
-            features = args[place]
-            # A head that is applied to every token has them all in one matrix.
-            self.seen[PENULTIMATE] = (
-                features if len(features) == self.images else features.unflatten(0, (self.images, -1))
-            )
+        if len(self.widths) == self._spoiled:
+            output[: max(1, len(output) // self._images)] = torch.nan
+        self.inputs.append(args[place])
+        self.widths.append(output.shape[1] if output.ndim > 1 else 1)
+        if func.overloadpacket in _CONVOLUTIONS and output.shape[2:].numel() > 1 and len(output) == self._images:
+            self.last_maps = output
         return output
-
-
-@contextmanager
-def _watching_operations(seen: Activations, images: int, class_count: int) -> Iterator[None]:
-    with torch.jit.optimized_execution(False), _Operations(seen, images, class_count):
-        yield
 
 
 def as_maps(activation: Tensor, size: Sequence[int]) -> Tensor | None:
     """N×C×H×W, if the activation is laid out over an image of this height and width: as maps, or as square tokens."""
     if activation.ndim == 4:
-        _, first, second, third = activation.shape
-        channels_last = size[0] == size[1] and first == second != third
+        channels_last = _is_shaped_like(activation.shape[1:3], size) and not _is_shaped_like(activation.shape[2:], size)
         return activation.permute(0, 3, 1, 2) if channels_last else activation
     if activation.ndim == 3 and size[0] == size[1]:
         side = int(activation.shape[1] ** 0.5)
         # Class and register tokens come first.
         return activation[:, -side * side :].mT.unflatten(2, (side, side))
     return None
+
+
+def _is_shaped_like(grid: Sequence[int], size: Sequence[int]) -> bool:
+    """Has the image's proportions, but for rounding."""
+    return abs(grid[0] * size[1] - grid[1] * size[0]) < max(size)
 
 
 def as_vectors(activation: Tensor, size: Sequence[int]) -> Tensor:

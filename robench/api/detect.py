@@ -12,13 +12,14 @@ from robench import progress
 from robench.analysis import benign
 from robench.analysis.detector import Detector, flagged, histograms
 from robench.analysis.frequency import jpeg_coefficients
+from robench.api.assignment import parse_threats
 from robench.api.runner import probing
 from robench.api.study import Models, Names, Radii, Study, StudyOptions, Trial
 from robench.api.subjects import Subject
 from robench.attacks import judge
 from robench.attacks.findings import Finding
 from robench.attacks.probe import Probe
-from robench.attacks.threats import parse_threat, searchable
+from robench.attacks.threats import searchable
 from robench.attacks.transfer import parse_full_strength
 from robench.data.folders import picture_files
 from robench.data.images import ImageSet, require_images, runs
@@ -75,10 +76,11 @@ def _unseen_trials(trial: Trial, names: list[str], radii: list[str | float]) -> 
     attack, threat = trial
     other = "pgd" if attack.name == "fgsm" else "fgsm"
     attacks = parse_full_strength(names or [other])
-    threats = [parse_threat(threat.norm, radius) for radius in radii or [threat.eps / 2]]
+    threats = parse_threats(threat.norm, radii or [threat.eps / 2])
     for chosen in attacks:
         chosen.check(threat, False)
-    return [*((one, threat) for one in attacks), *((attack, one) for one in threats)]
+    trials = [*((one, threat) for one in attacks), *((attack, one) for one in threats)]
+    return [other for other in trials if other != trial]
 
 
 class _Survey:

@@ -9,9 +9,9 @@ import numpy as np
 from robench import progress
 from robench.api.currency import Currency, provenance_of
 from robench.attacks.findings import Finding
-from robench.errors import InputError
+from robench.errors import InputError, unknown_name
 from robench.files import PathLike
-from robench.quantities import listed, parse_number
+from robench.quantities import format_eps, listed, parse_number
 from robench.results.attack import WORST_CASE, AttackResult, unpack_bits
 from robench.results.leaderboard import Standing
 from robench.results.provenance import Provenance
@@ -21,6 +21,7 @@ from robench.results.transfer import TransferResult
 
 Key = tuple[str, str]
 """A model's name and checksum."""
+Board = tuple[str, str, float]
 
 EPS_DIGITS = 12
 """Enough to keep 0.031 from 8/255, and few enough that two ways of writing one fraction meet."""
@@ -41,23 +42,29 @@ def leaderboard(
     ]
     stored = sorted((row for run in runs for row in run), key=lambda row: row.created)
     currency = Currency(one for row in stored for one in (provenance_of(row), *getattr(row, "source_provenance", ())))
-    wanted = [
+    fitting = [
         row
         for row in stored
-        if (not listed(model) or row.model in listed(model))
-        and (dataset is None or _is_on(row, dataset))
+        if (dataset is None or _is_on(row, dataset))
         and (norm is None or row.norm == norm.lower())
         and (not radii or round(row.eps, EPS_DIGITS) in radii)
     ]
-    if stored and not wanted:
-        known = dict.fromkeys(f"{row.model} on {row.dataset} ({row.norm} {row.eps:g})" for row in reversed(stored))
-        raise InputError(f"no stored result fits these options; the latest are of {', '.join(list(known)[:5])}")
-    boards: dict[tuple[str, str, float], dict[Key, list[AttackResult]]] = defaultdict(dict)
+    if stored and not fitting:
+        known = dict.fromkeys(f"{row.dataset} ({row.norm} {format_eps(row.eps)})" for row in reversed(stored))
+        raise InputError(f"no stored result fits these options; the latest are on {', '.join(list(known)[:5])}")
+    names = {name for row in fitting for name in _names(row)}
+    for name in set(listed(model)) - names if stored else ():
+        raise unknown_name("model among the stored results", name, names)
+    wanted = [row for row in fitting if not listed(model) or _names(row).intersection(listed(model))]
+    # The same weights may go by several names, and what broke one of them broke them all.
+    evidence = defaultdict(list)
+    for row in fitting:
+        evidence[_board(row), row.model_checksum].append(row)
+    boards: dict[Board, dict[Key, list[AttackResult]]] = defaultdict(dict)
     replaced = set()
     for row in wanted:
         if currency.is_current(provenance := provenance_of(row)):
-            board = boards[row.data_fingerprint, row.norm, round(row.eps, EPS_DIGITS)]
-            board.setdefault((provenance.name, row.model_checksum), []).append(row)
+            boards[_board(row)][provenance.name, row.model_checksum] = evidence[_board(row), row.model_checksum]
         else:
             replaced.add(row.model)
     if replaced:
@@ -65,6 +72,15 @@ def leaderboard(
     ranked = [_ranked(board, currency) for board in boards.values()]
     ranked.sort(key=lambda board: (board[0].dataset, board[0].norm, board[0].eps, -board[0].samples))
     return [standing for board in ranked for standing in board]
+
+
+def _board(row: AttackResult) -> Board:
+    return row.data_fingerprint, row.norm, round(row.eps, EPS_DIGITS)
+
+
+def _names(row: AttackResult) -> set[str]:
+    """As shown, and exactly, such as NAME@DATASET."""
+    return {row.model, provenance_of(row).origin.get("model") or row.model}
 
 
 def _is_on(row: AttackResult, dataset: PathLike) -> bool:
@@ -75,7 +91,7 @@ def _is_on(row: AttackResult, dataset: PathLike) -> bool:
 def _ranked(board: dict[Key, list[AttackResult]], currency: Currency) -> list[Standing]:
     namesakes, shared = Counter(name for name, _ in board), next(iter(board.values()))[0]
     names = {key: f"{key[0]} [{key[1][:6]}]" if namesakes[key[0]] > 1 else key[0] for key in board}
-    entries = [_standing(names[key], rows, _transfers(rows, names, currency)) for key, rows in board.items()]
+    entries = [_standing(names[key], rows, _transfers(key, rows, names, currency)) for key, rows in board.items()]
     entries.sort(key=lambda entry: (-entry[0].robust_accuracy, -entry[0].clean_accuracy, entry[0].model))
     standings = []
     for at, (standing, stood) in enumerate(entries):
@@ -88,16 +104,18 @@ def _ranked(board: dict[Key, list[AttackResult]], currency: Currency) -> list[St
     return standings
 
 
-def _transfers(rows: list[AttackResult], names: dict[Key, str], currency: Currency) -> list[TransferResult]:
+def _transfers(key: Key, rows: list[AttackResult], names: dict[Key, str], currency: Currency) -> list[TransferResult]:
     """The latest cell from each current source, under the names that the board uses."""
 
     def named(models: list[Provenance]) -> str:
         return " + ".join(names.get((one.name, one.checksum), one.name) for one in models)
 
     cells = (
-        row.model_copy(update={"model": named([row.target_provenance]), "source": named(row.source_provenance)})
+        row.model_copy(update={"model": names[key], "source": named(row.source_provenance)})
         for row in rows
-        if isinstance(row, TransferResult) and all(map(currency.is_current, row.source_provenance))
+        if isinstance(row, TransferResult)
+        and row.target_provenance.name == key[0]
+        and all(map(currency.is_current, row.source_provenance))
     )
     return list({(cell.source, cell.attack, cell.steps): cell for cell in cells}.values())
 

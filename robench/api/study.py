@@ -77,7 +77,9 @@ class Study:
         source = {key: value for key, value in options.items() if value is not None}
         tuning = {key: source.pop(key) for key in StepOptions.__annotations__ if key in source}
         norm, batch_size = source.pop("norm", "linf"), source.pop("batch_size", None)
-        threats = parse_threats(norm, listed(eps) or [share * USUAL_EPS.get(norm.lower(), 0) for share in usual])
+        if (usual_eps := USUAL_EPS.get(norm.lower())) is None:
+            raise InputError(f"this command takes --norm {', '.join(USUAL_EPS)}, not {norm}")
+        threats = parse_threats(norm, [share * usual_eps for share in usual] if eps is None else eps)
         attacks = parse_full_strength(listed(attack), **tuning)
         for chosen in attacks:
             chosen.check(searchable(threats[0]), False)

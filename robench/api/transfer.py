@@ -12,6 +12,7 @@ from robench.api.models import list_models
 from robench.api.panel import Panel
 from robench.api.study import Models, Names, Radii, Study, StudyOptions
 from robench.api.subjects import Model
+from robench.api.train import LAST
 from robench.api.transfer_scoring import Examples, score_target
 from robench.attacks.findings import Finding
 from robench.attacks.transfer import FullStrength
@@ -81,8 +82,11 @@ class _Cast:
 def _usual_models(dataset: Any) -> list[Any]:
     """The largest group of the user's entries that are tested on the same images, or else quick ones on digits."""
     groups: dict[tuple[object, ...], list[str]] = {}
-    for card in list_models(dataset):
-        if card.source == "user" and card.dataset != IN_MEMORY:
+    cards = [card for card in list_models(dataset) if card.source == "user" and card.dataset != IN_MEMORY]
+    # A training run's last checkpoint is no second model.
+    twins = {(card.name + LAST, card.run) for card in cards if card.run}
+    for card in cards:
+        if (card.name, card.run) not in twins:
             alike = card.dataset, card.split, card.class_count, card.data_options.get("part")
             groups.setdefault(alike, []).append(f"{card.name}@{card.dataset}")
     chosen = max(groups.values(), key=len, default=[])

@@ -26,10 +26,10 @@ def _table(row: DetectionResult) -> Table:
         return [images, *shares, "" if auroc is None else f"{auroc:.3f}"]
 
     rows = [
-        line("The attack that it was fitted on", row.tpr, row.fpr, row.auroc),
+        line("The fitted attack", row.tpr, row.fpr, row.auroc),
         line("Rounded to 8 bits", row.rounded_tpr, row.rounded_fpr),
         *(line(f"Unseen: {one.attack}, ε = {format_eps(one.eps)}", one.tpr, row.fpr, one.auroc) for one in row.unseen),
-        line("Benign noise of the same size", fpr=row.noise_fpr),
+        line("Benign noise, as large", fpr=row.noise_fpr),
         line("JPEG recompression", fpr=row.jpeg_fpr),
     ]
     notes = [
@@ -37,7 +37,7 @@ def _table(row: DetectionResult) -> Table:
         f"true positives {percent_range(row.tpr_interval)}, false {percent_range(row.fpr_interval)}.",
         f"The attack leaves the model {percent(row.attacked_accuracy)} right.",
     ]
-    if row.tpr > row.fpr and row.noise_fpr - row.fpr > (row.tpr - row.fpr) / 2:
+    if row.tpr_interval[0] > row.fpr_interval[1] and row.noise_fpr - row.fpr > (row.tpr - row.fpr) / 2:
         notes.append("Harmless noise sets the detector off too, so it mostly detects noise, not attacks.")
     headers = ["Images", "Accuracy", "True positives", "False positives", "AUROC"]
     title = f"Detector for {row.model} on {row.dataset}, {attack_title(row)}"

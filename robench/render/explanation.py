@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 TILE = 128
 """Pixels along a tile's longer side."""
-TILE_INCHES, GAP, CAPTION = 1.0, 0.06, 0.22
+GAP, CAPTION = 0.06, 0.22
+"""In inches. A tile is one inch wide."""
 BLOCKS_ACROSS = 2
 
 
@@ -59,11 +60,13 @@ def picture_grid(results: Sequence[Explanation]) -> "Figure":
     across = min(len(blocks), BLOCKS_ACROSS if len(blocks) <= 8 else 2 * BLOCKS_ACROSS)
     down = -(-len(blocks) // across)
     columns, lines = len({row.eps for row in results}), len(_lines(blocks[0]))
-    width, height = columns * (1 + GAP) + 1.3, lines * (1 + CAPTION) + 0.6
-    figure = new_figure(max(across * width * TILE_INCHES, 6), down * height * TILE_INCHES + 0.3)
+    tile = _tile("picture", results[0])
+    aspect = min(tile.shape[0] / tile.shape[1], 1.5)
+    width, height = columns * (1 + GAP) + 1.3, lines * (aspect + CAPTION) + 0.6
+    figure = new_figure(max(across * width, 6), down * height + 0.3)
     figure.suptitle(literal(_title(results)), fontsize=10)
     for place, block in enumerate(blocks, 1):
-        _draw_block(figure.add_subplot(down, across, place), block)
+        _draw_block(figure.add_subplot(down, across, place), block, aspect)
     return figure
 
 
@@ -79,15 +82,13 @@ def _lines(block: list[Explanation]) -> list[tuple[str, list[Explanation]]]:
     return lines
 
 
-def _draw_block(axes: "Axes", block: list[Explanation]) -> None:
+def _draw_block(axes: "Axes", block: list[Explanation], aspect: float) -> None:
     """All tiles lie in one pair of axes, since laying out one for each would take longer than the attack."""
-    lines, aspect = _lines(block), 1.0
+    lines = _lines(block)
     for line, (kind, rows) in enumerate(lines):
         for column, row in enumerate(rows):
-            tile = _tile(kind, row)
-            aspect = min(tile.shape[0] / tile.shape[1], 1.5)
             left, top = column * (1 + GAP), line * (aspect + CAPTION) + CAPTION
-            axes.imshow(tile, extent=(left, left + 1, top + aspect, top), interpolation="nearest")
+            axes.imshow(_tile(kind, row), extent=(left, left + 1, top + aspect, top), interpolation="nearest")
             text, colour = _caption(kind, row)
             axes.text(left + 0.5, top - 0.03, literal(text), ha="center", va="bottom", fontsize=7, color=colour)
     names = {"picture": "image", "perturbation": "perturbation"}

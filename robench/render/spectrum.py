@@ -25,10 +25,16 @@ def spectrum_tables(results: Sequence[SpectrumResult]) -> list[Table]:
 
 
 def _table(title: str, rows: Sequence[Any], columns: dict[str, Callable[[Any], str]], notes: list[str]) -> Table:
-    shared: dict[str, Callable[[Any], str]] = {"Model": lambda row: row.model, "Attack": attack_text, "ε": eps_text}
-    cells = [[column(row) for column in (shared | columns).values()] for row in rows]
-    numeric = ["ε", *(header for header in columns if header != "Layer")]
-    return Table(_title(title, rows), [*shared, *columns], cells, [*notes, *caveats(rows)], numeric)
+    """An attack or ε that all the rows share stands in the title, which leaves room on a terminal."""
+    varied: dict[str, Callable[[Any], str]] = {"Model": lambda row: row.model}
+    if len({row.attack for row in rows}) > 1:
+        varied["Attack"] = attack_text
+    if len({row.eps for row in rows}) > 1:
+        varied["ε"] = eps_text
+    cells = [[column(row) for column in (varied | columns).values()] for row in rows]
+    return Table(
+        _title(title, rows) + _common(rows), [*varied, *columns], cells, [*notes, *caveats(rows)], ["ε", *columns]
+    )
 
 
 def _title(title: str, rows: Sequence[SpectrumResult]) -> str:
@@ -38,7 +44,6 @@ def _title(title: str, rows: Sequence[SpectrumResult]) -> str:
 
 def _feature_tables(rows: list[FeatureSpectrum]) -> list[Table]:
     columns: dict[str, Callable[[FeatureSpectrum], str]] = {
-        "Layer": lambda row: row.layer,
         "Features": lambda row: f"{row.dimensions:,}",
         "PC-ID": lambda row: str(row.pc_id),
         "Attacked": lambda row: str(row.attacked_pc_id),
@@ -49,7 +54,7 @@ def _feature_tables(rows: list[FeatureSpectrum]) -> list[Table]:
         "PC-ID components hold 90% of the variance, on clean and on attacked images.",
         "Variation is averaged over those top components and over the rest. Above 1, the attack adds to them.",
     ]
-    return [_table("Feature spectrum", rows, columns, notes)]
+    return [_table(f"Feature spectrum at {rows[0].layer}", rows, columns, notes)]
 
 
 def _mean(values: list[float]) -> str:
@@ -141,6 +146,8 @@ def _draw_features(part: "SubFigure", rows: list[FeatureSpectrum]) -> None:
         spectra.legend(fontsize=8)
     for axes in grid[-1]:
         axes.set(xlabel="Eigenvector, by falling eigenvalue")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(lambda rank, _: f"{rank:g}" * (f"{rank:g}"[0] in "25"))
 
 
 def _by_rank(axes: "Axes", values: list[float], **style: Any) -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 METRICS = {"accuracy": "Accuracy over all images", "success": "Success rate among images that the target got right"}
 SHADES = ("#a50026", "#e5633e", "#fdbf71", "#ffffbf", "#bde2ee", "#6ea6ce", "#313695")
 """From broken to unharmed."""
+ENSEMBLE = "(ensemble)"
 MARKS = {
     "*": "* white-box, and left out of the means.",
     "!": "! beats the target's own white-box attack.",
@@ -62,8 +63,19 @@ class Matrix:
         return "" if cell is None else _marks(cell) + _percent(self.value(cell))
 
     def mean(self, cells: Iterable[TransferResult | None]) -> str:
-        values = [value for cell in cells if (value := self.value(cell)) is not None and cell and not cell.white_box]
-        return _percent(fmean(values) if values else None)
+        others = [cell for cell in cells if cell and not cell.white_box]
+        values = [value for value in map(self.value, others) if value is not None]
+        return "?" * any(cell.verdict == "suspect" for cell in others) + _percent(fmean(values)) if values else ""
+
+    @property
+    def ensemble(self) -> str | None:
+        """The name of the only one."""
+        names = {cell.source for cell in self.cells.values() if len(cell.source_provenance) > 1}
+        return names.pop() if len(names) == 1 else None
+
+    @property
+    def source_labels(self) -> list[str]:
+        return [ENSEMBLE if name == self.ensemble else name for name in self.sources]
 
     def legend(self) -> str:
         used = "".join(map(_marks, self.cells.values()))
@@ -86,15 +98,16 @@ def _table(matrix: Matrix) -> Table:
     rows: list[list[str | Cell]] = [
         ["(clean accuracy)", *(_percent(matrix.column(t)[0].clean_accuracy) for t in targets), ""]
     ]
-    for source in matrix.sources:
+    for source, label in zip(matrix.sources, _without_folders(matrix.source_labels), strict=True):
         cells = [matrix.cells.get((source, target)) for target in targets]
-        rows.append([source, *(_shaded(matrix, cell) for cell in cells), matrix.mean(cells)])
+        rows.append([label, *(_shaded(matrix, cell) for cell in cells), matrix.mean(cells)])
     rows.append(["(mean)", *(matrix.mean(matrix.column(t)) for t in targets), matrix.mean(matrix.cells.values())])
     findings = [finding for cell in matrix.cells.values() for finding in cell.findings]
     notes = [
         f"{METRICS[matrix.metric]}. Rows are sources, columns are targets. {matrix.legend()}".strip(),
         f"For every model, ε applies to images of {'×'.join(map(str, first.pixel_space))}. "
         "For a model's own robustness, robench attack is stronger.",
+        *[f"The ensemble is {matrix.ensemble}."] * bool(matrix.ensemble),
         *caveats(list(matrix.cells.values()), findings),
     ]
     headers = ["Source", *_without_folders(targets), "(mean)"]
@@ -108,7 +121,7 @@ def _table(matrix: Matrix) -> Table:
 
 
 def _without_folders(names: list[str]) -> list[str]:
-    """A path above every column would not fit on a terminal."""
+    """A path at every row and column would not fit on a terminal."""
     short = [re.sub(r"^.*[/\\](?=\w+\.(py:|pt))", "", name) for name in names]
     return short if len(set(short)) == len(names) else names
 
@@ -136,7 +149,7 @@ def heat_maps(results: Sequence[TransferResult], metric: str = "accuracy") -> "F
     all_of = matrices(results, metric)
     columns = min(len(all_of), 2)
     rows = -(-len(all_of) // columns)
-    margin = 0.075 * max(len(_label(name)) for matrix in all_of for name in matrix.sources + matrix.targets)
+    margin = 0.075 * max(len(_label(name)) for matrix in all_of for name in matrix.source_labels + matrix.targets)
     width = max(3.2, 0.85 * max(len(matrix.targets) for matrix in all_of)) + margin + 1.4
     height = 0.55 * max(len(matrix.sources) for matrix in all_of) + margin / 2 + 1.6
     figure = new_figure(columns * width, rows * height)
@@ -170,6 +183,6 @@ def _heat_map(axes: "Axes", matrix: Matrix) -> None:
     axes.figure.colorbar(image, ax=axes, format=lambda share, _: f"{share:.0%}")
     clean = [f"{_label(name)}\n(clean {_percent(matrix.column(name)[0].clean_accuracy)})" for name in targets]
     axes.set_xticks(range(len(targets)), clean, rotation=30, ha="right", rotation_mode="anchor", fontsize=8)
-    axes.set_yticks(range(len(sources)), map(_label, sources), fontsize=8)
+    axes.set_yticks(range(len(sources)), map(_label, matrix.source_labels), fontsize=8)
     axes.set(xlabel="Target", ylabel="Source")
     axes.set_title(literal(attack_title(matrix.furthest)), fontsize=10)
