@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from victims import linear, lowest_linear_margins
 import robench
 from robench.render.formats import render
 from robench.render.table import Table
+from robench.render.terminal import show
 from robench.results.attack import AttackResult
 
 NETS = """
@@ -157,3 +159,101 @@ def test_default_device_is_the_gpu_and_gives_the_exact_figure(run, name):
     (row,) = run("--format", "json", "--attack", name).rows
     assert row["environment"]["device"] != "cpu"
     assert ROBUST <= row["robust_correct"] <= ROBUST + (name != "sieve")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--output", "./data.npz"],
+        ["--output", "nets.py"],
+        ["--weights", "best.pth", "--output", "best.pth"],
+        ["--save-adversarial", "out.npz", "--output", "out.npz"],
+    ],
+)
+def test_no_output_replaces_an_input_or_another_output(run, options):
+    torch.save(linear()[0].state_dict(), "best.pth")
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
+    ran = run(*options)
+    assert ran.status == 2 and "would overwrite" in ran.err
+    assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
+
+
+def test_output_to_a_redirected_standard_output_keeps_what_is_there(capfd):
+    from robench.cli.output import write_or_print
+
+    print("earlier")
+    write_or_print(Path("/dev/stdout"), "result\n")
+    assert capfd.readouterr().out == "earlier\nresult\n"
+
+
+def test_numbers_from_numpy_and_torch_are_stored_as_plain_ones():
+    model, data = linear()
+    numbers = {"seed": np.int64(3), "batch_size": np.int64(8), "target": torch.tensor(1), "samples": np.int32(10)}
+    rows = robench.attack(model, dataset=data, eps=torch.tensor([0.01, 0.02]), attack="fgsm", **numbers)
+    assert [row.eps for row in rows] == [0.01, 0.02]
+    assert json.loads(rows[0].model_dump_json())["repeat"].items() >= {k: int(v) for k, v in numbers.items()}.items()
+    for bad in ({"samples": 2.5}, {"seed": "a"}, {"batch_size": 0}, {"norm": 2}):
+        with pytest.raises(robench.InputError):
+            robench.attack(model, dataset=data, eps=0.01, **bad)
+
+
+def test_the_callers_default_dtype_changes_nothing_and_is_kept():
+    model, data = linear()
+    torch.set_default_dtype(torch.float64)
+    try:
+        (row,) = robench.attack(model, dataset=data, eps="4/255")
+        assert (row.robust_correct, torch.get_default_dtype()) == (ROBUST, torch.float64)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_pixels_divided_by_255_twice_are_named_as_the_cause():
+    model, (x, y) = linear()
+    with pytest.raises(robench.InputError, match="divided by 255 twice"):
+        robench.attack(model, dataset=(x / 255, y), eps=0.01)
+
+
+def test_asking_for_a_part_of_an_undivided_set_is_pointed_out(run):
+    assert "not divided into parts" in run("--part", "train", "--attack", "fgsm").err
+
+
+@pytest.mark.parametrize("width", [40, 80])
+def test_a_narrow_terminal_breaks_no_figure(capsys, monkeypatch, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    headers, figures = [f"Figure {n}" for n in range(9)], [f"{n}2.8–84.2%" for n in range(9)]
+    show([Table("Title", ["Model", *headers], [["some/long/path/to/nets.py:build", *figures]], numeric=headers)])
+    out = capsys.readouterr().out
+    assert set(figures) <= set(out.split()) and max(map(len, out.splitlines())) <= width
+
+
+class Around(torch.nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.inner, self.call = linear()[0], call
+
+    def forward(self, x):
+        return self.call(self.inner, x)
+
+
+def test_a_model_that_insists_on_real_pixels_gets_its_figure():
+    def strict(model, x):
+        assert 0 <= x.min() <= x.max() <= 1
+        return model(x)
+
+    x, y = linear()[1]
+    y = torch.where(torch.arange(len(y)) % 4 == 0, y.roll(1), y)  # low enough for normalisation to be doubted
+    rows = [robench.attack(model, dataset=(x, y), eps="4/255")[0] for model in (Around(strict), linear()[0])]
+    assert rows[0].robust_bits == rows[1].robust_bits
+
+
+def test_an_auxiliary_head_is_not_taken_for_the_scores():
+    model = Around(lambda model, x: {"aux": 100 * model(x.detach().round()), "out": model(x)})
+    assert robench.attack(model, dataset=linear()[1], eps="4/255")[0].robust_correct == ROBUST
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"), [(lambda m, x: m(x) * torch.nan, "returns NaN"), (lambda m, x: m(x).argmax(1), "int64")]
+)
+def test_useless_outputs_are_named(call, cause):
+    with pytest.raises(robench.InputError, match=cause):
+        robench.attack(Around(call), dataset=linear()[1], eps=0.01)

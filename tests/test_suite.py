@@ -313,3 +313,12 @@ def test_the_documented_workflow_and_test_work(cli, tmp_path):
     assert cli(*command).status == 1
     with pytest.raises(AssertionError, match=r"Gate failed: net on data\.npz"):
         example["test_robustness"]()
+
+
+@pytest.mark.parametrize("option", ["--output", "--junit", "--summary"])
+def test_no_report_replaces_a_file_that_the_suite_names(cli, option):
+    path = suite("{baseline: baseline.json}")
+    Path("baseline.json").write_text("the stored baseline")
+    ran = cli("run", path, option, "baseline.json")
+    assert ran.status == 2 and "would overwrite baseline.json" in ran.err
+    assert Path("baseline.json").read_text() == "the stored baseline"

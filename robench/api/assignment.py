@@ -16,6 +16,7 @@ from robench.api.examples import saving_examples
 from robench.api.journal import Journal, resumable
 from robench.api.runner import Runner
 from robench.api.site import Devices, Site
+from robench.api.source import positive_count, whole_number
 from robench.api.subjects import Subject
 from robench.attacks.chunk import Cost
 from robench.attacks.goal import Goal
@@ -25,7 +26,7 @@ from robench.attacks.threats import Threat, parse_threat
 from robench.errors import InputError, OutputError, unknown_name
 from robench.files import PathLike
 from robench.models.dct import require_whole_blocks
-from robench.quantities import listed, require_positive
+from robench.quantities import listed
 from robench.results.attack import WORST_CASE, AttackResult
 from robench.results.store import store_run
 from robench.runtime.seeding import derive_seed
@@ -50,7 +51,11 @@ class Settings:
         self.attacks = parse_attacks(self.specs, **self.tuning)
         for attack in self.attacks:
             attack.check(self.threats[0], self.target is not None)
-        require_positive(batch_size=self.batch_size)
+        self.seed = whole_number(self.seed, "seed")
+        if self.batch_size is not None:
+            self.batch_size = positive_count(self.batch_size, "batch-size")
+        if not isinstance(self.target, str | None):
+            self.target = whole_number(self.target, "target")
 
     def as_arguments(self) -> dict[str, Any]:
         """Of `robench.attack`."""
@@ -122,8 +127,20 @@ class Session:
 def session(device: Devices, ray: str | None, store: bool) -> Iterator[Session]:
     # What a user's model prints is no part of the result.
     quiet = contextlib.redirect_stdout(sys.stderr)
-    with quiet, torch.inference_mode(False), resumable() as safe, Site(device, ray) as site:
+    with quiet, resumable() as safe, Site(device, ray) as site, _torch_defaults(site.device):
         yield Session(site, store, safe)
+
+
+@contextlib.contextmanager
+def _torch_defaults(device: torch.device) -> Iterator[None]:
+    """Sets aside whatever modes the caller has torch in."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 def _rows(assignment: Assignment, evaluations: list[Evaluation], runner: Runner) -> list[AttackResult]:
@@ -140,7 +157,8 @@ def _rows(assignment: Assignment, evaluations: list[Evaluation], runner: Runner)
 
 def parse_threats(norm: str, eps: float | str | Sequence[float | str]) -> list[Threat]:
     """By rising ε."""
-    threats = sorted({parse_threat(norm, radius) for radius in listed(eps)}, key=lambda threat: threat.eps)
+    radii = listed(eps.numpy(force=True) if isinstance(eps, torch.Tensor) else eps)
+    threats = sorted({parse_threat(str(norm), radius) for radius in radii}, key=lambda threat: threat.eps)
     if not threats:
         raise InputError("--eps needs a radius, such as 8/255")
     return threats

@@ -36,6 +36,8 @@ def choose_images(given: dict[str, Any], framing: Framing, card: Card | None = N
             progress.say(f"{card.name} was trained on {images.name}, so only its {part} part is used.")
     else:
         images, as_on_card = own_part(parts, part), False
+        if "all" in parts and part in ("train", "validation"):
+            progress.say(f"{images.name} is not divided into parts, so all of it stands for --part {part}.")
         if card and card.split != "official" and not images.adversarial:
             progress.say(
                 f"{card.name} was trained on 80% of {card.dataset}: any of those among these images flatter it."

@@ -25,6 +25,7 @@ NEAR_CHANCE, WORKING = 0.1, 0.4
 BELOW_CARD = 0.05
 BETTER_NORMALISED = 0.08
 NO_DOUBT_ABOVE = 0.9
+NO_ANSWER = -2
 
 CAUSES_WITH_CARD = "another normalisation (--mean, --std), other labels (--class-map), data or model changed since"
 GO_ON = "--allow-low-accuracy goes on regardless"
@@ -65,7 +66,7 @@ class Trial:
             shape = tuple(next(iter(outputs.values())).shape)
             raise InputError(f"{cannot}: for {len(x)} of them it returned shape {shape}, not one row of scores each")
         if len(outputs) > 1 and self.model.output is None:
-            self.model.output = min(widths, key=lambda name: _unlike_logits(widths[name], class_count))
+            self.model.output = min(widths, key=lambda name: _unlike_logits(name, widths[name], class_count))
             progress.say(f"The model has several outputs: taking output{self.model.output} as its scores.")
         name = self.model.output or next(iter(widths))
         if widths[name] == 1:
@@ -96,6 +97,9 @@ class Trial:
     def check_accuracy(self, images: ImageSet, classes: int, card: Card | None, doubt_normalisation: bool) -> None:
         """`card` is given if its accuracy was measured on these images."""
         order = spread_order(images.labels)[: STAGES[-1]]
+        if 0 < images.read(order[: STAGES[0]]).max() < 1.5 / 255:
+            cause = "they were divided by 255 twice, or are 0 and 1 stored as whole numbers. Give floats in [0, 1]"
+            raise InputError(f"the pixels of {images.name} reach only 1/255: {cause}; {GO_ON}")
         self.batcher.size = max(2, min(self.batcher.size, VALUES_AT_A_TIME // 2 // math.prod(images.shape)))
         other = self._otherwise_normalised(images.subset(order[:8])) if doubt_normalisation else None
         evidence = Evidence(classes, card if card and card.clean_accuracy is not None else None)
@@ -103,9 +107,17 @@ class Trial:
             if not len(stage := images.subset(order[start:end])):
                 break
             predicted = self._predictions(self.model, stage)
+            if not start and (predicted == NO_ANSWER).all():
+                raise InputError(
+                    f"the model returns NaN on {images.name}: check its weights, --mean and --std; {GO_ON}"
+                )
             if other and not start and (predicted == stage.labels).float().mean() > NO_DOUBT_ABOVE:
                 other = None
-            evidence.add(stage.labels, predicted, self._predictions(other, stage) if other else predicted)
+            otherwise = predicted
+            if other:
+                with suppress(Exception):  # a model may insist on real pixels, and then it wants no normalisation
+                    otherwise = self._predictions(other, stage)
+            evidence.add(stage.labels, predicted, otherwise)
             if evidence.clears():
                 return
         evidence.judge(images.name, normalised=self.model.normalisation != (None, None))
@@ -119,14 +131,14 @@ class Trial:
 
     def _predictions(self, model: Classifier, images: ImageSet) -> Tensor:
         self.passes += len(images)
-        batches = self.batcher.run(len(images), lambda rows: model(images.read(rows).to(self.device)).argmax(1))
-        return torch.cat(batches).cpu()
+        scores = torch.cat(self.batcher.run(len(images), lambda rows: model(images.read(rows).to(self.device))))
+        return scores.argmax(1).masked_fill(scores.isnan().any(1), NO_ANSWER).cpu()
 
 
-def _unlike_logits(width: int, class_count: int) -> tuple[int, ...]:
+def _unlike_logits(name: str, width: int, class_count: int) -> tuple[int, ...]:
     """Features are wider than logits, and a confidence is narrower."""
     classes = max(width, 2)
-    return classes != class_count, classes != IMAGENET_CLASSES, classes < class_count, width == 1, width
+    return classes != class_count, classes != IMAGENET_CLASSES, classes < class_count, width == 1, width, "aux" in name
 
 
 @dataclass

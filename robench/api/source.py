@@ -1,6 +1,7 @@
 """The keywords by which every API function is told about a model and its images."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -40,11 +41,10 @@ def settled(source: Source) -> dict[str, Any]:
     for key in source.keys() - Source.__annotations__.keys():
         raise unknown_name("argument", key, Source.__annotations__)
     given: dict[str, Any] = {key: value for key, value in source.items() if value is not None and value is not False}
-    require_positive(samples=given.get("samples"))
     readers: dict[str, Any] = {
         "weights": _absolute,
         "labels": _absolute,
-        "samples": int,
+        "samples": lambda count: positive_count(count, "samples"),
         "mean": _mean,
         "std": _std,
         "image_size": lambda size: list(parse_size(size)),
@@ -56,6 +56,20 @@ def settled(source: Source) -> dict[str, Any]:
     if isinstance(name := given.get("dataset"), str) and known_name(name) and Path(name).is_dir():
         progress.say(f"Taking the named data set {name}. For the folder of that name, write ./{name}")
     return plain | {"data_root": _absolute(data_folder(given.get("data_root")))}
+
+
+def whole_number(value: Any, name: str) -> int:
+    """Python's own integer, which a record can store, from NumPy's, torch's or text."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if int(value) == value or isinstance(value, str):
+            return int(value)
+    raise InputError(f"--{name} must be a whole number, not {value!r}")
+
+
+def positive_count(value: Any, name: str) -> int:
+    count = whole_number(value, name)
+    require_positive(**{name: count})
+    return count
 
 
 def _absolute(path: PathLike) -> str:

@@ -1,12 +1,14 @@
 """Where a command's result goes."""
 
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
-from robench.errors import OutputError
-from robench.files import check_writable, write_text
+from robench.errors import InputError, OutputError
+from robench.files import PathLike, check_writable, write_text
 from robench.render import formats, plots
 from robench.render.table import Table
 
@@ -19,6 +21,8 @@ class Destination:
     """Made before the work starts, so that a bad format or path costs nothing."""
 
     def __init__(self, form: str | None, output: Path | None, plot: Path | None = None) -> None:
+        if output and output.suffix.lower() in plots.PLOT_SUFFIXES:
+            raise InputError(f"--output writes text: for a picture use --plot {output}")
         self.form = formats.choose_format(form, output)
         self.output = output and check_writable(output)
         self.plot = plot and plots.check_plot_path(plot)
@@ -38,7 +42,9 @@ class Destination:
         if self.output:
             write_or_print(self.output, text())
         elif self.form == "table" and sys.stdout.isatty():
-            formats.show(tables)
+            from robench.render.terminal import show
+
+            show(tables)
         else:
             sys.stdout.write(text())
         if self.plot and draw:
@@ -48,8 +54,35 @@ class Destination:
                 raise OutputError(f"cannot write {self.plot}: {error.strerror}") from error
 
 
+def require_apart(outputs: Mapping[str, PathLike | None], inputs: Iterable[PathLike]) -> None:
+    """Refuses an output, given by its option, that would replace another or a file that the command reads."""
+    taken = {_real(path): "which this command reads" for path in inputs}
+    for name, path in outputs.items():
+        if not path or own_stream(path) or (place := _real(path)) == os.devnull:
+            continue
+        if place in taken:
+            raise InputError(f"{name} would overwrite {path}, {taken[place]}: they must be different files")
+        taken[place] = f"which {name} writes"
+
+
+def _real(path: PathLike) -> str:
+    return os.path.realpath(os.path.expanduser(path))  # noqa: PTH111 (Path raises for text that is no path)
+
+
+def own_stream(path: PathLike) -> TextIO | None:
+    """Where a name such as /dev/stdout leads. That may be a log, which must be added to and not replaced."""
+    for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+        with suppress(OSError):
+            if os.path.samestat(Path(path).stat(), os.fstat(descriptor)):
+                return stream
+    return None
+
+
 def write_or_print(path: Path, text: str) -> None:
     """A disk that has filled up during the run must not cost its result."""
+    if stream := own_stream(path):
+        stream.write(text)
+        return
     try:
         write_text(path, text)
     except OSError as error:

@@ -1,6 +1,7 @@
 """`robench run`."""
 
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,13 +11,15 @@ import typer
 from robench import progress
 from robench.cli import options
 from robench.cli.options import option
-from robench.cli.output import Destination, write_or_print
+from robench.cli.output import Destination, own_stream, require_apart, write_or_print
 from robench.errors import InputError, blaming, first_line
 from robench.files import check_writable, write_text
 from robench.render import suite as render
 
 if TYPE_CHECKING:
     from robench.results.gates import SuiteResult
+
+SCANNED_BYTES = 2**16
 
 
 def run(
@@ -35,9 +38,7 @@ def run(
     ray: options.Ray = None,
 ) -> None:
     """Run the evaluations in a suite file, and judge its gates."""
-    files = [path.expanduser().resolve() for path in (suite, junit, summary, output) if path]
-    if len(set(files)) < len(files):
-        raise InputError("the suite, --junit, --summary and --output must be different files")
+    require_apart({"--junit": junit, "--summary": summary, "--output": output}, [suite, *_files_named_in(suite)])
     reports = Reports(suite.stem, junit, summary)
     try:
         destination = Destination(form, output)
@@ -67,20 +68,31 @@ def run(
     raise typer.Exit(result.outcome.exit_status if result.gates else 0)
 
 
+def _files_named_in(suite: Path) -> Iterator[Path]:
+    """Baselines, weights and the like. The reports are written before the suite is checked, so it is only scanned."""
+    import yaml
+
+    with suppress(OSError, ValueError, yaml.YAMLError), suite.expanduser().open("rb") as file:
+        for token in yaml.scan(file.read(SCANNED_BYTES)):
+            if isinstance(token, yaml.ScalarToken) and os.path.isfile(path := suite.parent / token.value):  # noqa: PTH113
+                yield path
+
+
 class Reports:
     """The files that CI reads. From the first moment they report a failure, so that a killed run leaves no old pass."""
 
     def __init__(self, name: str, junit: Path | None, summary: Path | None) -> None:
-        for path in filter(None, (junit, summary)):
-            with suppress(OSError):  # this works even on a full disk, where nothing can be written
-                os.truncate(path.expanduser(), 0)
+        for path in (junit, summary):
+            if path and not own_stream(path):
+                with suppress(OSError):  # this works even on a full disk, where nothing can be written
+                    os.truncate(path.expanduser(), 0)
         self.name = name
         self.junit, self.summary = junit and check_writable(junit), summary and check_writable(summary)
         self.mark_unfinished("The run did not finish, so no gate has passed.")
 
     def mark_unfinished(self, reason: str) -> None:
         for path, draw in ((self.junit, render.unfinished_junit), (self.summary, render.unfinished_summary)):
-            if path:
+            if path and not own_stream(path):
                 with blaming(f"cannot write {path}"):
                     write_text(path, draw(self.name, reason))
 

@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from robench.cli import options
 from robench.cli.options import option
+from robench.cli.output import require_apart
+from robench.quantities import listed
 
 if TYPE_CHECKING:
     from robench.api.source import Source as Source
@@ -58,12 +61,21 @@ def with_source(command: Callable[..., None], more: dict[str, Any] | None = None
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
+        _protect_inputs(arguments)
         values = {parameter.name: arguments.pop(parameter.name) for parameter in added}
         command(source={name: value for name, value in values.items() if value is not _default(name)}, **arguments)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def _protect_inputs(arguments: dict[str, Any]) -> None:
+    models = [spec.rpartition(":")[0] or spec for spec in listed(arguments.get("model"))]
+    files = filter(None, map(arguments.get, ("weights", "dataset", "labels", "class_map", "detector", "images")))
+    written = ("output", "plot", "save_adversarial", "save_detector")
+    outputs = {f"--{name.replace('_', '-')}": arguments.get(name) for name in written}
+    require_apart(outputs, filter(os.path.isfile, [*models, *files]))
 
 
 def _default(name: str) -> bool | None:

@@ -82,7 +82,8 @@ def outputs_of(output: Any) -> dict[str, Tensor]:
     """The tensors in what a network returned that could be its scores. One named `logits` is the only candidate."""
     if found := _tensors_in(output, ""):
         return found
-    raise InputError(f"the model returned {type(output).__name__}, in which robench finds no logits")
+    kind = f"a tensor of {output.dtype}" if isinstance(output, Tensor) else type(output).__name__
+    raise InputError(f"the model returned {kind}, in which robench finds no logits")
 
 
 def _tensors_in(output: Any, name: str) -> dict[str, Tensor]:

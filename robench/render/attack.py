@@ -51,11 +51,11 @@ def _summary(rows: list[AttackResult]) -> Table:
         "Passes": lambda row: f"{row.forward_passes / row.samples:.0f}+{row.backward_passes / row.samples:.0f}",
         "Time": lambda row: f"{row.seconds:.1f} s",
     }
-    title = f"{first.dataset}, {first.samples:,} images, {NORM_NAMES[first.norm]}"
+    title = f"{first.dataset}, {first.samples:,} image{'s' * (first.samples != 1)}, {NORM_NAMES[first.norm]}"
     if first.target is not None:
         title += f", target {first.target}"
     cells = [[column(row) for column in columns.values()] for row in _ranked(rows)]
-    numeric = [header for header in columns if header not in ("Model", "Attack", "Verdict")]
+    numeric = [header for header in columns if header not in ("Model", "Attack", "ε", "Verdict")]
     return Table(title, list(columns), cells, _notes(rows), numeric)
 
 

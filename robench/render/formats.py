@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from robench.errors import unknown_name
 from robench.progress import printable
-from robench.render.table import Cell, Table
+from robench.render.table import Table
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -47,28 +47,6 @@ def render(records: Sequence["BaseModel"], tables: Sequence[Table], form: str) -
     if form == "html":
         return html_page(tables[0].title if tables else "robench", "".join(map(html_table, tables)))
     return "\n".join(map({"table": _plain, "markdown": _markdown, "latex": _latex}[form], tables))
-
-
-def show(tables: Sequence[Table]) -> None:
-    """Draws the tables on a terminal."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table as RichTable
-    from rich.text import Text
-
-    console = Console()
-    for table in tables:
-        grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for header in table.headers:
-            grid.add_column(
-                Text(printable(header)), justify="right" if header in table.numeric else "left", overflow="fold"
-            )
-        for row in table.rows:
-            cells = [Cell(cell) if isinstance(cell, str) else cell for cell in row]
-            grid.add_row(*(Text(printable(cell.text), cell.style) for cell in cells))
-        console.print(
-            Text(printable(table.title), "bold"), grid, *(Text(printable(note)) for note in table.notes), sep="\n"
-        )
 
 
 def html_table(table: Table) -> str:

@@ -1,0 +1,63 @@
+"""Tables on a terminal of any width. A figure is never broken across lines."""
+
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from robench.progress import printable
+from robench.render.table import Cell, Table
+
+LONGEST_WHOLE_NAME = 16
+
+
+def show(tables: Sequence[Table]) -> None:
+    console = Console()
+    for table in tables:
+        console.print(Text(printable(table.title), "bold"))
+        for columns in _blocks(table, console.width):
+            console.print(_grid(table, columns, console.width))
+        for note in table.notes:
+            console.print(Text(printable(note)))
+
+
+def _least_width(table: Table, column: int) -> int:
+    header, cells = table.headers[column], [printable(row[column]) for row in table.texts()]
+    if header in table.numeric:
+        return max(map(cell_len, [*header.split(), *cells]), default=1)
+    return min(max(map(cell_len, " ".join([header, *cells]).split()), default=1), LONGEST_WHOLE_NAME)
+
+
+def _blocks(table: Table, width: int) -> Iterator[list[int]]:
+    """Columns that do not fit go to a block below, which repeats the leading ones that name each row."""
+    needs = [_least_width(table, column) + 1 for column in range(len(table.headers))]
+    figures = (column for column, header in enumerate(table.headers) if column and header in table.numeric)
+    names = list(range(next(figures, len(needs))))
+    block = list(names)
+    for column in range(len(names), len(needs)):
+        if block != names and sum(needs[one] for one in [*block, column]) + 1 > width:
+            yield block
+            block = list(names)
+        block.append(column)
+    yield block
+
+
+def _grid(table: Table, columns: list[int], width: int) -> RichTable:
+    lines = [table.headers, *table.texts()]
+    roomy = sum(max(cell_len(line[column]) for line in lines) + 2 for column in columns) <= width
+    grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, padding=(0, int(roomy)))
+    for column in columns:
+        numeric = table.headers[column] in table.numeric
+        grid.add_column(
+            Text(printable(table.headers[column])),
+            justify="right" if numeric else "left",
+            overflow="fold",
+            width=_least_width(table, column) if numeric and not roomy else None,
+        )
+    for row in table.rows:
+        cells = [Cell(cell) if isinstance(cell, str) else cell for cell in row]
+        grid.add_row(*(Text(printable(cells[column].text), cells[column].style) for column in columns))
+    return grid
