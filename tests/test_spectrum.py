@@ -68,6 +68,12 @@ def test_a_chosen_layer_is_averaged_over_the_image_and_safe_from_what_follows():
     assert np.allclose(row.eigenvalues, directly(*[model[0](X).mean((2, 3))] * 2)[0], rtol=1e-3)
 
 
+def test_the_callers_autocast_changes_no_figure():
+    with torch.autocast("cpu"):
+        inside = robench.spectrum(network(), view="all", **COMMON)
+    assert inside == robench.spectrum(network(), view="all", **COMMON)
+
+
 class Functional(nn.Module):
     """Its head is no module, and comes before the body in order of definition."""
 

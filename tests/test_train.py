@@ -232,3 +232,15 @@ def test_two_processes_under_torchrun_train_one_model(tmp_path):
     (row,) = json.loads(ran.stdout)["results"]
     alone = train("alone", epochs=2, samples=640, shift=0)
     assert [epoch["loss"] for epoch in row["history"]] == pytest.approx([e.loss for e in alone.history], abs=0.05)
+
+
+def test_labels_in_a_file_of_their_own_are_remembered_and_no_output_replaces_them(cli, tmp_path):
+    images, labels = tmp_path / "scans.npy", tmp_path / "truth.npy"
+    np.save(images, np.random.default_rng(0).random((40, 8, 8, 3), np.float32))
+    np.save(labels, np.arange(40) % 2)
+    command = "train", *FLAGS, "--dataset", images, "--labels", labels, "--epochs", 1, "--name", "m"
+    assert "would overwrite" in cli(*command, "--output", labels).err
+    assert cli(*command).status == 0
+    assert robench.attack("m", eps=0.01, attack="fgsm", allow_low_accuracy=True)[0].samples == 4
+    listed = cli("models", "list").out
+    assert "scans.npy" in listed and max(map(len, listed.splitlines())) <= 80

@@ -1,6 +1,7 @@
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torchattacks
@@ -198,6 +199,12 @@ def test_the_command(cli, nets, tmp_path):
     lines = [line.split() for line in cli(*common, "--eps", 0.03, "--metric", "success").out.splitlines()]
     assert lines[4][1:] == [f"*{own:.1%}", f"{there:.1%}", f"{there:.1%}"]
     assert lines[6] == ["(mean)", f"{back:.1%}", f"{there:.1%}", f"{(there + back) / 2:.1%}"]
+
+
+def test_numpy_integers_are_stored_and_an_option_of_attack_alone_is_not_ignored():
+    assert matrix(Linear(1), seed=np.int64(3), batch_size=np.int64(50))[0].repeat["seed"] == 3
+    with pytest.raises(robench.InputError, match="restarts"):
+        matrix(Linear(1), restarts=5)
 
 
 def test_a_mean_over_a_suspect_source_is_marked_and_an_ensemble_is_named_once():

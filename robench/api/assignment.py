@@ -127,12 +127,12 @@ class Session:
 def session(device: Devices, ray: str | None, store: bool) -> Iterator[Session]:
     # What a user's model prints is no part of the result.
     quiet = contextlib.redirect_stdout(sys.stderr)
-    with quiet, resumable() as safe, Site(device, ray) as site, _torch_defaults(site.device):
+    with quiet, resumable() as safe, Site(device, ray) as site, torch_defaults(site.device):
         yield Session(site, store, safe)
 
 
 @contextlib.contextmanager
-def _torch_defaults(device: torch.device) -> Iterator[None]:
+def torch_defaults(device: torch.device) -> Iterator[None]:
     """Sets aside whatever modes the caller has torch in."""
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from robench.analysis.gradcam import GradCam
 from robench.api.panel import Panel
+from robench.api.source import positive_count
 from robench.api.study import Models, Radii, Study, StudyOptions, Trial, layers_of
 from robench.api.subjects import Model, Subject
 from robench.attacks import judge
@@ -50,7 +51,7 @@ def explain(
     meanings of the options of `robench explain`.
     """
     study = Study.plan(attack, eps, options, usual=[0.5, 1, 2])
-    samples = study.source.get("samples", USUAL_IMAGES)
+    samples = positive_count(study.source.get("samples", USUAL_IMAGES), "samples")
     if samples > MOST_IMAGES:
         raise InputError(f"a picture grid holds at most {MOST_IMAGES} images, not {samples}: lower --samples")
     if len(study.attacks) > 1 or len(listed(source)) > 1:

@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from robench import progress
 from robench.api.currency import Currency, provenance_of
+from robench.api.models import spellings
 from robench.attacks.findings import Finding
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike
@@ -45,7 +45,7 @@ def leaderboard(
     fitting = [
         row
         for row in stored
-        if (dataset is None or _is_on(row, dataset))
+        if (dataset is None or {row.dataset, row.repeat.get("dataset")}.intersection(spellings(dataset)))
         and (norm is None or row.norm == norm.lower())
         and (not radii or round(row.eps, EPS_DIGITS) in radii)
     ]
@@ -81,11 +81,6 @@ def _board(row: AttackResult) -> Board:
 def _names(row: AttackResult) -> set[str]:
     """As shown, and exactly, such as NAME@DATASET."""
     return {row.model, provenance_of(row).origin.get("model") or row.model}
-
-
-def _is_on(row: AttackResult, dataset: PathLike) -> bool:
-    spellings = str(dataset), str(dataset).lower().replace("-", ""), str(Path(dataset).expanduser().resolve())
-    return row.dataset in spellings or row.repeat.get("dataset") in spellings
 
 
 def _ranked(board: dict[Key, list[AttackResult]], currency: Currency) -> list[Standing]:

@@ -48,7 +48,9 @@ def _unpinned(name: str, dataset: PathLike | None) -> tuple[str, PathLike | None
 
 def _is_for(card: Path, dataset: PathLike | None) -> bool:
     """Goes by the card's file name, so that neither a damaged card nor a deleted data set is in the way."""
-    if dataset is None:
-        return True
-    spellings = (str(dataset), str(dataset).lower().replace("-", ""), str(Path(dataset).expanduser().resolve()))
-    return card.stem in map(dataset_key, spellings)
+    return dataset is None or card.stem in map(dataset_key, spellings(dataset))
+
+
+def spellings(dataset: PathLike) -> tuple[str, ...]:
+    """What a data set that the user typed may be stored as."""
+    return str(dataset), str(dataset).lower().replace("-", ""), str(Path(dataset).expanduser().resolve())

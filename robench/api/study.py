@@ -12,19 +12,19 @@ from torch import Tensor, nn
 
 from robench import progress
 from robench.analysis.layers import Layers
-from robench.api.assignment import parse_threats
+from robench.api.assignment import parse_threats, torch_defaults
+from robench.api.source import positive_count, whole_number
 from robench.api.subjects import Model, Source, Subject, load_subject
 from robench.attacks.findings import SUSPECT, Finding, sentences
 from robench.attacks.goal import Goal
 from robench.attacks.job import Attack
-from robench.attacks.names import StepOptions
 from robench.attacks.probe import Probe
 from robench.attacks.threats import Threat, searchable
 from robench.attacks.transfer import Attempt, FullStrength, craft, parse_full_strength
 from robench.data.images import VALUES_AT_A_TIME, ImageSet
 from robench.errors import InputError
 from robench.models.dct import require_whole_blocks
-from robench.quantities import listed, require_positive
+from robench.quantities import listed
 from robench.runtime.device import pick_device
 from robench.runtime.seeding import derive_seed, seeded
 from robench.runtime.working_copy import working_copy
@@ -75,7 +75,9 @@ class Study:
     def plan(cls, attack: Names, eps: Radii, options: Mapping[str, Any], usual: Sequence[float] = (1,)) -> "Study":
         """Without `eps`, the radii are `usual` times the norm's usual ε."""
         source = {key: value for key, value in options.items() if value is not None}
-        tuning = {key: source.pop(key) for key in StepOptions.__annotations__ if key in source}
+        tuning: dict[str, Any] = {
+            key: source.pop(key) for key in ("steps", "step_size", "random_start") if key in source
+        }
         norm, batch_size = source.pop("norm", "linf"), source.pop("batch_size", None)
         if (usual_eps := USUAL_EPS.get(norm.lower())) is None:
             raise InputError(f"this command takes --norm {', '.join(USUAL_EPS)}, not {norm}")
@@ -83,8 +85,8 @@ class Study:
         attacks = parse_full_strength(listed(attack), **tuning)
         for chosen in attacks:
             chosen.check(searchable(threats[0]), False)
-        require_positive(batch_size=batch_size)
-        device, seed = pick_device(source.pop("device", None)), source.pop("seed", 0)
+        batch_size = None if batch_size is None else positive_count(batch_size, "batch-size")
+        device, seed = pick_device(source.pop("device", None)), whole_number(source.pop("seed", 0), "seed")
         return cls(attacks, threats, device, batch_size, seed, tuning, source)
 
     @property
@@ -125,7 +127,7 @@ class Study:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Keeps what a model prints out of the result, and what it draws at random out of the caller's generators."""
-        with contextlib.redirect_stdout(sys.stderr), torch.inference_mode(False), seeded(derive_seed(self.seed)):
+        with contextlib.redirect_stdout(sys.stderr), torch_defaults(self.device), seeded(derive_seed(self.seed)):
             yield
 
     @contextlib.contextmanager

@@ -16,15 +16,13 @@ from robench.errors import InputError
 from robench.files import PathLike, check_writable, home
 from robench.quantities import require_positive
 from robench.registry import Card, store
-from robench.registry.card import check_name, dataset_key, slug
+from robench.registry.card import LAST, check_name, dataset_key, slug
 from robench.results.training import Epoch, TrainResult
 from robench.training.peers import joining
 from robench.training.plan import Plan, make_plan, recipe_of
 from robench.training.recipe import load_recipe
 from robench.training.run import STATE_FILE, Run
 from robench.training.validation import overfitting_began
-
-LAST = "-last"
 
 
 def train(
@@ -37,6 +35,7 @@ def train(
     seed: int | None = None,
     samples: int | None = None,
     data_root: PathLike | None = None,
+    labels: PathLike | None = None,
     device: str | torch.device | None = None,
     replace: bool = False,
     on_epoch: Callable[[Epoch], None] | None = None,
@@ -66,7 +65,9 @@ def train(
         dataset = DEFAULT if dataset is None else dataset
 
         def planned() -> Plan:
-            return make_plan(name, arch, dataset, chosen, seed=seed or 0, samples=samples, data_root=data_root)
+            return make_plan(
+                name, arch, dataset, chosen, seed=seed or 0, samples=samples, data_root=data_root, labels=labels
+            )
 
         plan = peers.in_turn(planned)
         folder = home() / "training" / name / f"{dataset_key(plan.card.dataset)}-{plan.card.run}"

@@ -12,13 +12,12 @@ from robench.api.models import list_models
 from robench.api.panel import Panel
 from robench.api.study import Models, Names, Radii, Study, StudyOptions
 from robench.api.subjects import Model
-from robench.api.train import LAST
 from robench.api.transfer_scoring import Examples, score_target
 from robench.attacks.findings import Finding
 from robench.attacks.transfer import FullStrength
 from robench.errors import InputError
 from robench.quantities import listed
-from robench.registry.card import IN_MEMORY
+from robench.registry.card import IN_MEMORY, LAST
 from robench.results.store import store_run
 from robench.results.transfer import TransferResult
 

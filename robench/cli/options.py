@@ -26,6 +26,7 @@ Std = Annotated[str | None, option("--std", "Deviation that the model expects it
 
 Dataset = Annotated[str | None, option("--dataset", "Name or path. Default: the model's own.", "NAME|PATH")]
 DataRoot = Annotated[Path | None, option("--data-root", "Where named sets live. Default: $ROBENCH_DATA.", "DIR")]
+Labels = Annotated[Path | None, option("--labels", "Labels for a .npy file of images.", "FILE")]
 Samples = Annotated[int | None, option("--samples", "How many images. Default: all.", "N")]
 
 Eps = Annotated[list[str], option("--eps", "Radius, as 0.03 or 8/255; several with commas.", "EPS")]

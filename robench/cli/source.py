@@ -4,7 +4,6 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from robench.cli import options
@@ -30,7 +29,7 @@ OPTIONS: dict[str, Any] = {
     "std": options.Std,
     "dataset": options.Dataset,
     "data_root": options.DataRoot,
-    "labels": Annotated[Path | None, option("--labels", "Labels for a .npy file of images.", "FILE")],
+    "labels": options.Labels,
     "part": _text("--part", "test, validation, train or all. Default: test.", "PART"),
     "samples": options.Samples,
     "image_size": _text("--image-size", "Resize images to SIDE or HEIGHTxWIDTH. Default: the model's.", "SIZE"),

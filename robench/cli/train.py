@@ -7,7 +7,7 @@ import typer
 
 from robench.cli import options
 from robench.cli.options import option
-from robench.cli.output import Destination
+from robench.cli.output import Destination, require_apart
 from robench.errors import unknown_name
 
 
@@ -24,7 +24,7 @@ def train(
     eps: Annotated[str | None, option("--eps", "Radius to train and validate at, as 0.03 or 8/255.", "EPS")] = None,
     norm: Annotated[str | None, option("--norm", "linf, l2 or dct.", "NORM")] = None,
     steps: options.Steps = None,
-    step_size: options.StepSize = None,
+    step_size: Annotated[str | None, option("--step-size", "Length of one step of the inner attack.", "SIZE")] = None,
     fsr: Annotated[str | None, option("--fsr", "Weight of feature spectral regularisation, as 0.01.", "BETA")] = None,
     fsr_warmup: Annotated[str | None, option("--fsr-warmup", "Epochs over which that weight rises.", "N")] = None,
     fsr_top: Annotated[int | None, option("--fsr-top", "How many eigenvalues it penalises.", "K")] = None,
@@ -34,6 +34,7 @@ def train(
     others: Annotated[list[str] | None, option("--set", "Any other setting of the recipe.", "KEY=VALUE")] = None,
     samples: options.Samples = None,
     data_root: options.DataRoot = None,
+    labels: options.Labels = None,
     device: options.Device = None,
     seed: Annotated[int | None, option("--seed", "The same seed and settings repeat a run.", "N")] = None,
     form: options.Format = None,
@@ -42,6 +43,7 @@ def train(
 ) -> None:
     """Train a model and register it. Run the same command again to resume."""
     given = locals()
+    require_apart({"--output": output, "--plot": plot}, filter(None, (recipe, dataset, labels)))
     destination = Destination(form, output, plot)
 
     from robench.api.train import train as run
@@ -60,6 +62,7 @@ def train(
         seed=seed,
         samples=samples,
         data_root=data_root,
+        labels=labels,
         device=device,
         replace=replace,
         **parse_settings(others or []) | flags,

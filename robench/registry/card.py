@@ -14,6 +14,8 @@ from robench.errors import InputError
 FORMAT = 1
 IN_MEMORY = "in-memory"
 """The data set of a model that was given its images as Python objects."""
+LAST = "-last"
+"""Ends the name of a training run's last checkpoint."""
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Split = Literal["official", "80/10/10"]

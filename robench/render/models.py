@@ -1,45 +1,47 @@
 """Registry entries as tables."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from textwrap import wrap
 from typing import Any
 
 from robench.render.table import Cell, Table, percent
 from robench.results.models import Registered
 
-MAX_LISTED, WIDTH = 12, 80
+MAX_LISTED, WIDTH = 12, 54
 
 
 def listing(entries: Sequence[Registered]) -> list[Table]:
-    """What can be used now, and then, a line a name, what would have to be trained."""
-    usable = sorted(
-        (entry for entry in entries if entry.status != "no weights"),
-        key=lambda entry: (entry.source != "user", entry.status != "ready", entry.name),
-    )
-    rows: list[list[str | Cell]] = [
-        [
-            entry.name,
-            entry.dataset,
-            entry.architecture,
-            _shape(entry),
-            "" if entry.clean_accuracy is None else percent(entry.clean_accuracy),
-            "yours" if entry.source == "user" else "zoo",
-            Cell(entry.status, "green" if entry.status == "ready" else "dim"),
-        ]
-        for entry in usable
-    ]
-    headers = ["Model", "Data set", "Architecture", "Input", "Clean", "From", "Weights"]
-    unbuilt: dict[tuple[str, str], list[str]] = {}
-    for entry in entries:
+    """The user's entries, the zoo's that can be used now, and then, a line a name, what would have to be trained."""
+    yours: list[list[str]] = []
+    zoo: list[list[str | Cell]] = []
+    unbuilt: dict[str, list[str]] = {}
+    for entry in sorted(entries, key=lambda entry: (entry.status != "ready", entry.name)):
+        clean = "" if entry.clean_accuracy is None else percent(entry.clean_accuracy)
+        row = [entry.name, _short(entry.dataset), _shape(entry), clean]
         if entry.status == "no weights":
-            unbuilt.setdefault((entry.name, entry.architecture), []).append(entry.dataset)
-    cards = Table(
-        "Cards without weights",
-        ["Model", "Data sets", "Architecture"],
-        [[name, ", ".join(datasets), architecture] for (name, architecture), datasets in unbuilt.items()],
-        ["`robench models show NAME` says how to build one, and what that costs."],
-    )
-    return [Table("Models", headers, rows, numeric=["Clean"]), *[cards] * bool(unbuilt)]
+            unbuilt.setdefault(entry.name, []).append(entry.dataset)
+        elif entry.source == "user":
+            yours.append([*row, _short(entry.architecture)])
+        else:
+            zoo.append([*row, Cell(entry.status, "green" if entry.status == "ready" else "dim")])
+    headers = ["Model", "Data set", "Input", "Clean"]
+    tables = [
+        Table("Your models", [*headers, "Architecture"], yours, numeric=["Clean"]),
+        Table("The zoo", [*headers, "Weights"], zoo, numeric=["Clean"]),
+        Table(
+            "Cards without weights",
+            ["Model", "Data sets"],
+            [[name, ", ".join(datasets)] for name, datasets in unbuilt.items()],
+            ["`robench models show NAME` says how to build one, and what that costs."],
+        ),
+    ]
+    return [table for table in tables if table.rows] or [Table("No model is for this data set", headers, [])]
+
+
+def _short(name: str) -> str:
+    """`models show` has the whole path."""
+    return Path(name).name if Path(name).is_absolute() else name
 
 
 def details(entry: Registered) -> Table:

@@ -16,7 +16,7 @@ def summary(result: TrainResult) -> Table:
         ("best", result.model, best, result.clean_accuracy),
         ("last", result.last_model, last, result.last_clean_accuracy),
     ]
-    headers = ["Checkpoint", "Model", "Epoch", "Val. clean", "Val. robust", "Val. calibration error", "Test clean"]
+    headers = ["Checkpoint", "Model", "Epoch", "Val. clean", "Val. robust", "Val. ECE", "Test clean"]
     rows = [
         [kind, name, str(e.epoch), *map(percent, (e.clean_accuracy, e.robust_accuracy, e.calibration_error, accuracy))]
         for kind, name, e, accuracy in kept
@@ -24,6 +24,7 @@ def summary(result: TrainResult) -> Table:
     notes = [
         f"Val. robust is a quick estimate ({_validation_attack(result)}). For the real figure: "
         f"robench attack --model {result.model} --norm {result.recipe['norm']} --eps {result.recipe['eps']}",
+        "ECE is the expected calibration error.",
         f"The log and the curves are in {result.folder}",
     ]
     if result.catastrophic_overfitting:

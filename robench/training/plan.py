@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,10 +61,11 @@ def make_plan(
     seed: int = 0,
     samples: int | None = None,
     data_root: PathLike | None = None,
+    labels: PathLike | None = None,
 ) -> Plan:
     check_architecture(architecture)
     key = dataset_key(dataset, data_root) or IN_MEMORY
-    parts = open_parts(dataset, data_root)
+    parts = open_parts(dataset, data_root, labels)
     whole = [divide(parts, recipe.split, part) for part in ("train", "validation", "test")]
     size = recipe.image_size or _usual_size(architecture, key, whole[0])
     channels = recipe.channels or (3 if key == "digits" else whole[0].shape[0])
@@ -84,6 +86,7 @@ def make_plan(
         dataset=key,
         split="80/10/10" if "all" in parts else recipe.split,
         held_out=whole[2].framed(size, channels).fingerprint if "all" in parts else None,
+        data_options={"labels": str(Path(labels).expanduser().resolve())} if labels else {},
         size=train.shape[1:],
         channels=channels,
         mean=mean,
