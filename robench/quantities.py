@@ -35,7 +35,8 @@ def listed(value: Any) -> list[Any]:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     # A Sequential model iterates over its layers, but it is one value.
-    if not callable(value) and getattr(value, "ndim", 1) and isinstance(value, Iterable):
+    single = callable(value) or not getattr(value, "ndim", 1)
+    if isinstance(value, Iterable) and not single:
         return [part for item in value for part in listed(item)]
     return [] if value is None else [value]
 

@@ -106,6 +106,7 @@ def test_gate_sets_the_exit_status(run, model, options, status):
         (["--attack", "torchattacks:PGD:stepz=3"], "did you mean 'steps'"),
         (["--attack", "pgd:steps=many"], "whole number"),
         (["--attack", "pgd", "--steps", "0"], "--steps must be greater than 0"),
+        (["--attack", "pgd", "--step-size", "2"], "2/255"),
         (["--attack", "cw-l2"], "--norm l2"),
         (["--attack", "autoattack", "--target", "1"], "untargeted"),
         (["--steps", "5"], "no effect on sieve"),

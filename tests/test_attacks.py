@@ -8,6 +8,7 @@ import pyautoattack
 import pytest
 import torch
 import torchattacks
+from scipy.optimize import linprog
 from torch import nn
 from victims import attack, digits_net, linear, lowest_linear_margins, standing
 
@@ -69,6 +70,31 @@ def test_frequency_attack_reaches_the_linear_optimum(name, tmp_path):
     assert torch.equal(standing(row), truth)
     assert Dct(0.001).contains(saved(tmp_path / "out.npz"), x).all()
     assert row.pixel_distance == pytest.approx((saved(tmp_path / "out.npz") - x).abs().max())
+
+
+def test_frequency_attack_on_saturated_pixels_matches_linear_programming():
+    model, (x, _) = linear(2, (1, 8, 8), count=40, pixels=(-1.0, 2.0))
+    x = x.clamp(0, 1)
+    y = model(x).argmax(1)
+    basis, limit = block_dct(torch.eye(64).view(64, 1, 8, 8)).flatten(1).T.numpy(), 0.005 * 2048 / 255
+    slope = (model[1].weight[0] - model[1].weight[1]).detach().numpy()
+    drops = [
+        linprog(
+            slope * (1 - 2 * label), np.r_[basis, -basis], np.full(128, limit), bounds=np.c_[-pixels, 1 - pixels]
+        ).fun
+        for pixels, label in zip(x.flatten(1).numpy(), y.tolist(), strict=True)
+    ]
+    truth = lowest_linear_margins(model, (x, y), 0) + torch.tensor(drops) > 0
+    row = attack(model, (x, y), 0.005, norm="dct")
+    assert 5 < truth.sum() < 35
+    assert torch.equal(standing(row), truth)
+    assert row.verdict == "ok"
+
+
+def test_l2_examples_survive_being_saved_as_pngs(tmp_path):
+    model, data = digits_net()
+    row = attack(model, data, 0.5, norm="l2", save_adversarial=tmp_path / "pictures")
+    assert attack(model, tmp_path / "pictures", 0).clean_correct == row.robust_correct < row.clean_correct
 
 
 @pytest.fixture

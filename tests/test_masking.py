@@ -44,8 +44,10 @@ def test_honest_model_raises_no_alarm():
         (lambda z: (z * 1000).softmax(1), Finding.PROBABILITIES),
         (lambda z: z.exp() / z.exp().sum(1, keepdim=True), Finding.PROBABILITIES),
         (lambda z: (z / 2).sigmoid(), Finding.PROBABILITIES),
+        (lambda z: (z * 5).softmax(1) * 100, Finding.PROBABILITIES),
+        (lambda z: (z * 20).softmax(1).log(), Finding.PROBABILITIES),
     ],
-    ids=["scaled", "softmax", "saturated softmax", "softmax by hand", "sigmoid"],
+    ids=["scaled", "softmax", "saturated softmax", "softmax by hand", "sigmoid", "percent", "log of softmax"],
 )
 def test_squashed_scores_are_mended(after, finding):
     model, data = digits_net()
@@ -89,7 +91,9 @@ def test_scores_that_mislead_search_and_gradients_alike_are_suspect():
     def valley(scores):
         """Decides as `scores` do, but reports a margin that is lowest where the true one is high."""
         best, second = scores.topk(2).values.unbind(1)
-        return nn.functional.one_hot(scores.argmax(1), 10) * (1 + 1 / (1 + best - second))[:, None]
+        return (
+            nn.functional.one_hot(scores.argmax(1), 10) * (1 + 1 / (1 + best - second))[:, None] + torch.arange(10) / 99
+        )
 
     model, data = digits_net()
     row = attack(wrapped(model, after=valley), data, 0.03, samples=20)
@@ -105,6 +109,29 @@ def test_softening_keeps_values_and_revives_gradients(activation):
     assert torch.equal(own, soft)
     assert (torch.autograd.grad(own.sum(), x)[0][0, :3] < 1e-30).all()
     assert (torch.autograd.grad(soft.sum(), x)[0] > 1e-3).all()
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda z: z.masked_fill(z < z.amax(1, keepdim=True), -1e4),
+        lambda z: z.masked_fill(z < z.topk(3).values[:, -1:], -torch.inf),
+        lambda z: nn.functional.one_hot(z.argmax(1), 10).float(),
+    ],
+    ids=["top 1", "top 3", "one-hot"],
+)
+def test_hidden_scores_are_recovered(after):
+    model, data = digits_net()
+    row = attack(wrapped(model, after=after), data, EPS)
+    assert (row.robust_bits, row.verdict) == (honest().robust_bits, "suspect")
+    assert Finding.HIDDEN_SCORES.value in row.findings
+
+
+def test_lone_saturated_sigmoid_raises_no_alarm():
+    model, data = linear(2)
+    row = attack(wrapped(model, after=lambda z: (50 * z.diff()).sigmoid()), data, 0.015)
+    assert torch.equal(standing(row), lowest_linear_margins(model, data, 0.015) > 0)
+    assert row.verdict == "ok"
 
 
 def test_cheap_attacks_run_the_cheap_checks():

@@ -17,6 +17,7 @@ from robench.api.runner import probing
 from robench.api.study import Models, Names, Radii, Study, StudyOptions, Trial
 from robench.api.subjects import Subject
 from robench.attacks import judge
+from robench.attacks.eight_bits import to_eight_bits
 from robench.attacks.findings import Finding
 from robench.attacks.probe import Probe
 from robench.attacks.threats import searchable
@@ -102,7 +103,7 @@ class _Survey:
                 "noise": benign.noisy(batch.clean, threat),
                 "jpeg": benign.recompressed(batch.clean),
                 "rounded clean": (batch.clean * 255).round() / 255,
-                "rounded attacked": judge.to_eight_bits(threat, batch.attacked, batch.clean),
+                "rounded attacked": to_eight_bits(threat, batch.attacked, batch.clean),
             }
             for name, x in versions.items():
                 parts[name].append(histograms(x))

@@ -1,6 +1,5 @@
 """The cheap checks, made on a few images before any attack."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -9,19 +8,14 @@ from torch import Tensor
 from robench.attacks import surrogates
 from robench.attacks.descent import slope_of
 from robench.attacks.findings import Finding
+from robench.attacks.intercept import Model, Wrapper, unchanged
+from robench.attacks.logits import find_logits
 from robench.attacks.losses import margin, spread
-from robench.attacks.surrogates import Model
 from robench.runtime.batching import Batcher, is_out_of_memory
 
 NOISE_DRAWS = 8
 USUAL_SPREAD = (0.05, 80.0)
 """Of logits. Cross-entropy's gradient underflows at a lead of about 100."""
-
-Wrapper = Callable[[Model], Model]
-
-
-def unchanged(model: Model) -> Model:
-    return model
 
 
 @dataclass
@@ -42,19 +36,13 @@ def agree(scores: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 @torch.no_grad()
 def examine(model: Model, x: Tensor) -> Traits:
-    traits = Traits()
-    scores = logits = model(x)
-    pair = x[:2]
-    if surrogates.are_probabilities(scores) or surrogates.ends_in_squash(model, pair):
-        traits.findings.add(Finding.PROBABILITIES)
-        traits.to_logits = surrogates.unsquashed
-        logits = surrogates.unsquashed(model)(x)
-    if len(surrogates.with_members(model, pair)[1]) > 1:
-        traits.findings.add(Finding.ENSEMBLE)
+    to_logits, findings = find_logits(model, x)
+    traits, model = Traits(findings, to_logits=to_logits), to_logits(model)
+    logits, pair = model(x), x[:2]
     if not USUAL_SPREAD[0] < float(spread(logits).median()) < USUAL_SPREAD[1]:
         traits.findings.add(Finding.ODD_SCALE)
 
-    model, labels = traits.to_logits(model), logits.argmax(1)
+    labels = logits.argmax(1)
     # Several draws, since a model that picks one of two branches repeats itself half the time.
     first, *repeats = (model(pair) for _ in range(NOISE_DRAWS))
     if not (agree(model(x), logits, 1e-4) and all(agree(repeat, first, 1e-4) for repeat in repeats)):

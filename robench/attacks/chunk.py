@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from operator import add, sub
 
 import torch
 from torch import Tensor
 
 from robench.attacks import judge
+from robench.attacks.eight_bits import round_examples
 from robench.attacks.findings import Finding
 from robench.attacks.goal import Goal
 from robench.attacks.job import Attack, Job, Notes
@@ -102,8 +103,8 @@ class _ChunkRun:
         if examples is not None:
             result.examples_correct = result.attacked[-1].correct
             if chunk.eight_bits:
-                examples = judge.to_eight_bits(chunk.threats[-1], examples, self.origin)
-                result.examples_correct = judge.rule(self.probe, examples, self.goal, set()).correct.cpu()
+                examples, correct = round_examples(self._job(chunk.threats[-1]), examples, tallies[-1].hit)
+                result.examples_correct = correct.cpu()
             result.examples = examples.cpu()
         return result
 
@@ -132,7 +133,7 @@ class _ChunkRun:
             self.advance(part * share)
 
         if len(images) and threat.eps > 0:
-            job = Job(self.probe, threat, self.origin, self.goal, self.clean.scores, self.notes, advance).subset(images)
+            job = replace(self._job(threat), advance=advance).subset(images)
             x = judge.admit(threat, self.chunk.attack.run(job), job.origin, self.notes.findings)
             ruling = judge.rule(self.probe, x, job.goal, self.notes.findings)
             distances = (x - job.origin).abs().flatten(1).amax(1), threat.distance(x, job.origin)
@@ -146,6 +147,9 @@ class _ChunkRun:
             if examples is not None:
                 examples[images[worse]] = x[worse]
         advance(1)
+
+    def _job(self, threat: Threat) -> Job:
+        return Job(self.probe, threat, self.origin, self.goal, self.clean.scores, self.notes)
 
     def _untouched(self) -> Tally:
         clean, zeros = self.clean, torch.zeros_like(self.clean.correct)

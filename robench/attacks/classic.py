@@ -8,6 +8,8 @@ from torch import Tensor
 from robench.attacks.findings import Finding
 from robench.attacks.job import Attack, Job
 from robench.attacks.standings import Race, Standings, Walk
+from robench.attacks.threats import Threat
+from robench.errors import InputError
 
 FEWEST_STEPS_TO_JUDGE = 10
 OUT_OF_REACH = 0.2
@@ -27,6 +29,11 @@ class Pgd(Attack):
     @property
     def nested(self) -> bool:  # type: ignore[override]
         return self.steps >= FEWEST_STEPS_TO_JUDGE
+
+    def check(self, threat: Threat, targeted: bool) -> None:
+        super().check(threat, targeted)
+        if threat.norm != "l2" and self.step_size and self.step_size >= 1:
+            raise InputError(f"--step-size is for pixels in [0, 1]: did you mean {self.step_size:g}/255?")
 
     def sizes(self, eps: float) -> list[float]:
         size = max(0.25, min(1.0, 2 / self.steps)) if self.step_size is None else self.step_size / eps

@@ -7,6 +7,7 @@ class Finding(Enum):
     PROBABILITIES = "The model returns probabilities or squashed scores, so the attack followed the logits behind them."
     ODD_SCALE = "The logits are saturated or nearly flat, which blinds cross-entropy, so the loss ignored their scale."
     ENSEMBLE = "The model averages probabilities, which hides its confident members, so their logits were attacked too."
+    HIDDEN_SCORES = "The model hides the scores of some classes, so its last layer's were followed where they fit."
     STILL_GAINING = "Some images were still gaining when the search was due to stop, so it went on for longer."
     UNSETTLED = "Longer or restarted searches broke images that short ones had put out of reach."
     CUT_SHORT = "The attack was still breaking images in its last steps, so more --steps would lower this figure."
@@ -31,6 +32,7 @@ class Finding(Enum):
 
 MISLEADING = frozenset(
     {
+        Finding.HIDDEN_SCORES,
         Finding.ZERO_GRADIENT,
         Finding.BAD_GRADIENT,
         Finding.NO_GRADIENT,

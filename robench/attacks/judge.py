@@ -7,8 +7,8 @@ from torch import Tensor
 
 from robench.attacks.findings import Finding
 from robench.attacks.goal import Goal
+from robench.attacks.logits import are_probabilities
 from robench.attacks.probe import Probe
-from robench.attacks.surrogates import are_probabilities
 from robench.attacks.threats import Threat, per_image
 
 DRAWS = 32
@@ -46,17 +46,3 @@ def admit(threat: Threat, x: Tensor, origin: Tensor, findings: set[Finding]) -> 
         return x
     findings.add(Finding.OUTSIDE)
     return torch.where(per_image(inside), x, origin)
-
-
-def to_eight_bits(threat: Threat, x: Tensor, origin: Tensor) -> Tensor:
-    """The example as an image file can hold it: rounded, and drawn towards the clean image until it is inside again."""
-    if threat.norm == "linf":
-        slack = 1e-3
-        low, high = ((origin - threat.eps) * 255 - slack).ceil(), ((origin + threat.eps) * 255 + slack).floor()
-        nearest = (origin * 255).round()
-        return (x * 255).round().clamp(torch.minimum(low, nearest), torch.maximum(high, nearest)) / 255
-    rounded = (origin * 255).round() / 255
-    for share in torch.linspace(0.05, 1, 20).tolist():
-        candidate = (torch.lerp(origin, x, share) * 255).round() / 255
-        rounded = torch.where(per_image(threat.contains(candidate, origin)), candidate, rounded)
-    return rounded

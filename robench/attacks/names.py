@@ -4,6 +4,7 @@ import ast
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, TypedDict, Unpack
 
 from robench.attacks import catalogue
@@ -82,7 +83,9 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
     for key, value in settings.items():
         if key == "step_size":
             settings[key] = parse_number(value, "--step-size")
-        elif not isinstance(value, int):
+        elif isinstance(value, Integral):
+            settings[key] = value if isinstance(value, bool) else int(value)
+        else:
             raise InputError(
                 f"{key} must be {'true or false' if key == 'random_start' else 'a whole number'}, not {value!r}"
             )

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from robench.attacks import checks
-from robench.attacks.checks import Wrapper, unchanged
 from robench.attacks.descent import Loss, Slope, slope_of
 from robench.attacks.findings import Finding
+from robench.attacks.intercept import Model, Wrapper, unchanged
 from robench.attacks.losses import margin
-from robench.attacks.surrogates import Model
 from robench.attacks.threats import Ball
 from robench.runtime import tuning
 from robench.runtime.batching import Batcher, fitting_batch_size

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from robench.attacks import search
-from robench.attacks.checks import Wrapper, unchanged
 from robench.attacks.descent import cosine_sizes
 from robench.attacks.findings import Finding
+from robench.attacks.intercept import Wrapper, unchanged
 from robench.attacks.standings import FAR, Race, Standings, Walk
 
 SCOUTING_STEPS = 4

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from robench.attacks import surrogates
 from robench.attacks.audit import audit
-from robench.attacks.checks import Wrapper, gradient_or_none, unchanged
+from robench.attacks.checks import gradient_or_none
 from robench.attacks.findings import ESCALATING, Finding
+from robench.attacks.intercept import Wrapper, unchanged
 from robench.attacks.job import Attack, Job
+from robench.attacks.logits import pooled
 from robench.attacks.rounds import WIDENING, Descent, Rounds, Search
 from robench.attacks.standings import FAR, Standings
 
@@ -62,7 +64,7 @@ class Sieve(Attack):
             if standings.best_margin.isneginf().any():
                 findings.add(Finding.BAD_OUTPUT)
             if Finding.ENSEMBLE in findings:
-                _sift(standings, DESCENTS, surrogates.pooled)
+                _sift(standings, DESCENTS, pooled)
             if not findings & ESCALATING:
                 audit(rounds)
         if findings & ESCALATING:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robench.attacks.checks import Wrapper, unchanged
 from robench.attacks.descent import Loss, descend
 from robench.attacks.findings import Finding
+from robench.attacks.intercept import Wrapper, unchanged
 from robench.attacks.job import Job
 from robench.attacks.losses import spread
 from robench.attacks.surrogates import softened

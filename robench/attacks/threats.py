@@ -120,6 +120,11 @@ class Dct(Ball):
     def direction(self, gradient: Tensor) -> Tensor:
         return inverse_block_dct(block_dct(gradient).sign_()).mul_(COEFFICIENT_RANGE)
 
+    def step(self, x: Tensor, gradient: Tensor, size: float, origin: Tensor) -> Tensor:
+        """A pixel that is already black or white must not steer the coefficients towards where it cannot go."""
+        blocked = ((x < 2e-3) & (gradient > 0)) | ((x > 1 - 2e-3) & (gradient < 0))
+        return super().step(x, gradient.masked_fill(blocked, 0), size, origin)
+
     def project(self, x: Tensor, origin: Tensor) -> Tensor:
         """Clipping pixels moves coefficients, so the two limits take turns, and what still sticks out is shrunk."""
         limit = self.eps * COEFFICIENT_RANGE

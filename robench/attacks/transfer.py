@@ -5,7 +5,6 @@ An attack that stops at its first success leaves examples that barely cross one 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Unpack
 
 import torch
@@ -13,11 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from robench.attacks import judge
-from robench.attacks.checks import unchanged
 from robench.attacks.classic import Pgd
 from robench.attacks.descent import Slope, descend
 from robench.attacks.findings import Finding
 from robench.attacks.goal import Goal
+from robench.attacks.intercept import unchanged
 from robench.attacks.job import Attack, Job, Notes
 from robench.attacks.names import ATTACKS, StepOptions, parse_attacks
 from robench.attacks.probe import Probe
@@ -87,7 +86,7 @@ class FullStrength(Pgd):
         """An image's entry in `felt` stays 0 only if it never had a gradient and was never misclassified."""
         # Cross-entropy says little where the logits are flat or saturated. The margin does not depend on their scale.
         on_margin = self.on_margin or Finding.ODD_SCALE in probe.traits.findings
-        loss = goal.margin if on_margin else partial(goal.cross_entropy, standardised=False)
+        loss = goal.margin if on_margin else goal.cross_entropy
         view = pooled if Finding.ENSEMBLE in probe.traits.findings else unchanged
         own = probe.slope(loss, threat, precise=self.steps == 1, view=view)
 

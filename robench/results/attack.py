@@ -4,6 +4,7 @@ import base64
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import field_validator
 
 from robench.results.record import Record
 
@@ -63,6 +64,12 @@ class AttackResult(Record):
     """Which images stood, for paired tests: see `unpack_bits`."""
 
     not_in_csv: ClassVar[set[str]] = {"clean_bits", "robust_bits"}
+
+    @field_validator("clean_bits", "robust_bits")
+    @classmethod
+    def _decodes(cls, text: str) -> str:
+        base64.b64decode(text, validate=True)
+        return text
 
 
 def pack_bits(flags: np.ndarray) -> str:
