@@ -18,9 +18,9 @@ from robench.attacks.findings import Finding
 from robench.attacks.goal import Goal
 from robench.attacks.intercept import unchanged
 from robench.attacks.job import Attack, Job, Notes
+from robench.attacks.logits import pooled
 from robench.attacks.names import ATTACKS, StepOptions, parse_attacks
 from robench.attacks.probe import Probe
-from robench.attacks.surrogates import pooled
 from robench.attacks.threats import TINY, Ball, Threat, length, per_image, searchable
 from robench.errors import InputError
 from robench.progress import Advance
