@@ -202,6 +202,12 @@ def test_which_entry_a_name_means(cli, tmp_path):
     assert "did you mean 'sf-resnet18'" in cli("models", "show", "sf-resnet-18").err
 
 
+def test_a_card_builds_its_model_with_flags_overriding():
+    result = robench.train(model="small-cnn", dataset="digits", epochs=1, samples=64)
+    assert (result.model, result.recipe["batch_size"], len(result.history)) == ("small-cnn", 64, 1)
+    assert choose_entry("small-cnn").shelf == "user"
+
+
 def test_a_card_without_weights_says_how_to_build_them_and_at_what_cost():
     with pytest.raises(InputError, match=r"`robench train --model sf-vgg11 --dataset flowers102`.*on two cores"):
         load_entry("sf-vgg11", "flowers102")
@@ -218,7 +224,7 @@ def test_every_card_in_the_zoo_can_be_built():
 
 def test_shipped_weights_match_their_cards_and_stay_small():
     shipped = [entry for entry in store.all_entries() if entry.weights]
-    assert "sf-resnet18" in {entry.card.name for entry in shipped}
+    assert {entry.card.name for entry in shipped} == {"sf-resnet18", "small-cnn"}
     assert sum(entry.weights.stat().st_size for entry in shipped) < 25_000_000
     for entry in shipped:
         card, classifier = load_entry(entry.card.name, "cifar10")

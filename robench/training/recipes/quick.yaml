@@ -5,7 +5,7 @@ eps: 8/255
 eps_warmup: 0.1
 epochs: 30
 batch_size: 256
-shift: 0.0625
+shift: 0.125
 optimizer: muon
 lr: 0.02
 momentum: 0.85
