@@ -17,6 +17,7 @@ from robench.attacks.probe import Probe
 from robench.attacks.threats import Threat
 from robench.progress import Advance
 from robench.runtime.seeding import seeded
+from robench.runtime.tuning import release_freed_memory
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class ChunkResult:
 
 def attack_chunk(probe: Probe, chunk: Chunk, pixels: Tensor, advance: Advance = lambda share: None) -> ChunkResult:
     """`advance` is told how many images' worth of work was just done."""
+    release_freed_memory()
     with seeded(chunk.seed), torch.inference_mode(False), torch.no_grad():
         return _ChunkRun(probe, chunk, pixels.to(probe.device), advance).result()
 

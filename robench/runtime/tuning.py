@@ -59,9 +59,18 @@ class _InFloat32(nn.Module):
 
 
 @cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from handing each activation back to the kernel, which can double the time of a pass."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def release_freed_memory() -> None:
+    """Hands it back after all, or the holes that each chunk leaves would add up."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
