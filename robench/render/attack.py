@@ -103,7 +103,7 @@ def robustness_curves(results: Sequence[AttackResult]) -> "Figure":
     curves: dict[tuple[str, str, str], list[AttackResult]] = {}
     for row in results:
         curves.setdefault((row.model, row.attack, row.model_checksum), []).append(row)
-    figure = new_figure(6.5, 4.2)
+    figure = new_figure(6.5, 4 + 0.22 * len(curves))
     axes = figure.subplots()
     for (model, attack, _), rows in curves.items():
         rows.sort(key=lambda row: row.eps)
@@ -111,7 +111,9 @@ def robustness_curves(results: Sequence[AttackResult]) -> "Figure":
         low, high = zip(rows[0].clean_interval, *(row.interval for row in rows), strict=True)
         label = f"{model}, {attack}" + " (suspect)" * any(row.verdict == "suspect" for row in rows)
         accuracies = [rows[0].clean_accuracy, *(row.robust_accuracy for row in rows)]
-        (line,) = axes.plot(radii, accuracies, "o--" if rows[0].weak else "o-", markersize=4, label=literal(label))
+        # The worst case often lies on the strongest attack's curve, which must still show.
+        style = "x:" if attack == WORST_CASE else "o--" if rows[0].weak else "o-"
+        (line,) = axes.plot(radii, accuracies, style, markersize=5, label=literal(label))
         axes.fill_between(radii, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     radii = sorted({0.0, *(row.eps for row in results)})
     if len(radii) <= 9 and all(right - left > radii[-1] / 14 for left, right in pairwise(radii)):
@@ -122,5 +124,5 @@ def robustness_curves(results: Sequence[AttackResult]) -> "Figure":
         xlabel=f"ε ({NORM_NAMES[results[0].norm]})", ylabel="Accuracy, with 95% interval", ylim=(0, 1.02), title=title
     )
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside lower center", frameon=False)
     return figure
