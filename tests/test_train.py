@@ -219,6 +219,8 @@ def test_two_processes_under_torchrun_train_one_model(tmp_path):
         port = free.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     flags = [*FLAGS, "--epochs", 2, "--samples", 640, "--set", "shift=0", "--name", "shared", "--format", "json"]
+    # Batch norm sees one process's half, which matters less in a large batch. float32 is the same on every processor.
+    flags += ["--batch-size", 128, "--set", "precision=float32"]
     ran = subprocess.run(
         [sys.executable, *launch, tmp_path / "watched.py", "train", *map(str, flags)],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"},
@@ -230,7 +232,7 @@ def test_two_processes_under_torchrun_train_one_model(tmp_path):
     registered = Path(robench.show_model("shared-last")[0].weights)
     assert (tmp_path / "0").read_bytes() == (tmp_path / "1").read_bytes() == registered.read_bytes()
     (row,) = json.loads(ran.stdout)["results"]
-    alone = train("alone", epochs=2, samples=640, shift=0)
+    alone = train("alone", epochs=2, samples=640, shift=0, batch_size=128, precision="float32")
     assert [epoch["loss"] for epoch in row["history"]] == pytest.approx([e.loss for e in alone.history], abs=0.05)
 
 
