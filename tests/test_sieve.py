@@ -69,7 +69,8 @@ def test_batch_size_does_not_change_the_result(name):
     assert len({attack(model, data, 0.1, attack=name, batch_size=size).robust_bits for size in (7, 64, None)}) == 1
 
 
-def test_reported_passes_are_those_that_the_model_saw():
+@pytest.mark.parametrize("as_pngs", [False, True])
+def test_reported_passes_are_those_that_the_model_saw(as_pngs, tmp_path):
     model, data = linear()
     seen = [0, 0]
 
@@ -79,7 +80,7 @@ def test_reported_passes_are_those_that_the_model_saw():
             x.register_hook(lambda gradient: seen.__setitem__(1, seen[1] + len(gradient)))
         return x
 
-    row = attack(wrapped(model, before=count), data, 0.015)
+    row = attack(wrapped(model, before=count), data, 0.015, save_adversarial=tmp_path / "out" if as_pngs else None)
     assert [row.forward_passes, row.backward_passes] == seen
 
 

@@ -14,7 +14,7 @@ from robench.attacks.findings import Finding
 from robench.attacks.goal import Goal
 from robench.attacks.job import Attack, Job, Notes
 from robench.attacks.probe import Probe
-from robench.attacks.threats import Threat
+from robench.attacks.threats import Linf, Threat
 from robench.progress import Advance
 from robench.runtime.seeding import seeded
 from robench.runtime.tuning import release_freed_memory
@@ -107,6 +107,7 @@ class _ChunkRun:
             if chunk.eight_bits:
                 examples, correct = round_examples(self._job(chunk.threats[-1]), examples, tallies[-1].hit)
                 result.examples_correct = correct.cpu()
+                self._charge(result.attacked[-1])
             result.examples = examples.cpu()
         return result
 
@@ -138,7 +139,7 @@ class _ChunkRun:
             job = replace(self._job(threat), advance=advance).subset(images)
             x = judge.admit(threat, self.chunk.attack.run(job), job.origin, self.notes.findings)
             ruling = judge.rule(self.probe, x, job.goal, self.notes.findings)
-            distances = (x - job.origin).abs().flatten(1).amax(1), threat.distance(x, job.origin)
+            distances = Linf(threat.eps).distance(x, job.origin), threat.distance(x, job.origin)
             found = Tally(ruling.correct, ruling.hit, ruling.confidence, *distances)
             # An example is one at every larger ε too, which is why the curve never rises.
             for tally in tallies[index:]:
