@@ -80,10 +80,6 @@ class Parsed:
         return keys
 
 
-def read_document(path: PathLike, model: type[D]) -> D:
-    return parse_document(path).validate(model)
-
-
 def parse_document(path: PathLike) -> Parsed:
     try:
         with Path(path).expanduser().open("rb") as file:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robench.documents import MAX_BYTES, Document, read_document, to_yaml
+from robench.documents import MAX_BYTES, Document, parse_document, to_yaml
 from robench.errors import InputError
 
 
@@ -20,7 +20,7 @@ class Suite(Document):
 def read(tmp_path):
     def read(text, encoding="utf-8"):
         (tmp_path / "s.yaml").write_bytes(text.encode(encoding))
-        return read_document(tmp_path / "s.yaml", Suite)
+        return parse_document(tmp_path / "s.yaml").validate(Suite)
 
     return read
 
@@ -45,7 +45,7 @@ def test_aliases_and_merges(read):
 def test_what_is_written_reads_back(tmp_path_factory, name):
     path = tmp_path_factory.mktemp("yaml") / "s.yaml"
     path.write_text(to_yaml({"name": name}), encoding="utf-8")
-    assert read_document(path, Suite).name == name
+    assert parse_document(path).validate(Suite).name == name
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))

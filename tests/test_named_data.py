@@ -14,13 +14,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.io import savemat
-from toys import as_pixels, everything, save_folder, save_picture, striped
+from toys import as_pixels, everything, load_part, save_folder, save_picture, striped
 
 from robench import InputError
 from robench.data import download
 from robench.data.sampling import sample_rows
 from robench.data.sources import load_images
-from robench.data.splits import load_part
 
 X, Y = striped(6, size=(32, 32))
 

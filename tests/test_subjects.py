@@ -8,7 +8,7 @@ import pytest
 import torch
 import typer
 from torch import nn
-from toys import accuracy, save_folder, stripe_reader, striped
+from toys import accuracy, load_part, save_folder, stripe_reader, striped
 from typer.testing import CliRunner
 
 import robench
@@ -18,7 +18,6 @@ from robench.api.subjects import Source, load_subject
 from robench.cli.source import OPTIONS, with_source
 from robench.data.classes import match_classes, read_class_map
 from robench.data.sources import load_images
-from robench.data.splits import load_part
 
 
 class Then(nn.Module):

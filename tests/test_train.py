@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from toys import load_part
 
 import robench
 from robench.api.zoo import load_entry
-from robench.data.splits import load_part
 from robench.errors import InputError
 from robench.registry import store
 from robench.results.training import Epoch

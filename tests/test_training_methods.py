@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from toys import load_part
 
 import robench
 from robench.api.zoo import load_entry
 from robench.data.arrays import from_arrays
-from robench.data.splits import load_part
 from robench.models.architectures.network import Network
 from robench.models.classifier import Classifier
 from robench.models.dct import dct_kernels

@@ -5,6 +5,9 @@ import torch
 from PIL import Image
 from torch import nn
 
+from robench.data.sources import open_parts
+from robench.data.splits import divide
+
 
 def striped(count=60, classes=3, size=(12, 12), channels=3):
     """Dark noise in which row `label` is bright: uint8 N×H×W×C, and the labels."""
@@ -25,6 +28,10 @@ def stripe_reader(classes=3, size=(12, 12), channels=3):
 
 def as_pixels(x):
     return torch.from_numpy(x.astype(np.float32) / 255).permute(0, 3, 1, 2)
+
+
+def load_part(dataset, scheme="official", part="test"):
+    return divide(open_parts(dataset, None, None), scheme, part)
 
 
 def everything(images):

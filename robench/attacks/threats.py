@@ -112,7 +112,6 @@ class Dct(Ball):
     """Every coefficient of the 8×8 block DCT moves by at most ε of its range, 2048 on the 0–255 scale."""
 
     norm = "dct"
-    rounding = 1e-7
 
     def distance(self, x: Tensor, origin: Tensor) -> Tensor:
         return block_dct(x - origin).abs_().flatten(1).amax(1) / COEFFICIENT_RANGE

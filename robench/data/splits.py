@@ -1,36 +1,21 @@
 """Fixed divisions of any data set into training, validation and test images."""
 
-from robench.data.framing import Size
 from robench.data.images import ImageSet, Parts
 from robench.data.sampling import deal
-from robench.data.sources import Data, open_parts, own_part
+from robench.data.sources import own_part
 from robench.errors import InputError, unknown_name
-from robench.files import PathLike
 
 SCHEMES = ("official", "80/10/10")
 DEALT = ("test", "validation", "train")
 MAX_HELD_OUT = 1000
 
 
-def load_part(
-    dataset: Data,
-    scheme: str = "official",
-    part: str = "test",
-    *,
-    data_root: PathLike | None = None,
-    size: Size | None = None,
-    channels: int | None = None,
-    labels: PathLike | None = None,
-) -> ImageSet:
+def divide(parts: Parts, scheme: str, part: str) -> ImageSet:
     """The three parts never share an image.
 
     `official` keeps the data set's own test part, and takes validation images out of training unless it has those too.
     `80/10/10` pools everything first. A data set with no test part of its own is divided 80/10/10 under either scheme.
     """
-    return divide(open_parts(dataset, data_root, labels), scheme, part).framed(size, channels)
-
-
-def divide(parts: Parts, scheme: str, part: str) -> ImageSet:
     if scheme not in SCHEMES:
         raise unknown_name("split", scheme, SCHEMES)
     if part not in DEALT:
