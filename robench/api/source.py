@@ -12,6 +12,7 @@ from robench.data.named import known_name
 from robench.data.sources import Data, dataset_key
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike, data_folder
+from robench.models.factories import absolute_spec
 from robench.quantities import listed, parse_number, parse_share, require_positive
 
 Numbers = str | float | Sequence[float]
@@ -43,6 +44,7 @@ def settled(source: Source) -> dict[str, Any]:
     given: dict[str, Any] = {key: value for key, value in source.items() if value is not None and value is not False}
     readers: dict[str, Any] = {
         "weights": _absolute,
+        "arch": absolute_spec,
         "labels": _absolute,
         "samples": lambda count: positive_count(count, "samples"),
         "mean": _mean,

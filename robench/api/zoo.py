@@ -9,7 +9,7 @@ from robench.data.named import DEFAULT, READERS
 from robench.data.sources import Data, dataset_key, load_images
 from robench.errors import InputError
 from robench.files import PathLike
-from robench.models.architectures import is_architecture
+from robench.models.architectures import Task, is_architecture
 from robench.models.classifier import Classifier
 from robench.models.exported import load_model_file
 from robench.models.factories import build_from_factory
@@ -49,7 +49,7 @@ def classifier_of(card: Card, weights: bytes, file: Path, device: torch.device) 
     with seeded(0):
         if card.architecture.partition(":")[0] in HUBS:
             return as_classifier(load_published(card.architecture, Checkpoint(file))[0].network, card).eval()
-        network = build_from_factory(card.architecture)[0]
+        network = build_from_factory(card.architecture, Task(card.class_count, card.channels, card.size))[0]
     network = duplicate(network.network if isinstance(network, Classifier) else network)
     return as_classifier(with_weights(network, card, weights), card).eval()
 

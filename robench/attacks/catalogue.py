@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robench.attacks.foreign import running_foreign
 from robench.attacks.job import Attack, Job
 from robench.attacks.threats import Threat
-from robench.errors import InputError, first_line, unknown_name
-from robench.runtime.batching import is_out_of_memory
-from robench.runtime.device import true_float32
+from robench.errors import InputError, unknown_name
 
 PREFIX = "torchattacks:"
 _SET_BY_ROBENCH = ("model", "eps")
@@ -65,17 +64,10 @@ class Torchattack(Attack):
             # Its default step suits its default ε, and at a larger one would never reach the edge.
             told["alpha"] = accepted["alpha"].default * job.threat.eps / accepted["eps"].default
         arguments = {key: value for key, value in told.items() if key in accepted} | dict(self.parameters)
-        try:
+        with running_foreign(self.name, job):
             attack = kind(job.probe.unmodified, **arguments)
             attack.set_device(job.probe.device)
             if job.goal.targets is not None:
                 attack.set_mode_targeted_by_label(quiet=True)
             classes = job.goal.labels if job.goal.targets is None else job.goal.targets
-            with torch.enable_grad(), true_float32(job.probe.device):
-                return job.probe.batcher.map(lambda x, y: attack(x, y).detach(), job.origin, classes)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            raise InputError(
-                f"{self.name} cannot run with this model and these settings ({first_line(error)})"
-            ) from error
+            return job.probe.batcher.map(lambda x, y: attack(x, y).detach(), job.origin, classes)

@@ -10,10 +10,12 @@ from typing import Any, TypedDict, Unpack
 from robench.attacks import catalogue
 from robench.attacks.carlini import CarliniWagner
 from robench.attacks.classic import Pgd
+from robench.attacks.foreign import OwnAttack
 from robench.attacks.job import Attack
 from robench.attacks.reference import AutoAttack
 from robench.attacks.sieve import Sieve
 from robench.errors import InputError, unknown_name
+from robench.models.factories import is_own_code
 from robench.quantities import parse_number, require_positive
 
 Tunables = Mapping[str, tuple[str, ...]]
@@ -65,13 +67,17 @@ def parse_attacks(
 
 
 def _parse(spec: str, shared: dict[str, Any], known: Mapping[str, Attack], tunables: Tunables) -> Attack:
+    if not isinstance(spec, str):
+        raise InputError(f"an attack is a name or file.py:function, not a {type(spec).__name__}")
     name, *rest = (part.strip() for part in spec.split(":"))
+    if is_own_code(spec):
+        return OwnAttack.named(f"{name}:{rest[0]}", _parameters(rest[1:]), shared)
     name = name.lower()
     if f"{name}:" == catalogue.PREFIX and rest:
         renamed = {_TORCHATTACKS_NAMES.get(key, key): value for key, value in shared.items()}
         return catalogue.Torchattack.named(rest[0], _parameters(rest[1:]), renamed)
     if name not in known:
-        raise unknown_name("attack", name, [*known, f"{catalogue.PREFIX}NAME"])
+        raise unknown_name("attack", name, [*known, f"{catalogue.PREFIX}NAME", "file.py:function"])
     tunable, given = tunables.get(name, ()), _parameters(rest)
     for key in given.keys() - tunable:
         raise unknown_name(f"parameter of {name}", key, tunable)

@@ -114,7 +114,7 @@ _TUNABLE = {name: ("steps", "step_size", "random_start") for name in FULL_STRENG
 
 
 def parse_full_strength(specs: list[str], **options: Unpack[StepOptions]) -> list[Attack]:
-    for name in {spec.partition(":")[0].strip().lower() for spec in specs} & ATTACKS.keys() - FULL_STRENGTH.keys():
+    for name in {str(spec).partition(":")[0].strip().lower() for spec in specs} & ATTACKS.keys() - FULL_STRENGTH.keys():
         raise InputError(
             f"{name} stops at barely adversarial examples, so it is for `robench attack` only: "
             f"choose from {', '.join(FULL_STRENGTH)} or torchattacks:NAME"

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from robench.results.attack import AttackResult
 
 ATTACKS_HELP = (
-    "sieve, fgsm, pgd, cw, cw-l2, autoattack, autoattack-plus, autoattack-rand or torchattacks:NAME; "
+    "sieve, fgsm, pgd, cw, cw-l2, autoattack, autoattack-plus, autoattack-rand, torchattacks:NAME or file.py:function; "
     "several with commas; parameters as pgd:steps=20. Default: sieve."
 )
 

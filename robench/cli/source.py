@@ -24,7 +24,7 @@ def _text(name: str, text: str, metavar: str) -> Any:
 OPTIONS: dict[str, Any] = {
     "weights": options.Weights,
     "weights_key": _text("--weights-key", "Which weights, if the checkpoint has several.", "KEY"),
-    "arch": _text("--arch", "Instead of --model: the built-in architecture that --weights fit.", "ARCH"),
+    "arch": _text("--arch", "Instead of --model: the architecture that --weights fit.", "ARCH"),
     "mean": options.Mean,
     "std": options.Std,
     "dataset": options.Dataset,

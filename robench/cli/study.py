@@ -40,7 +40,7 @@ def eps_option(default: str) -> Any:
 
 
 def attack_option(default: str, several: bool = True) -> Any:
-    names = "pgd, fgsm, cw, mi-fgsm, di-fgsm, ti-fgsm, mi-di-ti-fgsm or torchattacks:NAME"
+    names = "pgd, fgsm, cw, mi-fgsm, di-fgsm, ti-fgsm, mi-di-ti-fgsm, torchattacks:NAME or file.py:function"
     return option("--attack", f"{names}{'; several with commas' * several}. Default: {default}.", "ATTACK")
 
 

@@ -12,7 +12,9 @@ from robench.errors import unknown_name
 
 
 def train(
-    arch: Annotated[str | None, option("--arch", "Architecture; `robench models list` shows them all.", "ARCH")] = None,
+    arch: Annotated[
+        str | None, option("--arch", "A name from `robench models list`, or file.py:function.", "ARCH")
+    ] = None,
     model: Annotated[str | None, option("--model", "Instead of --arch: build this card's model.", "MODEL")] = None,
     dataset: options.Dataset = None,
     recipe: Annotated[str | None, option("--recipe", "YAML file, or a name from `robench recipes`.", "RECIPE")] = None,

@@ -1,8 +1,9 @@
-"""Models built by the user's own code: `file.py:factory` or `package.module:factory`."""
+"""The user's own code, and the models that it builds: `file.py:factory` or `package.module:factory`."""
 
 import hashlib
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module, invalidate_caches
 from operator import attrgetter
@@ -20,17 +21,28 @@ from robench.models.checksum import is_installed
 _neighbours: set[str] = set()
 
 
+def is_own_code(spec: str) -> bool:
+    """Tells `file.py:name` and `package.module:name` from a built-in name with options."""
+    where, _, rest = spec.partition(":")
+    return "." in where and rest.partition(":")[0].strip().replace(".", "_").isidentifier()
+
+
 def absolute_spec(spec: str) -> str:
     where, _, name = spec.rpartition(":")
     return f"{Path(where).expanduser().resolve()}:{name}" if where.endswith(".py") else spec
 
 
-def build_from_factory(spec: str) -> tuple[nn.Module, str]:
-    """The model, and a digest of the source files that made it."""
+def build_from_factory(spec: str, task: object = None) -> tuple[nn.Module, str]:
+    """The model, and a digest of the source files that made it. `task` goes to a factory that requires one."""
+    return use_own_code(spec, lambda factory: call_factory(factory, spec, task))
+
+
+def use_own_code(spec: str, use: Callable[[Any], Any] = lambda found: found) -> tuple[Any, str]:
+    """What `use` makes of the object that `spec` names, and a digest of the source files that were run."""
     where, _, name = absolute_spec(spec).rpartition(":")
     file = Path(where) if where.endswith(".py") else None
     if file:
-        require_file(file, "the model file")
+        require_file(file, "the file")
     for stale in [key for key in sys.modules if _top(key) in _neighbours]:
         del sys.modules[stale]
     _neighbours.clear()
@@ -40,23 +52,29 @@ def build_from_factory(spec: str) -> tuple[nn.Module, str]:
         with _as_a_script(where, folders):
             with blaming(f"cannot import {where}"):
                 module = _run(file) if file else import_module(where)
-            network = call_factory(_attribute(module, name), spec)
+            made = use(_attribute(module, name))
     finally:
         sources = {key: path for key in set(sys.modules) - before if (path := _own_source(key, folders))}
         _neighbours.update(set(map(_top, sources)) - before)
     paths = {*sources.values(), *([Path(module.__file__)] if module.__file__ else [])}
     digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths)
-    return network, f"{name}{digests}"
+    return made, f"{name}{digests}"
 
 
-def call_factory(factory: Any, name: str) -> nn.Module:
+def call_factory(factory: Any, name: str, task: object = None) -> nn.Module:
     if isinstance(factory, nn.Module):
         return factory
-    with blaming(f"calling {name} with no arguments failed"):
-        network = factory()
+    arguments = {"task": task} if task and _requires_task(factory) else {}
+    with blaming(f"calling {name} with {task if arguments else 'no arguments'} failed"):
+        network = factory(**arguments)
     if not isinstance(network, nn.Module):
         raise InputError(f"{name} returned {type(network).__name__}, not a torch.nn.Module")
     return network
+
+
+def _requires_task(factory: Any) -> bool:
+    parameter = inspect.signature(factory).parameters.get("task") if callable(factory) else None
+    return parameter is not None and parameter.default is parameter.empty
 
 
 def _attribute(module: ModuleType, name: str) -> Any:

@@ -41,7 +41,7 @@ class Optimizer:
         else:
             # Muon takes matrices only, so it is given views of the kernels. Adam trains the head and the vectors.
             head = set(network.head.parameters())
-            self.matrices = {w: _as_matrix(w.detach()) for w in weights if w.ndim > 1 and w not in head}
+            self.matrices = {w: _as_matrix(w.detach()) for w in weights if w.ndim in (2, 4) and w not in head}
             rest = [weight for weight in weights if weight not in self.matrices]
             self.parts = [
                 optim.Muon(list(self.matrices.values()), momentum=recipe.momentum, ns_steps=4, **settings),

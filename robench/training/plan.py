@@ -15,6 +15,7 @@ from robench.errors import InputError
 from robench.files import PathLike
 from robench.models.architectures import check_architecture, is_backbone, takes_raw_pixels
 from robench.models.dct import BLOCK, require_whole_blocks
+from robench.models.factories import absolute_spec
 from robench.registry import Card
 from robench.registry.accuracy import clean_accuracy
 from robench.registry.card import IN_MEMORY
@@ -63,11 +64,11 @@ def make_plan(
     data_root: PathLike | None = None,
     labels: PathLike | None = None,
 ) -> Plan:
-    check_architecture(architecture)
+    own_code, architecture = check_architecture(architecture), absolute_spec(architecture)
     key = dataset_key(dataset, data_root) or IN_MEMORY
     parts = open_parts(dataset, data_root, labels)
     whole = [divide(parts, recipe.split, part) for part in ("train", "validation", "test")]
-    size = recipe.image_size or _usual_size(architecture, key, whole[0])
+    size = recipe.image_size or usual_size(architecture, key, whole[0].shape)
     channels = recipe.channels or (3 if key == "digits" else whole[0].shape[0])
     train, validation, test = (_at_most(samples, part).framed(size, channels) for part in whole)
     if takes_raw_pixels(architecture):
@@ -79,7 +80,7 @@ def make_plan(
         # A strided convolution would meet a map of one pixel, where oneDNN's bfloat16 weight gradient is garbage.
         recipe = recipe.model_copy(update={"precision": "float32"})
     mean, std = (None, None) if takes_raw_pixels(architecture) else _statistics(train)
-    identity = (architecture, recipe.model_dump(), seed, train.fingerprint, validation.fingerprint)
+    identity = (architecture + own_code, recipe.model_dump(), seed, train.fingerprint, validation.fingerprint)
     card = Card(
         name=name,
         architecture=architecture,
@@ -99,13 +100,13 @@ def make_plan(
     return Plan(card, recipe, seed, train, _at_most(recipe.validation_samples, validation), test)
 
 
-def _usual_size(architecture: str, dataset: str, images: ImageSet) -> int | tuple[int, ...]:
+def usual_size(architecture: str, dataset: str, shape: tuple[int, ...]) -> int | tuple[int, ...]:
     if dataset == "digits":
         return DIGITS_SIZE
     if is_backbone(architecture) and dataset in PAPER_SIZES:
         return PAPER_SIZES[dataset]
     multiple = BLOCK if takes_raw_pixels(architecture) else 1
-    return tuple(-(-side // multiple) * multiple for side in images.shape[1:])
+    return tuple(-(-side // multiple) * multiple for side in shape[1:])
 
 
 def _at_most(count: int | None, images: ImageSet) -> ImageSet:

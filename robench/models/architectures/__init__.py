@@ -7,7 +7,9 @@ from importlib import import_module
 
 from robench.errors import InputError, unknown_name
 from robench.models.architectures.network import Network, Task
+from robench.models.architectures.own import own_network
 from robench.models.dct import require_whole_blocks
+from robench.models.factories import is_own_code, use_own_code
 from robench.quantities import listed, parse_number
 
 _PLAIN = ("vgg11", "resnet18", "efficientnet", "densenet")
@@ -32,17 +34,22 @@ def takes_raw_pixels(name: str) -> bool:
     return _split(name)[0] in _ON_BLOCKS
 
 
-def check_architecture(name: str) -> None:
-    """Fails on an unknown name or option, without building anything."""
+def check_architecture(name: str) -> str:
+    """Fails on an unknown name or option, without building anything. Returns a digest of the user's code, if any."""
+    if is_own_code(name):
+        return use_own_code(name)[1]
     _builder(name, {})
+    return ""
 
 
 def build_architecture(
     name: str, *, classes: int, channels: int, size: int | tuple[int, int], **options: float | str
 ) -> Network:
     """A network with fresh weights, drawn from torch's global generator."""
-    build, settings = _builder(name, options)
     height, width = (size, size) if isinstance(size, int) else size
+    if is_own_code(name):
+        return own_network(name, Task(classes, channels, (height, width)))
+    build, settings = _builder(name, options)
     if takes_raw_pixels(name):
         require_whole_blocks(height, width)
     return build(Task(classes, channels, (height, width)), **settings)

@@ -48,7 +48,8 @@ class Network(nn.Module):
         return {name: self.get_submodule(path) for name, path in self._stage_paths.items()} | {"fc": self.head}
 
     def _layers(self) -> list[nn.Module]:
-        *body, last = self.children()
+        # Not children(), which would list a layer that is used twice only once.
+        *body, last = (layer for layer in self._modules.values() if layer is not None)
         return [*body, *last] if isinstance(last, nn.Sequential) else [*body, last]
 
 

@@ -1,0 +1,103 @@
+"""Attacks that are not robench's code. They get the unmodified model, and the judge decides what they are worth."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from robench.attacks.job import Attack, Job
+from robench.attacks.threats import Threat
+from robench.errors import InputError, first_line, unknown_name
+from robench.models.factories import absolute_spec, use_own_code
+from robench.runtime.batching import is_out_of_memory
+from robench.runtime.device import true_float32
+
+_ALWAYS_GIVEN = ("model", "x", "y", "eps")
+_GIVEN_IF_NAMED = ("norm", "targets")
+
+
+@contextmanager
+def running_foreign(name: str, job: Job) -> Iterator[None]:
+    try:
+        with torch.enable_grad(), true_float32(job.probe.device):
+            yield
+    except Exception as error:
+        if is_out_of_memory(error) or isinstance(error, InputError):
+            raise
+        raise InputError(f"{name} cannot run with this model and these settings ({first_line(error)})") from error
+
+
+@dataclass(frozen=True)
+class OwnAttack(Attack):
+    """`file.py:function`, which takes (model, x, y, eps) and returns one example an image."""
+
+    name: str
+    spec: str
+    code: str
+    """A digest of its source files, so that a run does not resume across an edit."""
+    parameters: Mapping[str, Any]
+    chunk_limit = 250
+
+    @classmethod
+    def named(cls, spec: str, given: Mapping[str, Any], shared: Mapping[str, Any]) -> Self:
+        """`given` are this attack's own parameters; `shared` ones apply where it has a parameter of that name."""
+        function, code = use_own_code(spec)
+        accepted = [*inspect.signature(function).parameters] if callable(function) else []
+        if len(accepted) < len(_ALWAYS_GIVEN):
+            raise InputError(f"{spec} must be a function of ({', '.join(_ALWAYS_GIVEN)})")
+        tunable = set(accepted[len(_ALWAYS_GIVEN) :]).difference(_GIVEN_IF_NAMED)
+        for key in given.keys() - tunable:
+            raise unknown_name(f"parameter of {spec}", key, tunable)
+        name = spec + "".join(f":{key}={value}" for key, value in given.items())
+        return cls(name, absolute_spec(spec), code, {key: shared[key] for key in shared if key in tunable} | {**given})
+
+    def _takes(self, parameter: str) -> bool:
+        return parameter in inspect.signature(_function(self.spec, self.code)).parameters
+
+    def check(self, threat: Threat, targeted: bool) -> None:
+        if targeted and not self._takes("targets"):
+            raise InputError(f"{self.name} has no parameter named targets: add one, or leave out --target")
+
+    def run(self, job: Job) -> Tensor:
+        function, model = _function(self.spec, self.code), _AlwaysEvaluating(job.probe.unmodified)
+
+        def attack(rows: Tensor) -> Tensor:
+            # Indexing copies, so the function cannot change what the judge compares its examples with.
+            x, goal = job.origin[rows], job.goal.subset(rows)
+            told = {"norm": job.threat.norm, "targets": goal.targets}
+            options = {key: value for key, value in told.items() if self._takes(key)} | {**self.parameters}
+            examples = function(model, x, goal.labels, job.threat.eps, **options)
+            if not isinstance(examples, Tensor) or examples.shape != x.shape:
+                raise InputError(f"{self.name} must return a tensor of the shape of x, {tuple(x.shape)}")
+            return examples.detach().to(job.origin)
+
+        with running_foreign(self.name, job):
+            return job.probe.batcher.map(attack, torch.arange(len(job.origin), device=job.origin.device))
+
+
+@cache
+def _function(spec: str, code: str) -> Callable[..., Any]:
+    """An attack is sent to workers without its function, so each process loads that once."""
+    function, found = use_own_code(spec)
+    if found != code:
+        raise InputError(f"{spec} has changed since this run began")
+    return function
+
+
+class _AlwaysEvaluating(nn.Module):
+    """The judge uses the same model, so an attack must not put it in training mode."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x)
+
+    def train(self, mode: bool = True) -> Self:
+        return self
