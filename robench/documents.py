@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -52,6 +53,14 @@ class Parsed:
         return InputError(
             ": ".join(filter(None, [f"{self.source}, line {line}" if line else self.source, path, problem]))
         )
+
+    @contextmanager
+    def blaming(self, keys: Keys, context: str = "") -> Iterator[None]:
+        """Points any input error of the block at `keys`."""
+        try:
+            yield
+        except InputError as error:
+            raise self.mistake(self.written(keys), f"{context}{error}") from error
 
     def validate(self, model: type[D]) -> D:
         try:

@@ -10,7 +10,7 @@ import robench
 LAYERS = [
     {"cli", "__main__"},
     {"render"},
-    {"api", "__init__"},
+    {"api", "studies", "__init__"},
     {"training", "analysis"},
     {"attacks"},
     {"results", "registry"},

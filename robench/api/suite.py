@@ -1,7 +1,8 @@
 """`robench.run`: all that a suite file asks for, and its gates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from typing import Any
 
 from robench import progress
 from robench.api.assignment import session
@@ -9,27 +10,38 @@ from robench.api.site import Devices
 from robench.api.suite_plan import Check, Job, SuitePlan
 from robench.errors import InputError, OutputError
 from robench.files import PathLike, check_writable, write_text
-from robench.quantities import format_eps
+from robench.quantities import format_eps, listed
 from robench.results.attack import AttackResult, headline_rows
 from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult
 from robench.results.record import to_json
+from robench.studies.location import require_study, study_path
 
 
 def run(
     suite: PathLike,
     *,
+    size: str | None = None,
+    only: str | Sequence[str] | None = None,
     update_baselines: bool = False,
     allow_suspect: bool = False,
     dry_run: bool = False,
     device: Devices = None,
     ray: str | None = None,
     store: bool = True,
-) -> SuiteResult:
-    """Checks the whole suite, measures every figure afresh, and judges its gates.
+) -> Any:
+    """Checks the whole suite, measures every figure afresh, and judges its gates, giving a `SuiteResult`.
 
-    A gate that fails raises nothing: see `passed` and `explain()`. Arguments have the names and meanings of the options
-    of `robench run`.
+    A gate that fails raises nothing: see `passed` and `explain()`. A study gives a `StudyReport`, and does only what is
+    not done yet. Arguments have the names and meanings of the options of `robench run`.
     """
+    if study := study_path(suite):
+        from robench.studies.run import run_study
+
+        if update_baselines or allow_suspect or not store:
+            raise InputError(f"{suite} is a study: it has no gates or baselines, and always keeps its work")
+        return run_study(study, size, listed(only), dry_run=dry_run, device=device, ray=ray)
+    if size or only:
+        require_study(suite, "--size" if size else "--only")
     plan = SuitePlan(suite, update_baselines)
     if update_baselines and not plan.baseline_paths:
         raise InputError(f"--update-baselines has nothing to write: no gate of {suite} has a baseline")

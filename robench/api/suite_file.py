@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from robench.documents import Document, Parsed, parse_document
+from robench.documents import D, Document, Parsed, parse_document
 from robench.files import PathLike
 from robench.quantities import listed, parse_number, parse_share
 from robench.results.gates import Accuracy, Bound
@@ -122,9 +122,9 @@ class SuiteFile(Document):
     seed: int = 0
 
 
-def read_suite(path: PathLike) -> tuple[SuiteFile, Parsed]:
+def read_suite(path: PathLike, kind: type[D]) -> tuple[D, Parsed]:
     parsed = parse_document(path)
     # First, since a later format's keys would all look like mistakes.
     if (written := parsed.values.get("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise parsed.mistake(("format",), f"this release reads format {FORMAT}, not {written!r}: upgrade robench")
-    return parsed.validate(SuiteFile), parsed
+    return parsed.validate(kind), parsed

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -15,7 +14,7 @@ from robench.api.baselines import Baseline
 from robench.api.model_loading import is_file_name
 from robench.api.source import settled
 from robench.api.subjects import Subject, load_subject
-from robench.api.suite_file import DataEntry, GateEntry, ModelEntry, ThreatEntry, read_suite
+from robench.api.suite_file import DataEntry, GateEntry, ModelEntry, SuiteFile, ThreatEntry, read_suite
 from robench.attacks.threats import Threat, parse_threat
 from robench.data.named import known_name
 from robench.documents import Keys
@@ -45,7 +44,7 @@ class SuitePlan:
     """Making one checks all that can be checked without loading a model."""
 
     def __init__(self, path: PathLike, updating_baselines: bool = False) -> None:
-        self.suite, self._parsed = read_suite(path)
+        self.suite, self._parsed = read_suite(path, SuiteFile)
         self.name = self.suite.name or Path(path).stem
         self.folder = Path(path).expanduser().absolute().parent
         self._model_sources = [self._source(("models", index), one) for index, one in enumerate(self.suite.models)]
@@ -60,7 +59,7 @@ class SuitePlan:
         for index, gate in enumerate(self.suite.gates):
             self._require_something_to_judge(("gates", index), gate)
             if gate.baseline and not updating_baselines:
-                with self._at(("gates", index, "baseline")):
+                with self._parsed.blaming(("gates", index, "baseline")):
                     self._baselines[index] = Baseline(self._beside(gate.baseline), gate.baseline_model)
 
     def jobs(self, device: torch.device) -> list[Job]:
@@ -69,7 +68,7 @@ class SuitePlan:
         for model, data in product(range(len(self.suite.models)), range(len(self.suite.data))):
             subject, entry = self._subject(model, data, device), self.suite.data[data]
             for index, settings in enumerate(self._settings):
-                with self._at(("threats", index)):
+                with self._parsed.blaming(("threats", index)):
                     assignment = Assignment(subject, settings, device)
                 jobs.append(Job(assignment, list(self._checks(assignment, self.suite.models[model], entry))))
         return jobs
@@ -77,7 +76,7 @@ class SuitePlan:
     def _subject(self, model: int, data: int, device: torch.device) -> Subject:
         source = self._data_sources[data] | self._model_sources[model]
         entry, images = self.suite.models[model], self.suite.data[data]
-        with self._at(("models", model), f"on {images.label}: " if len(self.suite.data) > 1 else ""):
+        with self._parsed.blaming(("models", model), f"on {images.label}: " if len(self.suite.data) > 1 else ""):
             subject = load_subject(source.pop("model", None), device=device, **source)
         if len(subject.images) < (images.samples or 0):
             raise self._mistake(("data", data, "samples"), f"there are only {len(subject.images):,} images")
@@ -94,7 +93,7 @@ class SuitePlan:
             for threat in threats[:1] if gate.accuracy == "clean" else threats:
                 if threat in assignment.settings.threats:
                     stored = self._baselines.get(index)
-                    with self._at(("gates", index, "baseline")):
+                    with self._parsed.blaming(("gates", index, "baseline")):
                         baseline = stored.figure(assignment, threat, gate.accuracy) if stored else None
                     yield Check(gate, threat, baseline)
 
@@ -134,14 +133,14 @@ class SuitePlan:
 
     def _settings_of(self, index: int, entry: ThreatEntry) -> Settings:
         suite, keys = self.suite, ("threats", index)
-        with self._at((*keys, "norm")):
+        with self._parsed.blaming((*keys, "norm")):
             parse_threat(entry.norm, 0)
-        with self._at((*keys, "eps")):
+        with self._parsed.blaming((*keys, "eps")):
             threats = parse_threats(entry.norm, entry.eps)
         options = suite.model_dump(include={"per_class", "calibration", "batch_size", "seed"})
         listed_at = (*keys, "attacks") if entry.attacks or "attacks" not in suite.model_fields_set else ("attacks",)
         for place, spec in enumerate(entry.attacks or suite.attacks):
-            with self._at((*listed_at, place)):
+            with self._parsed.blaming((*listed_at, place)):
                 Settings(threats, [spec])
         return Settings(threats, entry.attacks or suite.attacks, **options)
 
@@ -150,7 +149,7 @@ class SuitePlan:
         source = entry.model_dump(exclude_none=True, exclude={"name"})
         root = self._beside(source["data_root"]) if "data_root" in source else None
         for key, value in source.items():
-            with self._at((*keys, key)):
+            with self._parsed.blaming((*keys, key)):
                 source[key] = self._located(key, value, root)
                 if key != "model":
                     settled({key: source[key]})  # type: ignore[misc]
@@ -175,13 +174,6 @@ class SuitePlan:
 
     def _beside(self, path: str) -> Path:
         return self.folder / Path(path).expanduser()
-
-    @contextmanager
-    def _at(self, keys: Keys, context: str = "") -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise self._mistake(keys, f"{context}{error}") from error
 
     def _mistake(self, keys: Keys, problem: str) -> InputError:
         return self._parsed.mistake(self._parsed.written(keys), problem)

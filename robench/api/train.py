@@ -13,15 +13,15 @@ from robench.api.zoo import choose_entry
 from robench.data.named import DEFAULT
 from robench.data.sources import Data
 from robench.errors import InputError
-from robench.files import PathLike, check_writable, home
+from robench.files import PathLike, check_writable
 from robench.quantities import require_positive
 from robench.registry import Card, store
-from robench.registry.card import LAST, check_name, dataset_key, slug
+from robench.registry.card import LAST, check_name, slug
 from robench.results.training import Epoch, TrainResult
 from robench.training.peers import joining
 from robench.training.plan import Plan, make_plan, recipe_of
 from robench.training.recipe import load_recipe
-from robench.training.run import STATE_FILE, Run
+from robench.training.run import LOG_FILE, STATE_FILE, Run, run_folder
 from robench.training.validation import overfitting_began
 
 
@@ -70,7 +70,7 @@ def train(
             )
 
         plan = peers.in_turn(planned)
-        folder = home() / "training" / name / f"{dataset_key(plan.card.dataset)}-{plan.card.run}"
+        folder = run_folder(plan.card)
         peers.from_first(lambda: _claim(plan.card, folder, replace, held))
         run = Run(plan, peers, folder)
         run.finish(on_epoch)
@@ -95,7 +95,7 @@ def _claim(card: Card, folder: Path, replace: bool, held: ExitStack) -> None:
     resumed = card.run if (folder / STATE_FILE).exists() else None
     for name in (card.name, card.name + LAST):
         store.check_free(name, card.dataset, replace=replace, run=resumed)
-    check_writable(folder / "log.csv")
+    check_writable(folder / LOG_FILE)
 
 
 def _register(run: Run, replace: bool) -> tuple[Card, Card]:

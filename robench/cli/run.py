@@ -12,41 +12,56 @@ from robench import progress
 from robench.cli import options
 from robench.cli.options import option
 from robench.cli.output import Destination, own_stream, require_apart, write_or_print
-from robench.errors import InputError, blaming, first_line
-from robench.files import check_writable, write_text
+from robench.errors import InputError, OutputError, blaming, first_line
+from robench.files import check_writable, home, write_text
 from robench.render import suite as render
+from robench.studies.location import require_study, study_path
 
 if TYPE_CHECKING:
     from robench.results.gates import SuiteResult
+    from robench.results.report import StudyReport
 
 SCANNED_BYTES = 2**16
 
 
 def run(
-    suite: Annotated[Path, typer.Argument(help="The suite file.", metavar="SUITE.yaml")],
+    suite: Annotated[Path, typer.Argument(help="A suite or study file, or sf-cnn or fsr.", metavar="SUITE.yaml")],
     *,
+    size: Annotated[str | None, option("--size", "Of a study: paper, reduced or smoke.", "SIZE")] = None,
+    only: Annotated[str | None, option("--only", "Of a study: some tables and figures, as table-1.", "NAMES")] = None,
+    report: Annotated[Path | None, option("--report", "Write a study's pages and pictures here.", "DIR")] = None,
     junit: Annotated[Path | None, option("--junit", "Write the gates as JUnit XML.", "FILE")] = None,
     summary: Annotated[Path | None, option("--summary", "Write a Markdown summary.", "FILE")] = None,
     update_baselines: Annotated[
         bool, option("--update-baselines", "Write this run as the baseline, if the floors pass.")
     ] = False,
-    dry_run: Annotated[bool, option("--dry-run", "Check the suite, its models and its data; attack nothing.")] = False,
+    dry_run: Annotated[
+        bool, option("--dry-run", "Check the suite, its models and its data, and estimate a study's cost.")
+    ] = False,
     allow_suspect: options.AllowSuspect = False,
     form: options.Format = None,
     output: options.Output = None,
     device: options.Devices = None,
     ray: options.Ray = None,
 ) -> None:
-    """Run the evaluations in a suite file, and judge its gates."""
+    """Run a suite and judge its gates, or run a study and compare it with its paper."""
     require_apart({"--junit": junit, "--summary": summary, "--output": output}, [suite, *_files_named_in(suite)])
     reports = Reports(suite.stem, junit, summary)
     try:
         destination = Destination(form, output)
+        study = study_path(suite)
+        if study and (junit or summary):
+            raise InputError(f"{suite} is a study, which has no gates: --output FILE.md writes its tables as Markdown")
+        if report:
+            require_study(suite, "--report")
+            check_writable(report / "report.html")
 
         from robench.api.suite import run as run_suite
 
         result = run_suite(
             suite,
+            size=size,
+            only=only,
             update_baselines=update_baselines,
             allow_suspect=allow_suspect,
             dry_run=dry_run,
@@ -57,7 +72,9 @@ def run(
         with suppress(InputError):
             reports.mark_unfinished(str(error) if isinstance(error, InputError) else first_line(error))
         raise
-    if dry_run:
+    if study:
+        _emit_study(result, destination, report)
+    if study or dry_run:
         return
     # One file that cannot be written holds back no other.
     with ExitStack() as writes:
@@ -66,6 +83,23 @@ def run(
     for line in result.explain().splitlines():
         progress.say(line)
     raise typer.Exit(result.outcome.exit_status if result.gates else 0)
+
+
+def _emit_study(result: "StudyReport", destination: Destination, folder: Path | None) -> None:
+    from robench.registry.card import slug
+    from robench.render.report import Pages, cost_tables
+
+    if result.costs:
+        destination.emit(result.costs, cost_tables(result))
+        return
+    pages = Pages(result)
+    folder = folder or home() / "studies" / "reports" / slug(f"{result.name}-{result.size or 'report'}")
+    destination.emit(result.results, pages.tables, page=pages.html)
+    try:
+        pages.write(folder)
+    except OSError as error:
+        raise OutputError(f"cannot write the report in {folder}: {error.strerror}") from error
+    progress.say(f"The report, with its pictures, is {folder / 'report.html'}")
 
 
 def _files_named_in(suite: Path) -> Iterator[Path]:

@@ -126,6 +126,15 @@ def named_parts(name: str, root: Path) -> Parts:
     return {part: partial(_open, name, part, root) for part in parts}
 
 
+def is_at_hand(name: str, root: Path) -> bool:
+    """Whether it opens without a download."""
+    with blaming(f"cannot read {name} in {root}"):
+        try:
+            return all(READERS[name](root, part) for part in named_parts(name, root))
+        except FileNotFoundError:
+            return False
+
+
 def _open(name: str, part: str, root: Path) -> ImageSet:
     with blaming(f"cannot read {name} in {root}"):
         try:

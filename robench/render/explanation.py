@@ -60,8 +60,8 @@ def picture_grid(results: Sequence[Explanation]) -> "Figure":
     across = min(len(blocks), BLOCKS_ACROSS if len(blocks) <= 8 else 2 * BLOCKS_ACROSS)
     down = -(-len(blocks) // across)
     columns, lines = len({row.eps for row in results}), len(_lines(blocks[0]))
-    tile = _tile("picture", results[0])
-    aspect = min(tile.shape[0] / tile.shape[1], 1.5)
+    first = tile("picture", results[0])
+    aspect = min(first.shape[0] / first.shape[1], 1.5)
     width, height = columns * (1 + GAP) + 1.3, lines * (aspect + CAPTION) + 0.6
     figure = new_figure(max(across * width, 6), down * height + 0.3)
     figure.suptitle(literal(_title(results)), fontsize=10)
@@ -88,7 +88,7 @@ def _draw_block(axes: "Axes", block: list[Explanation], aspect: float) -> None:
     for line, (kind, rows) in enumerate(lines):
         for column, row in enumerate(rows):
             left, top = column * (1 + GAP), line * (aspect + CAPTION) + CAPTION
-            axes.imshow(_tile(kind, row), extent=(left, left + 1, top + aspect, top), interpolation="nearest")
+            axes.imshow(tile(kind, row), extent=(left, left + 1, top + aspect, top), interpolation="nearest")
             text, colour = _caption(kind, row)
             axes.text(left + 0.5, top - 0.03, literal(text), ha="center", va="bottom", fontsize=7, color=colour)
     names = {"picture": "image", "perturbation": "perturbation"}
@@ -111,7 +111,7 @@ def _caption(kind: str, row: Explanation) -> tuple[str, str]:
     return f"{row.prediction[:12]} ({row.confidence:.0%})", "darkgreen" if row.correct else "firebrick"
 
 
-def _tile(kind: str, row: Explanation) -> "np.ndarray":
+def tile(kind: str, row: Explanation) -> "np.ndarray":
     import numpy as np
     from matplotlib import colormaps
     from PIL import Image

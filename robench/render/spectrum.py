@@ -131,11 +131,11 @@ def _draw_features(part: "SubFigure", rows: list[FeatureSpectrum]) -> None:
     grid = part.subplots(len(models), 3, squeeze=False, sharex=True, sharey="col")
     for model, (spectra, alignments, variations) in zip(models, grid, strict=True):
         own = [row for row in rows if row.model == model]
-        _eigenvalues(spectra, own[0].eigenvalues, own[0].pc_id, "clean", "black")
+        draw_eigenvalues(spectra, own[0].eigenvalues, own[0].pc_id, "clean", "black")
         _by_rank(alignments, own[0].alignment, color="black")
         for at, row in enumerate(own):
             label = ", ".join(_trial(row, rows)) or "attacked"
-            _eigenvalues(spectra, row.attacked_eigenvalues, row.attacked_pc_id, label, f"C{at}")
+            draw_eigenvalues(spectra, row.attacked_eigenvalues, row.attacked_pc_id, label, f"C{at}")
             _by_rank(alignments, row.attacked_alignment, color=f"C{at}")
             _by_rank(variations, row.variation, color=f"C{at}")
         variations.axhline(1, color="black", linewidth=0.8)
@@ -155,7 +155,7 @@ def _by_rank(axes: "Axes", values: list[float], **style: Any) -> None:
     axes.grid(alpha=0.3)
 
 
-def _eigenvalues(axes: "Axes", values: list[float], pc_id: int, label: str, colour: str) -> None:
+def draw_eigenvalues(axes: "Axes", values: list[float], pc_id: int, label: str, colour: str) -> None:
     marked = [pc_id - 1] * bool(values)
     _by_rank(axes, values, color=colour, label=literal(f"{label}: PC-ID {pc_id}"), marker="o", markevery=marked)
 

@@ -27,6 +27,22 @@ def paired_p_value(lost: int, gained: int, *, one_sided: bool = False) -> float:
     return float(binomtest(int(lost), int(lost + gained), alternative="greater" if one_sided else "two-sided").pvalue)
 
 
+def paired_margin(gains: np.ndarray) -> float:
+    """Half the 95% interval of a mean gain over images. As Agresti and Min do, it adds half an image either way."""
+    return Z_95 * math.sqrt(np.square(gains - gains.mean()).sum() + 1) / len(gains)
+
+
+def seed_margin(*groups: ArrayLike) -> float:
+    """Half the 95% interval of one group's mean, or by Welch's rule of the difference of two. One seed tells none."""
+    errors = [(np.var(group, ddof=1) / np.size(group), np.size(group) - 1) for group in groups if np.size(group) > 1]  # type: ignore[arg-type]
+    if not (variance := sum(error for error, _ in errors)):
+        return 0.0
+    from scipy.special import stdtrit
+
+    freedom = variance**2 / sum(error**2 / degrees for error, degrees in errors)
+    return float(stdtrit(freedom, 1 - CHANCE / 2) * math.sqrt(variance))
+
+
 def calibration_error(confidence: ArrayLike, correct: ArrayLike) -> float:
     """Expected calibration error over 15 bins of equal width."""
     confidence = np.asarray(confidence, dtype=float)

@@ -12,16 +12,29 @@ import torch
 
 from robench import progress
 from robench.errors import InputError, blaming
-from robench.files import replacing, write_text
+from robench.files import home, replacing, write_text
+from robench.registry.card import Card, dataset_key
 from robench.results.training import Epoch
 from robench.training.peers import Peers
 from robench.training.plan import Plan
 from robench.training.trainer import Diverged, Trainer
 from robench.training.validation import overfitting_began, validate
 
-STATE_FILE, STATE_FORMAT = "state.pt", 1
+LOG_FILE, STATE_FILE, STATE_FORMAT = "log.csv", "state.pt", 1
 COPIES_ON_DISK = 10
 """Of the weights: the model, its average, two moments and the best, and all that again while it is replaced."""
+
+
+def run_folder(card: Card) -> Path:
+    return home() / "training" / card.name / f"{dataset_key(card.dataset)}-{card.run}"
+
+
+def read_log(folder: Path) -> list[Epoch]:
+    """Empty if the log has been deleted."""
+    if not (path := folder / LOG_FILE).exists():
+        return []
+    with blaming(f"cannot read {path}"), path.open(encoding="utf-8-sig") as file:
+        return [Epoch.model_validate(row) for row in csv.DictReader(file)]
 
 
 class Run:
@@ -123,7 +136,7 @@ class Run:
         writer = csv.DictWriter(text, list(Epoch.model_fields), lineterminator="\n")
         writer.writeheader()
         writer.writerows(epoch.model_dump() for epoch in self.history)
-        write_text(self.folder / "log.csv", text.getvalue())
+        write_text(self.folder / LOG_FILE, text.getvalue())
 
     def _salvage(self) -> str:
         """Writes out the weights of the epochs that went well, and says what to do."""

@@ -1,0 +1,159 @@
+"""A study's report as tables, as one HTML page, and as a folder."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from robench.files import PathLike, write_text
+from robench.quantities import format_eps
+from robench.registry.card import slug
+from robench.render import report_figures
+from robench.render.attack import NORM_NAMES
+from robench.render.formats import markdown_text, render
+from robench.render.page import illustrated_page
+from robench.render.plots import save_figure
+from robench.render.table import Cell, Table
+from robench.results.record import to_json
+from robench.results.report import Comparison, Estimate, StudyReport, StudyTable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+NOT_RUN = "not run"
+FIGURES = ["Paper", "Paper's attack", "Sieve"]
+LEGEND = (
+    "Figures are in percent: with their 95% interval for one seed, or as mean ± deviation over seeds. "
+    "Sieve attacks the model itself within the same ε, so it is the figure to trust. "
+    "A difference is in points, with a 95% interval for images and seeds, and * where that leaves out zero."
+)
+
+
+class Pages:
+    def __init__(self, report: StudyReport) -> None:
+        self.report = report
+        self.title = report.title + f" ({report.size} size)" * bool(report.size)
+        self._opening = [self._settings(), *(table for one in report.tables for table in _comparison_tables(one))]
+        self._drawn = [(one, report_figures.tables(one)) for one in report.figures if one.series]
+        self._closing = list(self._not_run())
+
+    @property
+    def tables(self) -> list[Table]:
+        return [*self._opening, *(table for _, tables in self._drawn for table in tables), *self._closing]
+
+    @cached_property
+    def _parts(self) -> list["Table | Figure"]:
+        parts: list[Table | Figure] = [*self._opening]
+        for figure, tables in self._drawn:
+            parts += [*tables, report_figures.draw(figure)]
+        return [*parts, *self._closing]
+
+    def html(self) -> str:
+        return illustrated_page(self.title, self._parts)
+
+    def write(self, folder: PathLike) -> None:
+        """`report.html`, `report.md` with its pictures, and `results.json`."""
+        folder, names = Path(folder), (f"{n}-{slug(one.name)[:40]}.png" for n, (one, _) in enumerate(self._drawn, 1))
+        text = [f"# {markdown_text(self.title)}\n"]
+        for part in self._parts:
+            if isinstance(part, Table):
+                text.append(render([], [part], "markdown"))
+            else:
+                save_figure(part, folder / (name := next(names)))
+                text.append(f"![A plot of the table above]({name})\n")
+        write_text(folder / "results.json", to_json(self.report.results))
+        write_text(folder / "report.md", "\n".join(text))
+        write_text(folder / "report.html", self.html())
+
+    def _settings(self) -> Table:
+        rows = [[one.setting, one.paper, one.here, one.of] for one in self.report.departures]
+        title = f"{self.title}: {'settings that differ' if rows else 'no setting differs'} from the paper's size"
+        return Table(title, ["Setting", "Paper", "Here", "Of"], rows, [*self.report.notes, LEGEND])
+
+    def _not_run(self) -> Iterator[Table]:
+        tables = [one.title for one in self.report.tables if not any(row.measured or row.sieve for row in one.rows)]
+        if titles := [*tables, *(one.title for one in self.report.figures if not one.series)]:
+            yield Table("Not run at this size", ["Table or figure"], [[title] for title in titles])
+
+
+def _comparison_tables(table: StudyTable) -> Iterator[Table]:
+    figures = [row for row in table.rows if not row.against]
+    ran = {row.model for row in figures if row.measured or row.sieve}
+    if not ran:
+        return
+    digits = 1 if all(round(row.paper, 3) == row.paper for row in figures if row.paper) else 2
+    left_out = list(dict.fromkeys(row.model for row in figures if row.model not in ran))
+    notes = [*table.notes, *[f"Not run at this size: {', '.join(left_out)}."] * bool(left_out)]
+    notes += dict.fromkeys(f"{row.model}, {_radius(row)}: {finding}" for row in figures for finding in row.findings)
+    rows = [
+        [row.model, row.measure, _radius(row), _images(row), _published(row, digits), *_measured(row)]
+        for row in figures
+        if row.model in ran
+    ]
+    yield Table(table.title, ["Model", "Measure", "ε", "Images", *FIGURES], rows, notes, ["Images", *FIGURES])
+    differences = [
+        [f"{row.model} − {row.against}", row.measure, _radius(row), _published(row, digits), *_measured(row)]
+        for row in table.rows
+        if row.against
+    ]
+    if differences:
+        yield Table(f"{table.name}: differences", ["Models", "Measure", "ε", *FIGURES], differences, (), FIGURES)
+
+
+def _radius(row: Comparison) -> str:
+    if not row.eps:
+        return ""
+    pixels = f" ({row.measured.pixel_distance:.3f} a pixel)" if row.norm == "dct" and row.measured else ""
+    return f"{NORM_NAMES[row.norm]} " * (row.norm != "linf") + format_eps(row.eps) + pixels
+
+
+def _images(row: Comparison) -> str:
+    return ", ".join(dict.fromkeys(f"{one.samples:,}" for one in (row.measured, row.sieve) if one))
+
+
+def _published(row: Comparison, digits: int) -> str:
+    if row.paper is None:
+        return ""
+    deviation = "" if row.paper_deviation is None else f" ± {100 * row.paper_deviation:.{digits}f}"
+    return f"{100 * row.paper:{'+' * bool(row.against)}.{digits}f}{deviation}"
+
+
+def _measured(row: Comparison) -> list[str | Cell]:
+    return [_estimate(row.measured) if row.measured else NOT_RUN, _estimate(row.sieve) if row.sieve else ""]
+
+
+def _estimate(one: Estimate) -> Cell:
+    value, low, high = (100 * share for share in (one.value, *(one.interval or (0, 0))))
+    if not one.seeds:
+        text = f"{value:+.1f} ({low:+.1f} to {high:+.1f})" + "*" * (low > 0 or high < 0)
+    elif one.deviation is None:
+        text = f"{value:.1f}" + f" ({low:.1f}–{high:.1f})" * bool(one.interval)
+    else:
+        text = f"{value:.2f} ± {100 * one.deviation:.2f}"
+    return Cell(f"{text} suspect", "bold yellow") if one.verdict == "suspect" else Cell(text)
+
+
+def cost_tables(report: StudyReport) -> list[Table]:
+    headers = ["Size", "Models to train", "Measurements", "Training", "Measuring", "In all"]
+    rows = [
+        [
+            one.size or "as written",
+            f"{one.models_left:,} of {one.models:,}",
+            f"{one.measurements_left:,} of {one.measurements:,}",
+            *map(_duration, (one.training_seconds, one.measuring_seconds)),
+            _duration(one.training_seconds + one.measuring_seconds),
+        ]
+        for one in report.costs
+    ]
+    notes = ["The times are estimates, from a few timed passes through each network: expect half to twice as long."]
+    notes += [
+        f"{one.size or 'It'} will download {', '.join(one.to_download)}." for one in report.costs if one.to_download
+    ]
+    return [Table(f"{report.title}: what is left to do on {report.costs[0].device}", headers, rows, notes, headers[1:])]
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.{int(seconds < 10 * length)}f} {unit}"
+    return f"{seconds:.0f} s"

@@ -1,0 +1,111 @@
+"""What a study reports."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from robench.results.detection import DetectionResult
+from robench.results.explanation import Explanation
+from robench.results.record import Record
+from robench.results.spectrum import SpectrumResult
+from robench.results.training import Epoch
+
+Plot = Literal["eigenvalues", "variation", "layers", "histograms", "grad-cam", "examples", "bands", "calibration"]
+
+
+class Estimate(Record):
+    """A share, or the difference of two, as the mean over seeds."""
+
+    value: float
+    interval: tuple[float, float] | None
+    """95%, for the choice of images and, if there are several, of seeds. A calibration error has none."""
+    deviation: float | None
+    """Between seeds."""
+    seeds: list[float]
+    """Each seed's own figure. Empty for a difference."""
+    samples: int
+    pixel_distance: float
+    verdict: Literal["ok", "suspect"]
+
+
+class Comparison(Record):
+    """One figure of a paper's table, beside what was measured. Shares are from 0 to 1."""
+
+    table: str
+    dataset: str
+    model: str
+    against: str | None = None
+    """If set, the figures are those of `model` less those of this one."""
+    measure: str
+    norm: str
+    eps: float
+    paper: float | None
+    paper_deviation: float | None = None
+    measured: Estimate | None
+    """Under the paper's attack. None if it was not run."""
+    sieve: Estimate | None
+    findings: list[str]
+
+
+class Exhibit(Record):
+    name: str
+    title: str
+    notes: list[str]
+
+
+class StudyTable(Exhibit):
+    rows: list[Comparison]
+
+
+class Series(Record):
+    """What one trained model adds to a figure."""
+
+    model: str
+    """As the study calls it, whatever the seed."""
+    records: list[SpectrumResult | DetectionResult | Explanation | Epoch]
+
+
+class StudyFigure(Exhibit):
+    plot: Plot
+    series: list[Series]
+    """Empty if it was not run."""
+
+
+class Departure(Record):
+    """A setting that differs from the paper's."""
+
+    setting: str
+    paper: str
+    here: str
+    of: str
+    """Which models, measures, tables or figures."""
+
+
+class Cost(Record):
+    """What a size of a study has yet to do. The seconds are an estimate."""
+
+    size: str | None
+    device: str
+    models: int
+    models_left: int
+    measurements: int
+    measurements_left: int
+    training_seconds: float
+    measuring_seconds: float
+    to_download: list[str]
+
+
+class StudyReport(Record):
+    name: str
+    title: str
+    size: str | None
+    notes: list[str] = Field(default_factory=list)
+    tables: list[StudyTable] = Field(default_factory=list)
+    figures: list[StudyFigure] = Field(default_factory=list)
+    departures: list[Departure] = Field(default_factory=list)
+    costs: list[Cost] = Field(default_factory=list)
+    """A dry run has these and nothing else."""
+
+    @property
+    def results(self) -> list[Comparison]:
+        return [row for table in self.tables for row in table.rows]

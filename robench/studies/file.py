@@ -1,0 +1,142 @@
+"""What a study file may say. Each value is checked here as far as it can be alone."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from robench.api.suite_file import FORMAT, Count, Several
+from robench.documents import Document
+from robench.errors import unknown_name
+from robench.models.architectures import check_architecture
+from robench.quantities import parse_number
+from robench.results.report import Plot
+from robench.training.recipe import load_recipe
+
+CLEAN, ROBUST = "attack.clean_accuracy", "attack.robust_accuracy"
+READINGS = (
+    *(CLEAN, ROBUST, "attack.clean_calibration_error"),
+    *(f"spectrum.{images}{band}_accuracy" for images in ("clean", "attacked") for band in ("", "_low", "_high")),
+    *(f"detect.{field}" for field in ("accuracy", "tpr", "fpr", "noise_fpr", "jpeg_fpr", "rounded_tpr", "rounded_fpr")),
+)
+"""A command, and a field of its record."""
+
+_MayBeEmpty = BeforeValidator(lambda value: {} if value is None else value)
+
+
+class ModelEntry(Document):
+    """Any other key is a setting of the recipe."""
+
+    model_config = ConfigDict(extra="allow")
+
+    arch: str | None = None
+    recipe: str | None = None
+    seeds: Annotated[list[int], Field(min_length=1)] | None = None
+    samples: Count | None = None
+    test_samples: Count | None = None
+    model: str | None = None
+    """A registered model, which is used as it is."""
+
+    @model_validator(mode="after")
+    def _can_be_trained(self) -> Self:
+        if self.arch:
+            check_architecture(self.arch)
+        if self.seeds and len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("a seed is listed twice")
+        load_recipe({}, self.model_extra)
+        return self
+
+
+class MeasureEntry(Document):
+    read: str | None = None
+    checkpoint: Literal["best", "last"] | None = None
+    source: str | None = None
+    samples: Count | None = None
+    attack: str | None = None
+    norm: str | None = None
+    eps: Several[str] | None = None
+    steps: Count | None = None
+    step_size: Several[str] | None = None
+    """One, or one for each ε."""
+    restarts: Count | None = None
+    random_start: bool | None = None
+
+    @field_validator("read")
+    @classmethod
+    def _known(cls, read: str | None) -> str | None:
+        if read is not None and read not in READINGS:
+            raise unknown_name("reading", read, READINGS)
+        return read
+
+
+def _published(value: Any) -> Any:
+    """`51.5`, `51.5%` or `51.5±0.2`, in percent, as a share and its deviation."""
+    if value is None:
+        return None
+    parts = str(value).replace("+-", "±").replace("%", "").split("±", 1)
+    share, *deviation = (round(parse_number(part, "a paper's figure") / 100, 12) for part in parts)
+    if not 0 <= share <= 1:
+        raise ValueError(f"a paper's figure is in percent, from 0 to 100, not {value}")
+    return share, next(iter(deviation), None)
+
+
+Published = Annotated[tuple[float, float | None] | None, BeforeValidator(_published)]
+
+
+class Exhibit(Document):
+    title: str | None = None
+    dataset: str
+    models: Several[str] = Field(default_factory=list)
+    measures: Several[str] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+
+
+class TableEntry(Exhibit):
+    paper: dict[str, list[Published]] = Field(default_factory=dict)
+    """For each model, a figure for each measure and each of its radii."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rows_follow_the_paper(cls, values: Any) -> Any:
+        if isinstance(values, dict) and isinstance(values.get("paper"), dict):
+            return {"models": list(values["paper"])} | values
+        return values
+
+
+class FigureEntry(Exhibit):
+    plot: Plot
+
+
+class Size(Document):
+    """What differs from the rest of the file, which is the paper's size."""
+
+    data: dict[str, str] | None = None
+    """The data sets that are run, each with the one that stands in for it. By default all, as they are."""
+    training: ModelEntry = Field(default_factory=ModelEntry)
+    models: dict[str, Annotated[ModelEntry, _MayBeEmpty]] | None = None
+    """Those that are run. By default all."""
+    samples: Count | None = None
+    measures: dict[str, MeasureEntry] = Field(default_factory=dict)
+    skip: Several[str] = Field(default_factory=list)
+    """Measures, tables and figures."""
+    notes: list[str] = Field(default_factory=list)
+
+
+class StudyFile(Document):
+    format: int = FORMAT
+    name: str | None = None
+    title: str | None = None
+    notes: list[str] = Field(default_factory=list)
+    training: ModelEntry = Field(default_factory=ModelEntry)
+    training_on: dict[str, ModelEntry] = Field(default_factory=dict)
+    models: dict[str, Annotated[ModelEntry, _MayBeEmpty]]
+    measures: dict[str, MeasureEntry] = Field(default_factory=dict)
+    compare: list[tuple[str, str]] = Field(default_factory=list)
+    tables: dict[str, TableEntry] = Field(default_factory=dict)
+    figures: dict[str, FigureEntry] = Field(default_factory=dict)
+    sizes: dict[str, Annotated[Size, _MayBeEmpty]] = Field(default_factory=dict)
+
+    @property
+    def exhibits(self) -> dict[tuple[str, str], TableEntry | FigureEntry]:
+        """By the keys at which the file has them."""
+        tables = {("tables", name): table for name, table in self.tables.items()}
+        return {**tables, **{("figures", name): figure for name, figure in self.figures.items()}}

@@ -1,0 +1,74 @@
+"""The two kinds of work in a study: a model to train, and a measurement to make."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from robench.api.assignment import Settings, parse_threats
+from robench.api.study import Study
+from robench.errors import InputError
+from robench.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Learner:
+    """One model of a study, on one data set, from one seed. Two that are trained alike are equal."""
+
+    label: str = field(compare=False)
+    dataset: str
+    registered: str | None = None
+    """Its name, if the study does not train it."""
+    arch: str = ""
+    recipe: Recipe = field(default_factory=Recipe, hash=False)
+    seed: int = 0
+    samples: int | None = None
+    test_samples: int | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Options:
+    """As the commands take them. None leaves the command's default."""
+
+    eps: float
+    attack: str = "pgd"
+    norm: str = "linf"
+    steps: int | None = None
+    step_size: str | None = None
+    restarts: int | None = None
+    random_start: bool | None = None
+    samples: int | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+    def check(self, command: str) -> None:
+        tuning = self.given()
+        attack, eps, norm, _ = (tuning.pop(key, None) for key in ("attack", "eps", "norm", "samples"))
+        if command == "attack":
+            Settings(parse_threats(norm, eps), [attack], tuning)  # type: ignore[arg-type]
+        elif self.restarts:
+            raise InputError("restarts are for an attack on the model itself, whose accuracy a table reads")
+        else:
+            Study.plan(attack, eps, tuning | {"norm": norm, "device": "cpu"})
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One call of a command, on one model at one ε."""
+
+    command: str
+    """attack, transfer, detect, explain, or a view of spectrum."""
+    model: Learner
+    options: Options
+    last: bool = False
+    """Of the last checkpoint, not the best."""
+    source: Learner | None = None
+
+    def under_sieve(self) -> "Measurement":
+        """The same threat model and images, under the strongest attack on the model itself."""
+        samples = at_most(self.options.samples, self.model.test_samples)
+        options = Options(self.options.eps, "sieve", self.options.norm, samples=samples)
+        return replace(self, command="attack", options=options, source=None)
+
+
+def at_most(*counts: int | None) -> int | None:
+    return min(filter(None, counts), default=None)
