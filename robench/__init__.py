@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from robench import progress as progress
 from robench.errors import InputError as InputError
 
 __version__ = "0.1.0"
@@ -47,4 +48,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*_HOMES, "InputError", "__version__"])
+    return sorted([*_HOMES, "InputError", "progress", "__version__"])

@@ -18,7 +18,7 @@ class AttackOptions(Source, StepOptions, total=False):
 
 
 def attack(
-    model: Model | Sequence[Model],
+    model: Model | Sequence[Model] = None,
     *,
     eps: float | str | Sequence[float | str],
     norm: str = "linf",

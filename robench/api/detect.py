@@ -39,7 +39,7 @@ PIXEL_EDGES = np.linspace(-0.5, 255.5, 65)
 
 
 def detect(
-    model: Models,
+    model: Models = None,
     *,
     eps: Radii = None,
     attack: Names = "pgd",

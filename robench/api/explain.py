@@ -37,7 +37,7 @@ class _Examples:
 
 
 def explain(
-    model: Models,
+    model: Models = None,
     *,
     eps: Radii = None,
     attack: str = "pgd",

@@ -16,7 +16,7 @@ from robench.results.spectrum import SpectrumResult
 
 
 def spectrum(
-    model: Models,
+    model: Models = None,
     *,
     eps: Radii = None,
     attack: Names = None,
