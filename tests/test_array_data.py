@@ -11,7 +11,7 @@ from toys import as_pixels, everything, striped
 
 from robench import InputError
 from robench.data import array_files
-from robench.data.sources import load_images
+from robench.data.sources import load_images, open_parts
 
 X, Y = striped(9, size=(6, 10))
 
@@ -68,7 +68,7 @@ def test_npy_finds_its_labels(tmp_path, anywhere):
     np.save(tmp_path / "other.npy", Y[::-1] + 1)
     images = load_images(tmp_path / "test_images.npy")
     assert (images.shape, images.labels.tolist()) == ((1, 6, 10), Y.tolist())
-    assert load_images(tmp_path / "test_images.npy", labels=tmp_path / "other.npy").labels[0] == 3
+    assert open_parts(tmp_path / "test_images.npy", labels=tmp_path / "other.npy")["all"]().labels[0] == 3
 
 
 @pytest.mark.parametrize(

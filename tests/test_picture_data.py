@@ -62,7 +62,7 @@ def test_an_unreadable_image_is_named(tmp_path, name):
     path = tmp_path / "dog" / name
     noise = np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8)
     path.write_bytes(save_picture(path, noise).read_bytes()[:1500] if name.startswith("cut") else b"<html>")
-    images = load_images(tmp_path, size=8, channels=3)
+    images = load_images(tmp_path).framed(8, 3)
     for use in (images.verify, lambda: everything(images)):
         with pytest.raises(InputError, match=f"dog.{name}"):
             use()

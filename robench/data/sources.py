@@ -10,7 +10,6 @@ from typing import Any
 from robench.data.array_files import npy_parts, npz_parts
 from robench.data.arrays import from_arrays
 from robench.data.folders import class_names, entries, folder_parts, is_picture, part_folders
-from robench.data.framing import Size
 from robench.data.images import ImageSet, Parts, joined
 from robench.data.named import READERS, known_name, named_parts
 from robench.data.parquet import parquet_parts
@@ -27,17 +26,9 @@ ADVERSARIAL_TABLE = "adversarial.csv"
 FOLDER_TABLES = ("labels.csv", "metadata.csv")
 
 
-def load_images(
-    dataset: Data,
-    *,
-    split: str = "test",
-    data_root: PathLike | None = None,
-    size: Size | None = None,
-    channels: int | None = None,
-    labels: PathLike | None = None,
-) -> ImageSet:
+def load_images(dataset: Data, *, split: str = "test", data_root: PathLike | None = None) -> ImageSet:
     """One of the data set's own parts. A data set that has none is given whole."""
-    return own_part(open_parts(dataset, data_root, labels), split).framed(size, channels)
+    return own_part(open_parts(dataset, data_root), split)
 
 
 def own_part(parts: Parts, part: str) -> ImageSet:

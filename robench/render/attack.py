@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from robench.quantities import format_eps
 from robench.render.plots import literal, new_figure
-from robench.render.table import Cell, Table, percent, percent_range
+from robench.render.table import Cell, Table, grouped, percent, percent_range
 from robench.results.attack import WORST_CASE, AttackResult
 
 if TYPE_CHECKING:
@@ -21,9 +21,7 @@ def verdict_cell(verdict: str) -> Cell:
 
 def attack_tables(results: Sequence[AttackResult]) -> list[Table]:
     """A table for each set of images, since only figures on the same images compare."""
-    groups: dict[tuple[str, int], list[AttackResult]] = {}
-    for row in results:
-        groups.setdefault((row.dataset, row.samples), []).append(row)
+    groups = grouped(results, lambda row: (row.dataset, row.samples))
     return [*map(_summary, groups.values()), *(_per_class(row) for row in results if row.per_class)]
 
 
@@ -42,10 +40,10 @@ def _summary(rows: list[AttackResult]) -> Table:
     if any(row.attack.startswith("cw-l2") for row in rows):
         columns["Median L2"] = lambda row: "" if row.median_distance is None else f"{row.median_distance:.3f}"
     if first.target is not None:
-        columns["Hit target"] = lambda row: _optional(row.target_success_rate)
+        columns["Hit target"] = lambda row: percent(row.target_success_rate)
     if first.clean_calibration_error is not None:
-        columns["Clean ECE"] = lambda row: _optional(row.clean_calibration_error)
-        columns["Attacked ECE"] = lambda row: _optional(row.robust_calibration_error)
+        columns["Clean ECE"] = lambda row: percent(row.clean_calibration_error)
+        columns["Attacked ECE"] = lambda row: percent(row.robust_calibration_error)
     columns |= {
         "Verdict": lambda row: verdict_cell(row.verdict),
         "Passes": lambda row: f"{row.forward_passes / row.samples:.0f}+{row.backward_passes / row.samples:.0f}",
@@ -76,12 +74,8 @@ def _notes(rows: list[AttackResult]) -> list[str]:
         notes.append("A targeted attack aims at one class only, so these figures are higher than untargeted ones.")
     elif weak := dict.fromkeys(row.attack for row in rows if row.weak and row.attack != WORST_CASE):
         verb = "is" if len(weak) == 1 else "are"
-        notes.append(f"{', '.join(weak)} {verb} weaker than the default attack, sieve, and may overstate robustness.")
+        notes.append(f"{', '.join(weak)} {verb} usually weaker than the default, sieve, and may overstate robustness.")
     return [*dict.fromkeys(notes), "Passes are forward+backward, an image."]
-
-
-def _optional(share: float | None) -> str:
-    return "" if share is None else percent(share)
 
 
 def _per_class(row: AttackResult) -> Table:
@@ -100,9 +94,7 @@ def _per_class(row: AttackResult) -> Table:
 
 def robustness_curves(results: Sequence[AttackResult]) -> "Figure":
     """Accuracy against ε, from the clean accuracy at 0, with 95% intervals."""
-    curves: dict[tuple[str, str, str], list[AttackResult]] = {}
-    for row in results:
-        curves.setdefault((row.model, row.attack, row.model_checksum), []).append(row)
+    curves = grouped(results, lambda row: (row.model, row.attack, row.model_checksum))
     figure = new_figure(6.5, 4 + 0.22 * len(curves))
     axes = figure.subplots()
     for (model, attack, _), rows in curves.items():

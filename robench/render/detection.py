@@ -22,8 +22,7 @@ def detection_tables(results: Sequence[DetectionResult]) -> list[Table]:
 def _table(row: DetectionResult) -> Table:
     def line(images: str, tpr: float | None = None, fpr: float | None = None, auroc: float | None = None) -> list[str]:
         accuracy = None if tpr is None or fpr is None else (tpr + 1 - fpr) / 2
-        shares = ("" if share is None else percent(share) for share in (accuracy, tpr, fpr))
-        return [images, *shares, "" if auroc is None else f"{auroc:.3f}"]
+        return [images, *map(percent, (accuracy, tpr, fpr)), "" if auroc is None else f"{auroc:.3f}"]
 
     rows = [
         line("The fitted attack", row.tpr, row.fpr, row.auroc),

@@ -7,7 +7,7 @@ from robench.quantities import format_eps
 from robench.render.attack import NORM_NAMES
 from robench.render.page import illustrated_page
 from robench.render.plots import literal, new_figure
-from robench.render.table import Cell, Table, percent, percent_range
+from robench.render.table import Cell, Table, grouped, percent, percent_range
 from robench.render.transfer import heat_maps, transfer_tables
 from robench.results.leaderboard import Standing
 from robench.results.transfer import TransferResult
@@ -26,10 +26,7 @@ NOTHING = "No current results are stored: `robench attack` and `robench transfer
 
 
 def _boards(standings: Sequence[Standing]) -> list[list[Standing]]:
-    boards: dict[object, list[Standing]] = {}
-    for row in standings:
-        boards.setdefault(row.board, []).append(row)
-    return list(boards.values())
+    return list(grouped(standings, lambda row: row.board).values())
 
 
 def _title(board: list[Standing]) -> str:

@@ -17,8 +17,7 @@ def listing(entries: Sequence[Registered]) -> list[Table]:
     zoo: list[list[str | Cell]] = []
     unbuilt: dict[str, list[str]] = {}
     for entry in sorted(entries, key=lambda entry: (entry.status != "ready", entry.name)):
-        clean = "" if entry.clean_accuracy is None else percent(entry.clean_accuracy)
-        row = [entry.name, _short(entry.dataset), _shape(entry), clean]
+        row = [entry.name, _short(entry.dataset), _shape(entry), percent(entry.clean_accuracy)]
         if entry.status == "no weights":
             unbuilt.setdefault(entry.name, []).append(entry.dataset)
         elif entry.source == "user":
@@ -56,7 +55,7 @@ def details(entry: Registered) -> Table:
         "Recipe": entry.recipe,
         "Seed": entry.seed,
         "Epoch": entry.epoch,
-        "Clean accuracy": entry.samples and f"{percent(entry.clean_accuracy or 0)} of {entry.samples:,} images",
+        "Clean accuracy": entry.samples and f"{percent(entry.clean_accuracy)} of {entry.samples:,} images",
         **{
             f"Robust, {r.norm} {r.eps}": f"{percent(r.accuracy)} of {r.samples:,} images, under {r.attack}"
             for r in entry.robustness

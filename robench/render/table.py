@@ -1,7 +1,11 @@
 """A table as its reader will see it, before any format is chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+
+Row = TypeVar("Row")
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,16 @@ class Table:
         return ["right" if header in self.numeric else "left" for header in self.headers]
 
 
-def percent(share: float) -> str:
-    return f"{share:.2%}"
+def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
+    """Groups stand in the order of their first rows."""
+    groups: dict[Key, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+def percent(share: float | None, digits: int = 2) -> str:
+    return "" if share is None else f"{share:.{digits}%}"
 
 
 def percent_range(interval: tuple[float, float]) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from robench.render.plots import literal, new_figure
 from robench.render.study import attack_title, caveats
-from robench.render.table import Cell, Table
+from robench.render.table import Cell, Table, grouped, percent
 from robench.results.transfer import TransferResult
 
 if TYPE_CHECKING:
@@ -83,10 +83,8 @@ class Matrix:
 
 
 def matrices(results: Sequence[TransferResult], metric: str) -> list[Matrix]:
-    groups: dict[tuple[str, int | None, float], dict[tuple[str, str], TransferResult]] = {}
-    for cell in results:
-        groups.setdefault((cell.attack, cell.steps, cell.eps), {})[cell.source, cell.model] = cell
-    return [Matrix(cells, metric) for cells in groups.values()]
+    groups = grouped(results, lambda cell: (cell.attack, cell.steps, cell.eps))
+    return [Matrix({(cell.source, cell.model): cell for cell in cells}, metric) for cells in groups.values()]
 
 
 def transfer_tables(results: Sequence[TransferResult], metric: str = "accuracy") -> list[Table]:
@@ -131,7 +129,7 @@ def _marks(cell: TransferResult) -> str:
 
 
 def _percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.1%}"
+    return percent(share, 1)
 
 
 def _shaded(matrix: Matrix, cell: TransferResult | None) -> Cell:

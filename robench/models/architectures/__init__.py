@@ -38,21 +38,20 @@ def check_architecture(name: str) -> str:
     """Fails on an unknown name or option, without building anything. Returns a digest of the user's code, if any."""
     if is_own_code(name):
         return use_own_code(name)[1]
-    _builder(name, {})
+    _builder(name)
     return ""
 
 
-def build_architecture(
-    name: str, *, classes: int, channels: int, size: int | tuple[int, int], **options: float | str
-) -> Network:
+def build_architecture(name: str, *, classes: int, channels: int, size: int | tuple[int, int]) -> Network:
     """A network with fresh weights, drawn from torch's global generator."""
     height, width = (size, size) if isinstance(size, int) else size
+    task = Task(classes, channels, (height, width))
     if is_own_code(name):
-        return own_network(name, Task(classes, channels, (height, width)))
-    build, settings = _builder(name, options)
+        return own_network(name, task)
+    build, settings = _builder(name)
     if takes_raw_pixels(name):
         require_whole_blocks(height, width)
-    return build(Task(classes, channels, (height, width)), **settings)
+    return build(task, **settings)
 
 
 def _split(name: str) -> tuple[str, dict[str, float | str]]:
@@ -65,8 +64,8 @@ def _split(name: str) -> tuple[str, dict[str, float | str]]:
     return family, options
 
 
-def _builder(name: str, options: dict[str, float | str]) -> tuple[Callable[..., Network], dict[str, float | str]]:
-    family, named = _split(name)
+def _builder(name: str) -> tuple[Callable[..., Network], dict[str, float | str]]:
+    family, settings = _split(name)
     if family not in ARCHITECTURES:
         raise unknown_name("architecture", family, ARCHITECTURES)
     # Only the backbones need torchvision, which takes a second to import.
@@ -74,7 +73,6 @@ def _builder(name: str, options: dict[str, float | str]) -> tuple[Callable[..., 
     build = getattr(module, family.replace("-", "_"))
     _, *parameters = inspect.signature(build).parameters.values()
     kinds = {parameter.name: parameter.annotation for parameter in parameters}
-    settings = named | options
     for key, value in settings.items():
         if key not in kinds:
             raise unknown_name(f"{family} option", key, kinds)
