@@ -112,6 +112,7 @@ def test_an_edited_attack_is_another_attack():
     ("attack", "options", "cause"),
     [
         ("absent.py:step", {}, "does not exist"),
+        ("mine.py", {}, "mine.py:NAME"),
         ("mine.py:stepp", {}, "did you mean 'step'"),
         ("mine.py:step:shar=1", {}, "did you mean 'share'"),
         ("mine.py:short", {}, r"function of \(model, x, y, eps\)"),
@@ -131,10 +132,12 @@ def test_an_own_architecture_trains_and_loads_from_any_folder(tmp_path, monkeypa
         "nets.py:tiny", "stripes.npz", "quick", name="tiny", epochs=8, batch_size=20, shift=0, fsr=1e-4
     )
     weights = robench.show_model("tiny")[0].weights
-    robench.add_model("again", arch="nets.py:tiny", weights=weights, dataset="stripes.npz", allow_low_accuracy=True)
+    given = {"arch": "nets.py:tiny", "weights": weights, "dataset": "stripes.npz", "allow_low_accuracy": True}
+    robench.add_model("again", **given)
+    (unregistered,) = robench.attack(eps=0, attack="fgsm", **given)
     monkeypatch.chdir(tmp_path.parent)
     assert robench.attack("tiny", eps=0, attack="fgsm")[0].clean_accuracy == result.clean_accuracy == 1
-    assert robench.attack("again", eps=0, attack="fgsm")[0].samples == 200
+    assert robench.attack("again", eps=0, attack="fgsm")[0].clean_bits == unregistered.clean_bits
 
 
 def test_an_own_architecture_keeps_a_layer_that_it_uses_twice():
@@ -154,7 +157,12 @@ def test_training_does_not_resume_across_an_edit():
 
 @pytest.mark.parametrize(
     ("function", "cause"),
-    [("headless", "ends in an nn.Linear"), ("ten_classes", "there are 3 classes"), ("other_size", "3×12×12")],
+    [
+        ("headless", "ends in an nn.Linear"),
+        ("ten_classes", "there are 3 classes"),
+        ("other_size", "3×12×12"),
+        ("tiny:width=3", "nets.py:NAME"),
+    ],
 )
 def test_mistakes_in_an_own_architecture_are_named(cli, function, cause):
     ran = cli("train", "--arch", f"nets.py:{function}", "--dataset", "stripes.npz")

@@ -67,7 +67,7 @@ def test_checksum_follows_the_source(tmp_path):
         ("{file}:biuld", "did you mean 'build'"),
         ("{file}:needs", "with no arguments failed"),
         ("{file}:nothing", "returned NoneType"),
-        ("{file}", ":FACTORY"),
+        ("{file}", ".py:NAME"),
         ("absent.py:build", "does not exist"),
         ("absent.pt", "does not exist"),
         ("absent.module:build", "No module named"),

@@ -123,13 +123,12 @@ def _as_classifier(network: nn.Module) -> Classifier:
 
 
 def _named(spec: str, given: dict[str, Any], device: torch.device) -> Loaded:
-    if spec.endswith(".py"):
-        raise InputError(f"say which function of {spec} builds the model: --model {spec}:FACTORY")
-    if is_file_name(spec) and not spec.rpartition(":")[0].endswith(".py") and "@" not in spec:
+    is_code = spec.endswith(".py") or spec.rpartition(":")[0].endswith(".py")
+    if is_file_name(spec) and not is_code and "@" not in spec:
         path = Path(spec).expanduser().resolve()
         network, framing = load_model_file(path, device)
         return Loaded(spec, Classifier(network), str(path), framing)
-    if ":" in spec:
+    if is_code or ":" in spec:
         network, code = build_from_factory(spec)
         return Loaded(spec, _as_classifier(network), absolute_spec(spec), code=code)
     from robench.api.zoo import load_entry

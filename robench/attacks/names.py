@@ -71,7 +71,7 @@ def _parse(spec: str, shared: dict[str, Any], known: Mapping[str, Attack], tunab
         raise InputError(f"an attack is a name or file.py:function, not a {type(spec).__name__}")
     name, *rest = (part.strip() for part in spec.split(":"))
     if is_own_code(spec):
-        return OwnAttack.named(f"{name}:{rest[0]}", _parameters(rest[1:]), shared)
+        return OwnAttack.named(":".join([name, *rest[:1]]), _parameters(rest[1:]), shared)
     name = name.lower()
     if f"{name}:" == catalogue.PREFIX and rest:
         renamed = {_TORCHATTACKS_NAMES.get(key, key): value for key, value in shared.items()}

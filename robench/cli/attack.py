@@ -52,7 +52,7 @@ def attack(
     batch_size: options.BatchSize = None,
     seed: options.Seed = 0,
 ) -> None:
-    """Measure how much of a model's accuracy is left under attack."""
+    """Measure how much accuracy is left under attack."""
     floor = None if fail_under is None else parse_share(fail_under, "--fail-under")
     destination = Destination(form, output, plot)
 

@@ -30,7 +30,7 @@ def detect(
     output: options.Output = None,
     plot: options.Plot = None,
 ) -> None:
-    """Fit and test a detector of attacked images, or apply a saved one."""
+    """Fit a detector of attacked images, or apply a saved one."""
     destination = Destination(form, output, plot)
     if (detector or images) and not (detector and images):
         raise InputError("a saved detector is applied with both --detector FILE and --images FOLDER")

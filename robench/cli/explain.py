@@ -25,7 +25,7 @@ def explain(
     output: options.Output = None,
     plot: options.Plot = None,
 ) -> None:
-    """Draw images, perturbations, predictions and Grad-CAM as an attack grows."""
+    """Draw where a model looks as an attack grows."""
     destination = Destination(form, output, plot)
 
     from robench.api.explain import explain as run

@@ -29,7 +29,7 @@ def spectrum(
     output: options.Output = None,
     plot: options.Plot = None,
 ) -> None:
-    """Show what an attack does to features, frequencies and layers."""
+    """Show an attack in features, frequencies and layers."""
     destination = Destination(form, output, plot)
 
     from robench.api.spectrum import spectrum as run

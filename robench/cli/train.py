@@ -75,7 +75,7 @@ def train(
 
 
 def recipes(name: Annotated[str | None, typer.Argument(help="A built-in recipe.", metavar="[NAME]")] = None) -> None:
-    """List the built-in training recipes, or print one to copy and edit."""
+    """List the built-in training recipes, or print one."""
     from robench.training.recipe import built_in_recipes
 
     texts = built_in_recipes()

@@ -30,7 +30,7 @@ def transfer_matrix(
     output: options.Output = None,
     plot: options.Plot = None,
 ) -> None:
-    """Measure how well examples made on one model fool the others."""
+    """Measure how well one model's examples fool the others."""
     destination = Destination(form, output, plot)
 
     from robench.render.transfer import METRICS, heat_maps, transfer_tables

@@ -24,7 +24,8 @@ _neighbours: set[str] = set()
 def is_own_code(spec: str) -> bool:
     """Tells `file.py:name` and `package.module:name` from a built-in name with options."""
     where, _, rest = spec.partition(":")
-    return "." in where and rest.partition(":")[0].strip().replace(".", "_").isidentifier()
+    name = rest.partition(":")[0].strip()
+    return where.endswith(".py") or ("." in where and name.replace(".", "_").isidentifier())
 
 
 def absolute_spec(spec: str) -> str:
@@ -40,6 +41,8 @@ def build_from_factory(spec: str, task: object = None) -> tuple[nn.Module, str]:
 def use_own_code(spec: str, use: Callable[[Any], Any] = lambda found: found) -> tuple[Any, str]:
     """What `use` makes of the object that `spec` names, and a digest of the source files that were run."""
     where, _, name = absolute_spec(spec).rpartition(":")
+    if spec.endswith(".py") or ".py:" in where:
+        raise InputError(f"say which function of the file to use, and nothing more: {spec.partition('.py')[0]}.py:NAME")
     file = Path(where) if where.endswith(".py") else None
     if file:
         require_file(file, "the file")
