@@ -9,7 +9,7 @@ from robench.quantities import format_eps
 from robench.render.attack import NORM_NAMES
 from robench.render.plots import literal, new_figure
 from robench.render.study import attack_text, caveats, eps_text
-from robench.render.table import Cell, Table
+from robench.render.table import Cell, Table, grouped
 from robench.results.explanation import Explanation
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def explanation_tables(results: Sequence[Explanation]) -> list[Table]:
 
 def picture_grid(results: Sequence[Explanation]) -> "Figure":
     """A block for each image, in which ε grows to the right."""
-    blocks = [[row for row in results if row.image == image] for image in dict.fromkeys(r.image for r in results)]
+    blocks = list(grouped(results, lambda row: row.image).values())
     across = min(len(blocks), BLOCKS_ACROSS if len(blocks) <= 8 else 2 * BLOCKS_ACROSS)
     down = -(-len(blocks) // across)
     columns, lines = len({row.eps for row in results}), len(_lines(blocks[0]))
@@ -73,8 +73,7 @@ def picture_grid(results: Sequence[Explanation]) -> "Figure":
 def _lines(block: list[Explanation]) -> list[tuple[str, list[Explanation]]]:
     """What each line of tiles shows. Models that were shown the same examples share their first two lines."""
     lines, sources = [], set()
-    for model in dict.fromkeys(row.model for row in block):
-        rows = [row for row in block if row.model == model]
+    for rows in grouped(block, lambda row: row.model).values():
         if rows[0].source not in sources:
             lines += [("picture", rows), ("perturbation", rows)]
         sources.add(rows[0].source)

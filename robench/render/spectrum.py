@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from robench.render.attack import NORM_NAMES
 from robench.render.plots import literal, new_figure
 from robench.render.study import attack_text, caveats, eps_text
-from robench.render.table import Table, percent
+from robench.render.table import Table, grouped, percent
 from robench.results.spectrum import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _by_view(results: Sequence[SpectrumResult]) -> dict[str, list[Any]]:
-    return {view: [row for row in results if row.view == view] for view in dict.fromkeys(r.view for r in results)}
+    return grouped(results, lambda row: row.view)
 
 
 def spectrum_tables(results: Sequence[SpectrumResult]) -> list[Table]:
@@ -91,10 +91,7 @@ def _layer_tables(rows: list[LayerSimilarity]) -> list[Table]:
 
 
 def _by_layers(rows: list[LayerSimilarity]) -> dict[tuple[str, ...], list[LayerSimilarity]]:
-    groups: dict[tuple[str, ...], list[LayerSimilarity]] = {}
-    for row in rows:
-        groups.setdefault(tuple(row.layers), []).append(row)
-    return groups
+    return grouped(rows, lambda row: tuple(row.layers))
 
 
 def _trial(row: SpectrumResult, rows: Sequence[SpectrumResult]) -> list[str]:
