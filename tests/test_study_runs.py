@@ -175,3 +175,21 @@ def test_a_dry_run_downloads_and_trains_nothing(cli, home, monkeypatch):
     assert paper["training_seconds"] > reduced["training_seconds"] > smoke["training_seconds"] > 0
     assert not home.exists()
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_an_edit_to_the_users_own_code_is_measured_afresh(tmp_path, calls):
+    network = "from torch import nn\nflat = lambda task: nn.Sequential(nn.Flatten(), nn.Linear(192, task.classes))\n"
+    (tmp_path / "nets.py").write_text(network)
+    (tmp_path / "mine.py").write_text("def idle(model, x, y, eps):\n    return x\n")
+    (tmp_path / "study.yaml").write_text(
+        "models: {net: {arch: 'nets.py:flat', epochs: 1, image_size: 8}}\n"
+        f"measures: {{Own: {{attack: '{tmp_path}/mine.py:idle', eps: 0.01, samples: 10}}}}\n"
+        "tables: {Only: {dataset: digits, models: net, measures: Own}}\n"
+    )
+    robench.run(tmp_path / "study.yaml")
+    assert calls == ["train", "attack", "attack"]
+    (tmp_path / "mine.py").write_text("def idle(model, x, y, eps):\n    return x + 0\n")
+    robench.run(tmp_path / "study.yaml")
+    assert calls[3:] == ["attack"]
+    (tmp_path / "nets.py").write_text(network.replace("classes", "classes, bias=False"))
+    assert robench.run(tmp_path / "study.yaml", dry_run=True).costs[0].models_left == 1

@@ -64,7 +64,9 @@ class Bench:
     def _ending(self, learner: Learner) -> str:
         """Of its name: all that decides its weights, so that other settings or images never meet an old model."""
         settings = learner.recipe.model_dump(exclude_defaults=True)
-        identity = digest(learner.arch, settings, learner.samples, self.data[learner.dataset].fingerprint)
+        identity = digest(
+            learner.arch + learner.own_code, settings, learner.samples, self.data[learner.dataset].fingerprint
+        )
         return f".s{learner.seed}.{identity[:8]}"
 
     def card(self, learner: Learner, last: bool = False) -> Card | None:
@@ -109,7 +111,8 @@ class Bench:
         # Without its name and epoch, a last checkpoint that is also the best is measured once.
         models = [card.model_dump(exclude={"name", "epoch", "robustness"}) for card in cards if card]
         data = self.data[one.model.dataset].fingerprint
-        identity = digest(one.command, asdict(one.options), models, data, robench.__version__, code_digest())
+        code = robench.__version__, code_digest(), one.options.own_code
+        identity = digest(one.command, asdict(one.options), models, data, code)
         return home() / "studies" / "measured" / f"{identity}.json"
 
     def measure_all(self) -> dict[Measurement, list[Any]]:

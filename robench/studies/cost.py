@@ -123,7 +123,7 @@ def _pace(bench: Bench, learner: Learner) -> float:
     """Seconds for one unit of work."""
     if card := bench.card(learner):
         arch, channels, size = card.architecture, card.channels, card.size
-        if not is_architecture(arch):
+        if learner.registered and not is_architecture(arch):
             model = load_entry(learner.registered or "", learner.dataset, device=bench.device)[1]
             return _timed(model, (channels, *size), bench.device)
     else:

@@ -8,6 +8,7 @@ from robench.api.suite_file import FORMAT, Count, Several
 from robench.documents import Document
 from robench.errors import unknown_name
 from robench.models.architectures import check_architecture
+from robench.models.factories import is_own_code
 from robench.quantities import parse_number
 from robench.results.report import Plot
 from robench.training.recipe import load_recipe
@@ -38,7 +39,7 @@ class ModelEntry(Document):
 
     @model_validator(mode="after")
     def _can_be_trained(self) -> Self:
-        if self.arch:
+        if self.arch and not is_own_code(self.arch):
             check_architecture(self.arch)
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("a seed is listed twice")

@@ -211,11 +211,12 @@ sizes:
       {arch: small-cnn, seeds: [0, 1, 2], epochs: 5, steps: 3, optimizer: muon, lr: 0.015, momentum: 0.85,
        weight_decay: 0.05, schedule: linear, warmup: 0.05, validation_samples: 500}
     models:
-      standard:
-      standard+fsr:
+      standard: {seeds: [0]}
+      standard+fsr: {seeds: [0]}
       at:
       at+fsr:
       substitute: {model: small-cnn}
+    samples: 5000
     measures:
       PGD-20: &once {restarts: 1}
       CW: *once

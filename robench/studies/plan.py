@@ -137,9 +137,12 @@ class StudyPlan:
         learner = Learner(model, self._located((size.data or {}).get(dataset, dataset)), test_samples=test_samples)
         if registered:
             return [replace(learner, registered=registered)]
-        check_architecture(arch or model)
+        arch = arch or model
+        if arch.rpartition(":")[0].endswith(".py"):
+            arch = str(self.folder / Path(arch).expanduser())
+        learner = replace(learner, arch=arch, own_code=check_architecture(arch), samples=samples)
         chosen = load_recipe(recipe_path(recipe or "standard", self.folder), settings)
-        return [replace(learner, arch=arch or model, recipe=chosen, seed=n, samples=samples) for n in seeds or [0]]
+        return [replace(learner, recipe=chosen, seed=seed) for seed in seeds or [0]]
 
     def _located(self, dataset: str) -> str:
         """A path is taken from the study's folder or the data root, never from the folder that the command runs in."""

@@ -267,16 +267,16 @@ sizes:
     training: {epochs: 3, schedule: linear, validation_samples: 250, validation_steps: 3}
     models:
       # These two cost the most, and serve mainly as sources. Without batch norm they need a gentler start.
-      sf-vgg11: &source {epochs: 1, lr: 0.0003, batch_size: 64, warmup: 0.1, init: default, test_samples: 60}
+      sf-vgg11: &source {epochs: 1, lr: 0.0003, batch_size: 64, warmup: 0.1, init: default, test_samples: 50}
       vgg11: {<<: *source, samples: 24000}
       resnet18:
       sf-resnet18:
       c88-resnet18:
       alpha=1/2:
       beta=1/64:
-    samples: 1000
+    samples: 500
     measures:
-      From VGG11: &short {steps: 10, samples: 400}
+      From VGG11: &short {steps: 10, samples: 300}
       From SF-VGG11: *short
       Attacked: *short
       Attacked high: *short

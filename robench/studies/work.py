@@ -5,7 +5,9 @@ from typing import Any
 
 from robench.api.assignment import Settings, parse_threats
 from robench.api.study import Study
+from robench.attacks.names import parse_attacks
 from robench.errors import InputError
+from robench.models.factories import is_own_code
 from robench.training.recipe import Recipe
 
 
@@ -18,6 +20,8 @@ class Learner:
     registered: str | None = None
     """Its name, if the study does not train it."""
     arch: str = ""
+    own_code: str = ""
+    """A digest of the architecture's source, if that is the user's."""
     recipe: Recipe = field(default_factory=Recipe, hash=False)
     seed: int = 0
     samples: int | None = None
@@ -39,6 +43,11 @@ class Options:
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value is not None}
+
+    @property
+    def own_code(self) -> str:
+        """A digest of the attack's source, if that is the user's."""
+        return getattr(parse_attacks([self.attack])[0], "code", "") if is_own_code(self.attack) else ""
 
     def check(self, command: str) -> None:
         tuning = self.given()
