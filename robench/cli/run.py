@@ -44,7 +44,7 @@ def run(
     device: options.Devices = None,
     ray: options.Ray = None,
 ) -> None:
-    """Run a suite and judge its gates, or run a study and compare it with its paper."""
+    """Run a suite of gates, or a study of a paper."""
     require_apart({"--junit": junit, "--summary": summary, "--output": output}, [suite, *_files_named_in(suite)])
     reports = Reports(suite.stem, junit, summary)
     try:
