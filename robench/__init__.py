@@ -1,10 +1,10 @@
 """robench says how robust an image classifier really is."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from robench import progress as progress
 from robench.errors import InputError as InputError
+from robench.extras import import_quickly
 
 __version__ = "0.1.0"
 
@@ -44,7 +44,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'robench' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_quickly(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -27,6 +27,7 @@ from robench.data.images import ImageSet, require_images, runs
 from robench.data.pictures import FileStore
 from robench.data.sampling import deal
 from robench.errors import InputError
+from robench.extras import import_quickly
 from robench.files import PathLike, check_writable
 from robench.quantities import format_eps, listed
 from robench.results.detection import DetectionResult, FileVerdict, Histogram, UnseenAttack
@@ -132,8 +133,7 @@ def _shares(values: Tensor, edges: np.ndarray) -> np.ndarray:
 def _fit_and_test(
     study: Study, subject: Subject, probe: Probe, trial: Trial, others: list[Trial]
 ) -> tuple[Detector, DetectionResult]:
-    from sklearn.metrics import roc_auc_score
-
+    roc_auc_score = import_quickly("sklearn.metrics").roc_auc_score
     images, (attack, threat) = subject.images, trial
     survey = _Survey(study, subject, probe, trial)
     # Images are dealt, not their versions, so an image and its attacked twin land on the same side.

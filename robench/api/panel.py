@@ -56,7 +56,7 @@ class Panel:
         self._passes: list[Passes] = []
         self._charged = Cost(seconds=time.perf_counter())
         for model in models:
-            self._admit(model)
+            self._admit(model, KEPT_BYTES if len(models) > 1 else math.inf)
         self.names = distinct([member.subject.name for member in self.members])
         self.images = replace(self.images, framing=self._common_framing())
         study.check(self.images)
@@ -102,14 +102,14 @@ class Panel:
             raise InputError(f"the weights of {member.subject.name} were replaced during this run")
         return loaded.classifier.network
 
-    def _admit(self, model: Model) -> None:
+    def _admit(self, model: Model, room: float) -> None:
         subject = load_subject(model, device=self.study.device, **self.study.source)
         self._passes.append(Passes(subject.check_passes))
         if self.members:
             self._require_alike(subject)
         else:
             self.images = subject.images
-        if sum(map(_weight, [*self._kept.values(), subject.classifier.network])) <= KEPT_BYTES:
+        if sum(map(_weight, [*self._kept.values(), subject.classifier.network])) <= room:
             self._kept[len(self.members)] = subject.classifier.network
         subject.classifier = _around(nn.Identity(), subject.classifier)
         subject.images = replace(self.images, framing=subject.images.full_framing())

@@ -1,5 +1,7 @@
 """The command line: one module a command, each of which parses, calls the API and renders."""
 
+import atexit
+import gc
 import os
 import sys
 import traceback
@@ -49,6 +51,8 @@ def robench(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        _spare_the_collector()
     try:
         with progress.shown(), stopping_cleanly():
             app(arguments, prog_name="robench")
@@ -58,6 +62,12 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(str(error), OTHER_FAILURE)
     except Exception as error:
         _fail(f"{first_line(error)} (ROBENCH_DEBUG=1 shows where)", OTHER_FAILURE)
+
+
+def _spare_the_collector() -> None:
+    """Searching the libraries for garbage as they load, and again on exit, would take a third of a short command."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -22,9 +22,10 @@ def paired_p_value(lost: int, gained: int, *, one_sided: bool = False) -> float:
     """McNemar's exact test on the images where two results differ. One-sided, it asks whether more were lost."""
     if not lost + gained:
         return 1.0
-    from scipy.stats import binomtest
+    from scipy.special import bdtr  # scipy.stats takes five times as long to import
 
-    return float(binomtest(int(lost), int(lost + gained), alternative="greater" if one_sided else "two-sided").pvalue)
+    fewer = gained if one_sided else min(lost, gained)
+    return min(float(bdtr(fewer, int(lost + gained), 0.5)) * (1 if one_sided else 2), 1.0)
 
 
 def paired_margin(gains: np.ndarray) -> float:

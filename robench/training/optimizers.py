@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from robench.extras import import_quickly
 from robench.models.architectures import Network
 from robench.training.recipe import Recipe
 
@@ -30,6 +31,7 @@ class Optimizer:
     """One of torch's optimisers over a channels-last network, or for Muon two."""
 
     def __init__(self, network: Network, recipe: Recipe) -> None:
+        import_quickly("torch._dynamo")  # which torch's optimisers would otherwise import slowly
         weights = [weight for weight in network.parameters() if weight.numel()]
         settings: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
         self.matrices: dict[Tensor, Tensor] = {}

@@ -3,9 +3,9 @@
 import inspect
 import re
 from collections.abc import Callable
-from importlib import import_module
 
 from robench.errors import InputError, unknown_name
+from robench.extras import import_quickly
 from robench.models.architectures.network import Network, Task
 from robench.models.architectures.own import own_network
 from robench.models.dct import require_whole_blocks
@@ -15,6 +15,7 @@ from robench.quantities import listed, parse_number
 _PLAIN = ("vgg11", "resnet18", "efficientnet", "densenet")
 _ON_BLOCKS = (*(f"sf-{name}" for name in _PLAIN), "c88-resnet18", "interpolation", "substitution")
 _BACKBONES = (*_PLAIN, *_ON_BLOCKS)
+_RESNETS = ("resnet18", "sf-resnet18", "c88-resnet18", "interpolation", "substitution")
 ARCHITECTURES = (*_BACKBONES, "cifar-resnet18", "preact-resnet18", "wideresnet", "small-cnn")
 
 _WIDERESNET = re.compile(r"(?:wrn|wideresnet)-?(\d+)-(\d+)")
@@ -68,8 +69,9 @@ def _builder(name: str) -> tuple[Callable[..., Network], dict[str, float | str]]
     family, settings = _split(name)
     if family not in ARCHITECTURES:
         raise unknown_name("architecture", family, ARCHITECTURES)
-    # Only the backbones need torchvision, which takes a second to import.
-    module = import_module(f"{__name__}.{'backbones' if family in _BACKBONES else 'small_images'}")
+    # Only the last needs torchvision, which takes a second to import.
+    home = "small_images" if family not in _BACKBONES else "resnets" if family in _RESNETS else "backbones"
+    module = import_quickly(f"{__name__}.{home}")
     build = getattr(module, family.replace("-", "_"))
     _, *parameters = inspect.signature(build).parameters.values()
     kinds = {parameter.name: parameter.annotation for parameter in parameters}

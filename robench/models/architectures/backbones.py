@@ -1,52 +1,14 @@
-"""The four backbones of the SF-CNN paper and their SF forms, from torchvision's parts."""
+"""The other three backbones of the SF-CNN paper and their SF forms, from torchvision's parts."""
 
 from torch import nn
 from torchvision import models
 from torchvision.models.efficientnet import FusedMBConv, MBConv, MBConvConfig
-from torchvision.models.resnet import BasicBlock, conv1x1
 from torchvision.ops import Conv2dNormActivation
 
-from robench.models.architectures.network import Network, Task, global_pool, stage_names
-from robench.models.architectures.spatial_frequency import Interpolation, SFLayer, Substitution
+from robench.models.architectures.network import Network, Task, draw_kernels, global_pool, stage_names, taking
+from robench.models.architectures.spatial_frequency import SFLayer
 
 EFFICIENTNET_HEAD = 1792
-
-
-def resnet18(task: Task) -> Network:
-    whole = models.resnet18(num_classes=task.classes)
-    whole.conv1, whole.avgpool = _taking(task.channels, whole.conv1), global_pool()
-    return Network(stage_names("maxpool", "layer1", "layer2", "layer3", "layer4"), **dict(whole.named_children()))
-
-
-def sf_resnet18(task: Task) -> Network:
-    return _resnet18_after(SFLayer(task.channels), task)
-
-
-def c88_resnet18(task: Task) -> Network:
-    return interpolation(task, alpha=0)
-
-
-def interpolation(task: Task, *, alpha: float = 0.5) -> Network:
-    return _resnet18_after(Interpolation(task.channels, alpha), task)
-
-
-def substitution(task: Task, *, beta: float = 0.25, frequencies: str = "lowest") -> Network:
-    return _resnet18_after(Substitution(task.channels, beta, frequencies), task)
-
-
-def _resnet18_after(first: SFLayer, task: Task) -> Network:
-    def stage(before: int, width: int) -> nn.Module:
-        shortcut = nn.Sequential(conv1x1(before, width, 2), nn.BatchNorm2d(width))
-        return nn.Sequential(BasicBlock(before, width, 2, shortcut), BasicBlock(width, width))
-
-    return Network(
-        stage_names("sf", "layer3", "layer4"),
-        sf=first,
-        layer3=stage(first.width, 256),
-        layer4=stage(256, 512),
-        avgpool=global_pool(),
-        fc=nn.Linear(512, task.classes),
-    )
 
 
 def vgg11(task: Task) -> Network:
@@ -59,7 +21,7 @@ def sf_vgg11(task: Task) -> Network:
 
 def _vgg(task: Task, first: SFLayer | None) -> Network:
     features = models.vgg.make_layers(models.vgg.cfgs["A"][4 if first else 0 :])
-    features[0] = _taking(first.width if first else task.channels, features[0])
+    features[0] = taking(first.width if first else task.channels, features[0])
     # torchvision always pools to 7×7, which for small images only repeats values and adds 100 M weights.
     height, width = (min(side, 7) for side in task.shrunk(64 if first else 32))
     network = Network(
@@ -74,15 +36,13 @@ def _vgg(task: Task, first: SFLayer | None) -> Network:
         ),
     )
     if not first:  # without batch norm, pixels fade under the default draw; DCT coefficients are large enough
-        for layer in features:
-            if isinstance(layer, nn.Conv2d):
-                nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+        draw_kernels(features)
     return network
 
 
 def efficientnet(task: Task) -> Network:
     whole = models.efficientnet_v2_m(num_classes=task.classes)
-    whole.features[0][0] = _taking(task.channels, whole.features[0][0])
+    whole.features[0][0] = taking(task.channels, whole.features[0][0])
     return _efficientnet(task, list(whole.features[:-1]))
 
 
@@ -116,7 +76,7 @@ def sf_densenet(task: Task) -> Network:
 
 def _densenet(task: Task, first: SFLayer | None) -> Network:
     whole = models.DenseNet(num_init_features=192 if first else 64, num_classes=task.classes)
-    whole.features.conv0 = _taking(first.width if first else task.channels, whole.features.conv0)
+    whole.features.conv0 = taking(first.width if first else task.channels, whole.features.conv0)
     for layer in whole.features:
         _round_pools_up(layer)
     return Network(
@@ -126,14 +86,6 @@ def _densenet(task: Task, first: SFLayer | None) -> Network:
         avgpool=nn.Sequential(nn.ReLU(), global_pool()),
         classifier=whole.classifier,
     )
-
-
-def _taking(channels: int, conv: nn.Conv2d) -> nn.Conv2d:
-    """`conv`, or one like it with another number of input channels."""
-    if conv.in_channels == channels:
-        return conv
-    size, stride, padding = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
-    return nn.Conv2d(channels, conv.out_channels, size, stride, padding, bias=conv.bias is not None)
 
 
 def _round_pools_up(block: nn.Module) -> list[int]:

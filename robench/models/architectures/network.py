@@ -59,3 +59,22 @@ def stage_names(first: str, *later: str) -> dict[str, str]:
 
 def global_pool() -> nn.Module:
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def convolution(before: int, width: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(before, width, size, stride, (size - 1) // 2, bias=False)
+
+
+def taking(channels: int, conv: nn.Conv2d) -> nn.Conv2d:
+    """`conv`, or one like it with another number of input channels."""
+    if conv.in_channels == channels:
+        return conv
+    size, stride, padding = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
+    return nn.Conv2d(channels, conv.out_channels, size, stride, padding, bias=conv.bias is not None)
+
+
+def draw_kernels(network: nn.Module) -> None:
+    """He's draw, under which the signal neither fades nor grows from layer to layer."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out")

@@ -8,16 +8,12 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from robench.errors import InputError, unknown_name
-from robench.models.architectures.network import Network, Task, global_pool, stage_names
+from robench.models.architectures.network import Network, Task, convolution, draw_kernels, global_pool, stage_names
 
 Block = Callable[[int, int, int], nn.Module]
 """(input width, output width, stride) to a residual block."""
 
 MAX_DEPTH, MAX_WIDTH = 1000, 64
-
-
-def _conv(before: int, width: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(before, width, size, stride, (size - 1) // 2, bias=False)
 
 
 def _stage(block: Block, before: int, width: int, stride: int, count: int) -> nn.Sequential:
@@ -32,9 +28,11 @@ def _resnet18_stages(block: Block) -> dict[str, nn.Module]:
 class _BasicBlock(nn.Module):
     def __init__(self, before: int, width: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(before, width, 3, stride), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = _conv(width, width), nn.BatchNorm2d(width)
-        self.shortcut = nn.Sequential(*[_conv(before, width, 1, stride), nn.BatchNorm2d(width)] * (before != width))
+        self.conv1, self.bn1 = convolution(before, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = convolution(width, width), nn.BatchNorm2d(width)
+        self.shortcut = nn.Sequential(
+            *[convolution(before, width, 1, stride), nn.BatchNorm2d(width)] * (before != width)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).add_(self.shortcut(x)).relu_()
@@ -44,7 +42,7 @@ def cifar_resnet18(task: Task) -> Network:
     stages = _resnet18_stages(_BasicBlock)
     return Network(
         stage_names("relu", *stages),
-        conv1=_conv(task.channels, 64),
+        conv1=convolution(task.channels, 64),
         bn1=nn.BatchNorm2d(64),
         relu=nn.ReLU(inplace=True),
         **stages,
@@ -57,9 +55,9 @@ class _PreActBlock(nn.Module):
     def __init__(self, before: int, width: int, stride: int, *, raw_shortcut: bool) -> None:
         super().__init__()
         self.raw_shortcut = raw_shortcut or before == width
-        self.bn1, self.conv1 = nn.BatchNorm2d(before), _conv(before, width, 3, stride)
-        self.bn2, self.conv2 = nn.BatchNorm2d(width), _conv(width, width)
-        self.shortcut = nn.Sequential(*[_conv(before, width, 1, stride)] * (before != width))
+        self.bn1, self.conv1 = nn.BatchNorm2d(before), convolution(before, width, 3, stride)
+        self.bn2, self.conv2 = nn.BatchNorm2d(width), convolution(width, width)
+        self.shortcut = nn.Sequential(*[convolution(before, width, 1, stride)] * (before != width))
 
     def forward(self, x: Tensor) -> Tensor:
         active = self.bn1(x).relu_()
@@ -73,7 +71,7 @@ def preact_resnet18(task: Task, *, shortcut: str = "activated") -> Network:
     stages = _resnet18_stages(partial(_PreActBlock, raw_shortcut=shortcut == "raw"))
     return Network(
         stage_names("conv1", *stages),
-        conv1=_conv(task.channels, 64),
+        conv1=convolution(task.channels, 64),
         **stages,
         bn=nn.BatchNorm2d(512),
         relu=nn.ReLU(inplace=True),
@@ -85,9 +83,9 @@ def preact_resnet18(task: Task, *, shortcut: str = "activated") -> Network:
 class _WideBlock(nn.Module):
     def __init__(self, before: int, width: int, stride: int) -> None:
         super().__init__()
-        self.bn1, self.conv1 = nn.BatchNorm2d(before), _conv(before, width, 3, stride)
-        self.bn2, self.conv2 = nn.BatchNorm2d(width), _conv(width, width)
-        self.convShortcut = _conv(before, width, 1, stride) if before != width else None
+        self.bn1, self.conv1 = nn.BatchNorm2d(before), convolution(before, width, 3, stride)
+        self.bn2, self.conv2 = nn.BatchNorm2d(width), convolution(width, width)
+        self.convShortcut = convolution(before, width, 1, stride) if before != width else None
 
     def forward(self, x: Tensor) -> Tensor:
         active = self.bn1(x).relu_()
@@ -108,21 +106,19 @@ def wideresnet(task: Task, *, depth: int = 34, width: int = 10) -> Network:
     }
     network = Network(
         stage_names("conv1", *stages),
-        conv1=_conv(task.channels, 16),
+        conv1=convolution(task.channels, 16),
         **stages,
         bn1=nn.BatchNorm2d(64 * width),
         relu=nn.ReLU(inplace=True),
         avgpool=global_pool(),
         fc=nn.Linear(64 * width, task.classes),
     )
-    for layer in network.modules():
-        if isinstance(layer, nn.Conv2d):
-            nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    draw_kernels(network)
     return network
 
 
 def _smooth_unit(before: int, width: int, size: int = 3, stride: int = 1) -> nn.Module:
-    return nn.Sequential(_conv(before, width, size, stride), nn.BatchNorm2d(width), nn.SiLU())
+    return nn.Sequential(convolution(before, width, size, stride), nn.BatchNorm2d(width), nn.SiLU())
 
 
 class _SmoothStage(nn.Module):
