@@ -58,6 +58,7 @@ def test_carlini_wagner_finds_the_distance_to_the_boundary(tmp_path):
         exact.tolist(), rel=0.05, abs=0.003
     )
     assert row.median_distance == pytest.approx(exact.median().item(), rel=0.05)
+    assert row.backward_passes < 400 * row.samples  # of 700, had every image gone through every search
 
 
 @pytest.mark.parametrize("name", ["sieve", "pgd"])

@@ -218,15 +218,15 @@ class Dithered(nn.Module):
 )
 def test_a_chunk_does_not_depend_on_those_before_it(model, spec):
     subject = load_subject(model, dataset="data.npz")
-    (attack,) = parse_attacks([spec])
+    (attack,), threats = parse_attacks([spec]), [parse_threat("linf", 0.05)]
 
     def last_of(*seeds):
-        with runner.probing(subject, torch.device("cpu")) as probe:
+        with runner.local_runner(subject, torch.device("cpu"), None, threats) as local:
             for seed in seeds:
                 rows = torch.arange(10) + 10 * seed
                 goal = Goal(subject.images.labels[rows])
-                chunk = Chunk(attack, [parse_threat("linf", 0.05)], rows, goal, seed, audits=1, keep_examples=True)
-                result = attack_chunk(probe, chunk, subject.images.read(rows))
+                chunk = Chunk(attack, threats, rows, goal, seed, audits=1, keep_examples=True)
+                result = attack_chunk(local.probe, chunk, subject.images.read(rows))
         tally = result.attacked[0]
         rulings = [values.tolist() for values in per_image_values(tally).values()]
         return result.examples.tolist(), rulings, result.findings, tally.cost.forward_passes

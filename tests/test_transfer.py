@@ -38,7 +38,7 @@ def crafted(spec, models, threat, batch_size=None, images=24):
     (attack,) = transfer.parse_full_strength([spec])
     probes = [Probe(model, X[:8], batch_size) for model in models]
     for probe in probes:
-        probe._half = probe._float32  # 16-bit gradients would differ from the reference's in a few signs
+        probe._half = None  # 16-bit gradients would differ from the reference's in a few signs
     torch.manual_seed(0)
     return transfer.craft(attack, transfer.Attempt(probes, threat, X[:images], Goal(Y[:images]), set(), lambda n: None))
 

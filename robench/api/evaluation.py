@@ -10,7 +10,7 @@ from robench import progress
 from robench.api.examples import WorstExamples
 from robench.api.journal import Journal
 from robench.api.runner import Runner
-from robench.attacks.chunk import Chunk, ChunkResult, Cost, Tally, per_image_values
+from robench.attacks.chunk import Chunk, ChunkResult, Cost, Tally
 from robench.attacks.findings import ESCALATING, Finding
 from robench.attacks.goal import Goal
 from robench.attacks.job import Attack
@@ -51,9 +51,7 @@ class Evaluation:
         """Keeps, for each of `rows`, the ruling that is worse for the model."""
         self.findings |= other.findings
         for mine, theirs in zip([self.clean, *self.attacked], [other.clean, *other.attacked], strict=True):
-            worse = (theirs.correct < mine.correct[rows]) | (theirs.hit > mine.hit[rows])
-            for name, values in per_image_values(theirs).items():
-                getattr(mine, name)[rows[worse]] = values[worse]
+            mine.keep_worse(rows, theirs)
             mine.cost += theirs.cost
 
     def costs(self) -> list[Cost]:

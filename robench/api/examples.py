@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from robench import progress
+from robench.attacks import judge
 from robench.attacks.chunk import ChunkResult
 from robench.data.images import ImageSet
 from robench.data.saving import Writer, adversarial_writer
@@ -19,16 +20,16 @@ class WorstExamples:
     def __init__(self, writer: Writer, images: int) -> None:
         self.writer = writer
         self.correct = torch.full((images,), torch.inf)
-        self._badness = torch.full((images,), -torch.inf)
+        self._harm = torch.full((images,), -torch.inf)
         self.failure: Exception | None = None
         """Why the examples could not be saved."""
 
     def offer(self, result: ChunkResult) -> None:
         assert result.examples is not None and result.examples_correct is not None
-        badness = result.attacked[-1].hit - 2 * result.examples_correct
-        worse = badness > self._badness[result.rows]
+        harm = judge.harm(result.examples_correct, result.attacked[-1].hit)
+        worse = harm > self._harm[result.rows]
         rows = result.rows[worse]
-        self._badness[rows], self.correct[rows] = badness[worse], result.examples_correct[worse]
+        self._harm[rows], self.correct[rows] = harm[worse], result.examples_correct[worse]
         try:
             if not self.failure:
                 self.writer.write(rows, result.examples[worse])

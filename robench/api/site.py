@@ -49,13 +49,13 @@ class Site(ExitStack):
 
     @contextmanager
     def runner(self, subject: Subject, batch_size: int | None, threats: Sequence[Threat]) -> Iterator[Runner]:
-        if shared := self._shared_runner(subject, batch_size):
+        if shared := self._shared_runner(subject, batch_size, threats):
             yield shared
         else:
             with local_runner(subject, self.device, batch_size, threats) as runner:
                 yield runner
 
-    def _shared_runner(self, subject: Subject, batch_size: int | None) -> Runner | None:
+    def _shared_runner(self, subject: Subject, batch_size: int | None, threats: Sequence[Threat]) -> Runner | None:
         repays_its_start = len(self.devices) > 1 and len(subject.images) >= 2 * smallest_shard(subject.images)
         if not (self._insists or repays_its_start):
             return None
@@ -63,7 +63,7 @@ class Site(ExitStack):
         from robench.api.worker import Parcel
 
         try:
-            parcel = Parcel.of(subject, batch_size)
+            parcel = Parcel.of(subject, batch_size, threats)
         except InputError as error:
             if self._insists:
                 raise

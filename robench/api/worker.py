@@ -3,6 +3,7 @@
 import io
 import pickle
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from robench.api.journal import code_digest
 from robench.api.runner import probe_sample, probing_on
 from robench.api.subjects import Subject
 from robench.attacks.chunk import Chunk, ChunkResult, Cost, attack_chunk
+from robench.attacks.threats import Threat
 from robench.errors import InputError, blaming, first_line
 from robench.models.checksum import is_installed
 from robench.runtime.device import pick_device
@@ -28,15 +30,16 @@ class Parcel:
     model: bytes
     sample: np.ndarray
     batch_size: int | None
+    threats: Sequence[Threat]
 
     @classmethod
-    def of(cls, subject: Subject, batch_size: int | None) -> "Parcel":
+    def of(cls, subject: Subject, batch_size: int | None, threats: Sequence[Threat] = ()) -> "Parcel":
         with (
             blaming(f"{subject.name} cannot be sent to a worker"),
             working_copy(subject.classifier, torch.device("cpu")) as model,
         ):
             packed = _with_its_code(model)
-        return cls(packed, probe_sample(subject.images).numpy(), batch_size)
+        return cls(packed, probe_sample(subject.images).numpy(), batch_size, threats)
 
 
 class Worker:
@@ -63,7 +66,7 @@ class Worker:
         self._loaded.close()
         with blaming("a worker cannot load the model: it needs the same libraries"):
             model = _Unpacker(parcel.model, self.device).load()
-        probing = probing_on(torch.tensor(parcel.sample), model, self.device, parcel.batch_size)
+        probing = probing_on(torch.tensor(parcel.sample), model, self.device, parcel.batch_size, parcel.threats)
         self._probe, cost = self._loaded.enter_context(probing)
         return cost
 

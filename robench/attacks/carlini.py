@@ -1,9 +1,11 @@
 """Carlini and Wagner's L2 attack: the smallest perturbation that it can find, whatever ε is."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from robench.attacks.descent import cosine_sizes
 from robench.attacks.job import Attack, Job
@@ -13,6 +15,9 @@ from robench.errors import InputError
 
 OVERSHOOT = 1e-3
 """The share of the clean margin by which an example must be wrong."""
+ON_THE_BOUNDARY = 0.01
+NEAR_MISS = 1.25
+"""In units of ε. An example up to this long may yet be shortened to within ε."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +37,8 @@ class CarliniWagner(Attack):
         best, images = standings.best, standings.survivors()
         if not job.probe.has_gradients or not len(images):
             return best
-        shortest = torch.full_like(standings.cushion, torch.inf)
-        # On a linear model, an image at distance d needs a constant of 2d².
-        constant = torch.full_like(shortest, 2 * job.threat.eps**2)
+        eps, shortest = job.threat.eps, torch.full_like(standings.cushion, torch.inf)
+        constant = torch.full_like(shortest, _needed(eps))
         low, high = torch.zeros_like(shortest), shortest.clone()
         for _ in range(self.searches):
             succeeded = torch.zeros_like(standings.broken)
@@ -43,11 +47,13 @@ class CarliniWagner(Attack):
                 lambda part: self._minimise(standings, images[part], constant, shortest, succeeded),  # noqa: B023
             )
             low, high = torch.where(succeeded, low, constant), torch.where(succeeded, constant, high)
-            constant = torch.where(
-                high.isinf(), constant * 10, torch.where(low > 0, (low * high).sqrt(), constant / 10)
-            )
+            depth = (-standings.best_margin / standings.clean_gaps.amin(1)).clamp_min(0)
+            # An example that lies deep in the wrong class is further away than the boundary is.
+            lower = torch.minimum(high / 2, 2 * _needed(shortest / (1 + depth)))
+            constant = torch.where(high.isinf(), constant * 10, torch.where(low > 0, (low * high).sqrt(), lower))
+            images = images[~(_is_settled(shortest, high, eps) & (depth < ON_THE_BOUNDARY))[images]]
             job.advance(1 / self.searches)
-        return torch.where(per_image(shortest <= job.threat.eps), best, job.origin)
+        return torch.where(per_image(shortest <= eps), best, job.origin)
 
     def _minimise(
         self, standings: Standings, images: Tensor, constant: Tensor, shortest: Tensor, succeeded: Tensor
@@ -56,24 +62,52 @@ class CarliniWagner(Attack):
         origin, goal = standings.origin[images], standings.goal
         clean = standings.clean_gaps[images].amin(1).clamp_min(1e-30)
 
-        def excess(scores: Tensor, rows: Tensor) -> Tensor:
-            return goal.margin(scores, images) / clean + OVERSHOOT
+        def penalty(scores: Tensor, rows: Tensor) -> Tensor:
+            return constant[images] * (goal.margin(scores, images) / clean + OVERSHOOT).clamp_min(0)
 
-        slope = standings.probe.slope(
-            lambda scores, rows: constant[images] * excess(scores, rows).clamp_min(0), standings.threat, precise=True
-        )
-        # Not quite ±1, where tanh is too flat for a saturated pixel ever to move.
-        latent = torch.atanh((2 * origin - 1).clamp(-0.999, 0.999))
+        slope = standings.probe.slope(penalty, standings.threat, precise=True)
+        # (tanh + 1) / 2 is a sigmoid of twice the value. It starts short of 0 and 1, where a pixel could never move.
+        latent = origin.logit(5e-4)
         typical = standings.threat.eps / origin[0].numel() ** 0.5
-        optimiser = torch.optim.Adam([latent])
+        optimiser = _Adam(latent)
         for rate in cosine_sizes(self.steps, self.step_size or 2 * typical):
-            optimiser.param_groups[0]["lr"] = rate
-            x = (latent.tanh() + 1) / 2
+            x = latent.sigmoid()
             scores, gradient = slope(x, images)
-            distance, wrong = length(x - origin), excess(scores, images) < OVERSHOOT / 2
+            delta = x - origin
+            distance, margin = length(delta), goal.margin(scores, images)
+            wrong = margin / clean < -OVERSHOOT / 2
             better = wrong & (distance < shortest[images])
-            standings.best[images] = torch.where(per_image(better), x, standings.best[images])
-            shortest[images] = torch.where(better, distance, shortest[images])
+            improved = images[better]
+            standings.best[improved], standings.best_margin[improved] = x[better], margin[better]
+            shortest[improved] = distance[better]
             succeeded[images] |= wrong
-            latent.grad = (gradient.nan_to_num(0, 0, 0) + 2 * (x - origin)) * 2 * x * (1 - x)
-            optimiser.step()
+            gradient = delta.mul_(2).add_(gradient.nan_to_num_(0, 0, 0)).mul_(x.addcmul_(x, x, value=-1))
+            optimiser.step(gradient, 2 * rate)
+
+
+def _needed(distance: Any) -> Any:
+    """The least constant that breaks an image at this distance from a linear model's boundary."""
+    return 2 * distance**2
+
+
+def _is_settled(shortest: Tensor, constant: Tensor, eps: float) -> Tensor:
+    """Whether `constant`, the lowest that succeeded, was near enough to the least for another search to gain nothing.
+
+    A near miss never is, nor an image on which misleading gradients call for a far larger constant.
+    """
+    spare = constant / _needed(shortest)
+    return ((shortest <= eps) & (spare <= 3)) | ((shortest > NEAR_MISS * eps) & (spare <= 10))
+
+
+class _Adam:
+    """torch's own class would import the compiler, which takes a second."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.count = weight, weight.new_zeros(())
+        self.mean, self.square = torch.zeros_like(weight), torch.zeros_like(weight)
+
+    def step(self, gradient: Tensor, rate: float) -> None:
+        state = [self.weight], [gradient], [self.mean], [self.square], [], [self.count]
+        adam(
+            *state, fused=True, lr=rate, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False
+        )

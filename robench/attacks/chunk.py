@@ -63,6 +63,14 @@ class Tally:
     distance: Tensor
     cost: Cost = field(default_factory=Cost)
 
+    def keep_worse(self, rows: Tensor, other: "Tally", on_a_tie: Tensor | bool = False) -> Tensor:
+        """Takes those of `other`'s rulings on `rows` that are worse for the model, and returns which."""
+        mine, theirs = judge.harm(self.correct[rows], self.hit[rows]), judge.harm(other.correct, other.hit)
+        worse = (theirs > mine) | ((theirs == mine) & on_a_tie)
+        for name, values in per_image_values(other).items():
+            getattr(self, name)[rows[worse]] = values[worse]
+        return worse
+
 
 @dataclass
 class ChunkResult:
@@ -143,10 +151,8 @@ class _ChunkRun:
             found = Tally(ruling.correct, ruling.hit, ruling.confidence, *distances)
             # An example is one at every larger ε too, which is why the curve never rises.
             for tally in tallies[index:]:
-                gain = (found.hit - tally.hit[images]) * 2 + (tally.correct[images] - found.correct)
-                worse = (gain > 0) | ((gain == 0) & (found.distance >= tally.distance[images]))
-                for name, values in per_image_values(found).items():
-                    getattr(tally, name)[images[worse]] = values[worse]
+                # A failed attack is no worse than the clean image, and is still the example to keep.
+                worse = tally.keep_worse(images, found, on_a_tie=found.distance >= tally.distance[images])
             if examples is not None:
                 examples[images[worse]] = x[worse]
         advance(1)

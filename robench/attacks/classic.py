@@ -44,7 +44,7 @@ class Pgd(Attack):
         if not job.probe.has_gradients:
             return standings.best
         # One step has no later one to mend what 16 bits got wrong.
-        walk = Walk(self.sizes(job.threat.eps), precise=self.steps == 1)
+        walk = Walk(self.sizes(job.threat.eps), precise=self.steps == 1, unscored=self.steps == self.restarts == 1)
         for _ in range(self.restarts):
             self._restart(standings, walk)
         return standings.best

@@ -39,6 +39,11 @@ def rule(probe: Probe, x: Tensor, goal: Goal, findings: set[Finding]) -> Ruling:
     return Ruling(correct.float().mean(0), hit.float().mean(0), confidence, draws[0])
 
 
+def harm(correct: Tensor, hit: Tensor) -> Tensor:
+    """Of two examples of one image, the worse for the model has more: it is right less often, or else hit more."""
+    return hit / (2 * DRAWS) - correct
+
+
 def admit(threat: Threat, x: Tensor, origin: Tensor, findings: set[Finding]) -> Tensor:
     """`x`, with the clean image in place of every example that lies outside the threat model."""
     inside = threat.contains(x, origin)

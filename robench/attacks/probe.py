@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +65,7 @@ class Probe:
         self.passes = Passes()
         self.unmodified = Counted(model, self.passes)
         self._half_suffices: dict[Ball, bool] = {}
+        self._sample = sample
         self.batcher = Batcher(batch_size or len(sample))
         with true_float32(self.device):
             self.traits = checks.examine(self._in_batches(self.unmodified), sample)
@@ -71,9 +73,6 @@ class Probe:
                 self.batcher.size = fitting_batch_size(self.differentiable(self.unmodified), model, sample[:1])
             if Finding.BATCH_DEPENDENT in self.traits.findings:
                 self.batcher.size = 1
-            self._float32 = self._half = self.unmodified
-            if self.has_gradients and not self.is_random:
-                self._speed_up(model, sample)
 
     @property
     def is_random(self) -> bool:
@@ -130,18 +129,18 @@ class Probe:
         return torch.stack([draw(x).float() for _ in range(SCORE_DRAWS)]).mean(0)
 
     def _steering(self, threat: Ball, precise: bool) -> Model:
-        if precise or self._half is self._float32:
+        if precise or self._half is None:
             return self._float32
         if threat not in self._half_suffices:
-            self._half_suffices[threat] = self._half_holds_up(threat)
+            self._half_suffices[threat] = self._holds_up(self._half, threat)
         return self._half if self._half_suffices[threat] else self._float32
 
-    def _half_holds_up(self, threat: Ball) -> bool:
+    def _holds_up(self, stand_in: Model, threat: Ball) -> bool:
         """Measured a full step away, since rounding that is harmless on clean images need not be so there."""
         clean = self._clean
         x = threat.step(clean.x, clean.gradient, 1, clean.x)
         with true_float32(self.device):
-            exact, half = (margin(self._scores(model, x), clean.labels) for model in (self._float32, self._half))
+            exact, half = (margin(self._scores(model, x), clean.labels) for model in (self._float32, stand_in))
         return _rms(half - exact) <= HALF_ERROR_ALLOWED * float((clean.margins - exact).median())
 
     def _measure(self, model: Model, x: Tensor, labels: Tensor) -> _Measurement:
@@ -150,23 +149,35 @@ class Probe:
         scores, gradient = (torch.cat(values) for values in zip(*parts, strict=True))
         return _Measurement(x, labels, margin(scores, labels), gradient.nan_to_num(0, 0, 0))
 
-    def _speed_up(self, model: nn.Module, x: Tensor) -> None:
-        """Adopts each faster stand-in only if its margins and gradients match the model's own."""
-        self._clean = own = self._measure(self.unmodified, x, self.exact(x).argmax(1))
+    @cached_property
+    def _clean(self) -> _Measurement:
+        return self._measure(self.unmodified, self._sample, self.exact(self._sample).argmax(1))
 
-        def vetted(build: Callable[[], nn.Module], least_agreement: float, most_error: float) -> Counted | None:
+    # Stand-ins are made when first steered by: a model that is only scored is spared them.
+    @cached_property
+    def _float32(self) -> Counted:
+        streamlined = self._vetted(lambda: tuning.streamlined(self.unmodified.model, self.device), 0.99, 1e-4)
+        return streamlined or self.unmodified
+
+    @cached_property
+    def _half(self) -> Counted | None:
+        dtype, model = half_precision(self.device), self._float32.model
+        return self._vetted(lambda: tuning.HalfPrecision(model, dtype), 0.9, 0.1) if dtype else None
+
+    def _vetted(self, build: Callable[[], nn.Module], least_agreement: float, most_error: float) -> Counted | None:
+        """A faster stand-in, provided that its margins and gradients match the model's own."""
+        if self.is_random or not self.has_gradients:
+            return None
+        with torch.inference_mode(False), true_float32(self.device):
+            own = self._clean
             try:
                 candidate = Counted(build(), self.passes)
-                its = self._measure(candidate, x, own.labels)
+                its = self._measure(candidate, own.x, own.labels)
             except Exception:
                 return None
-            agreement = (its.gradient.sign() * own.gradient).sum() / own.gradient.abs().sum()
-            close = _rms(its.margins - own.margins) <= most_error * _rms(own.margins)
-            return candidate if close and agreement >= least_agreement else None
-
-        self._float32 = self._half = vetted(lambda: tuning.streamlined(model), 0.99, 1e-4) or self.unmodified
-        if dtype := half_precision(self.device):
-            self._half = vetted(lambda: tuning.HalfPrecision(self._float32.model, dtype), 0.9, 0.1) or self._float32
+        agreement = (its.gradient.sign() * own.gradient).sum() / own.gradient.abs().sum()
+        close = _rms(its.margins - own.margins) <= most_error * _rms(own.margins)
+        return candidate if close and agreement >= least_agreement else None
 
 
 def _rms(values: Tensor) -> float:

@@ -30,6 +30,8 @@ class Walk:
     view: Wrapper = unchanged
     softness: Sequence[float] = ()
     """For each of the first steps, how much the activations are softened."""
+    unscored: bool = False
+    """The last point is the example as it is, and only the judge will score it."""
 
     def view_at(self, step: int) -> Wrapper:
         if step >= len(self.softness):
@@ -156,7 +158,10 @@ class Race:
             batcher=probe.batcher,
             watcher=watcher,
         )
-        if len(rows := self.lanes[~standings.broken[self.images]]):
+        rows = self.lanes[~standings.broken[self.images]]
+        if walk.unscored:
+            self.points[rows], self.values[rows] = last[rows], -torch.inf
+        elif len(rows):
             last = last[rows]
             self.see(rows, last, probe.logits(last) if precise else probe.scorer(threat)(last))
             self.unfinished(rows)

@@ -2,33 +2,58 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from robench.runtime.first_layer import rewrite_first_layer
 from robench.runtime.working_copy import duplicate
+
+MOST_PIXELS_FOR_PLAIN_ATTENTION = 384**2
+"""Its memory grows with the square of the pixels, and the fused kernel's does not."""
 
 _WEIGHTED = (nn.Conv2d, nn.Linear)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def streamlined(model: nn.Module) -> nn.Module:
+def streamlined(model: nn.Module, device: torch.device) -> nn.Module:
     """A channels-last copy, with batch norm folded into the layer before it wherever the code can be traced."""
-    return _folded(duplicate(model)).to(memory_format=torch.channels_last)
+    twin = _folded(duplicate(model)).to(memory_format=torch.channels_last)
+    for module in twin.modules():
+        if type(module) is nn.Flatten:
+            module.register_forward_pre_hook(_keep_gradient_layout)
+    if device.type == "cpu":
+        rewrite_first_layer(twin)
+    return twin
+
+
+def _keep_gradient_layout(module: nn.Module, inputs: tuple[Tensor]) -> None:
+    """Flattening sends its gradient back channels-first, which makes the layer before it ten times slower."""
+    if inputs[0].requires_grad and inputs[0].ndim == 4:
+        inputs[0].register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
 
 
 def _folded(module: nn.Module) -> nn.Module:
     if not any(isinstance(inner, nn.BatchNorm2d) for child in module.children() for inner in child.modules()):
         return module
     try:
-        return fuse(module, inplace=True)
+        traced: Any = fuse(module, inplace=True)
     except Exception:
         # Tracing fails on control flow that reads the input. The parts may still trace.
         for name, child in module.named_children():
             setattr(module, name, _folded(child))
         return module
+    for node in traced.graph.nodes:
+        if (node.op, node.target) == ("call_method", "view"):  # which refuses to flatten channels-last maps
+            node.target = "reshape"
+    traced.recompile()
+    return traced
 
 
 class HalfPrecision(nn.Module):
@@ -44,8 +69,22 @@ class HalfPrecision(nn.Module):
             layer.to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, self.dtype):
+        is_small = x.is_cpu and x[0, 0].numel() <= MOST_PIXELS_FOR_PLAIN_ATTENTION
+        with torch.autocast(x.device.type, self.dtype), _plain_attention() if is_small else nullcontext():
             return self.model(x)
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """In 16 bits on a CPU, two matrix products give a gradient three times as fast as the fused kernel does."""
+    switches = torch.backends.cuda  # which, despite the name, hold for a CPU too
+    before = switches.fp16_bf16_reduction_math_sdp_allowed()
+    switches.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        switches.allow_fp16_bf16_reduction_math_sdp(before)
 
 
 class _InFloat32(nn.Module):
