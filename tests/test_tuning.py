@@ -68,6 +68,14 @@ def test_attention_in_16_bits_steers_alike_and_leaves_torchs_switches_alone():
     assert torch.backends.cuda.flash_sdp_enabled() and not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
 
 
+def test_a_pooled_stem_in_a_16_bit_copy_still_tells_close_values_apart():
+    torch.manual_seed(0)
+    body = [nn.Conv2d(3, 8, 7, 2, 3), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(8 * 14**2, 3)]
+    model, nearly_flat = nn.Sequential(*body), 0.9 + 0.002 * torch.rand(2, 3, 64, 64)
+    quick = gradient(HalfPrecision(streamlined(model, CPU), torch.bfloat16), nearly_flat)
+    assert torch.cosine_similarity(quick.flatten(), gradient(model, nearly_flat).flatten(), 0) > 0.99
+
+
 def test_an_example_that_is_right_less_often_is_worse_however_often_the_other_hits():
     correct, hit = torch.tensor([[1, 0], [1 / judge.DRAWS, 0], [1 / judge.DRAWS, 0.9], [0, 0], [0, 1]]).T
     assert (judge.harm(correct, hit).diff() > 0).all()

@@ -17,6 +17,7 @@ from robench.api.runner import probing
 from robench.api.source import Source, settled
 from robench.api.study import Study, distinct
 from robench.api.subjects import Model, Subject, load_subject
+from robench.attacks.checks import Traits
 from robench.attacks.chunk import Cost
 from robench.attacks.probe import Passes, Probe
 from robench.data.framing import LUMA, Framing
@@ -53,6 +54,7 @@ class Panel:
         self.members: list[Member] = []
         self._kept: dict[int, nn.Module] = {}
         self._probes: dict[int, Probe] = {}
+        self._traits: dict[int, Traits] = {}
         self._passes: list[Passes] = []
         self._charged = Cost(seconds=time.perf_counter())
         for model in models:
@@ -78,7 +80,9 @@ class Panel:
         with ExitStack() as briefly:
             if not (probe := self._probes.get(index)):
                 stack = self._cleanup if index in self._kept else briefly
-                probe = stack.enter_context(probing(subject, self.study.device, self.study.batch_size))
+                study = self.study
+                probe = stack.enter_context(probing(subject, study.device, study.batch_size, self._traits.get(index)))
+                self._traits[index] = probe.traits
                 self._passes.append(probe.passes)
                 if index in self._kept:
                     self._probes[index] = probe

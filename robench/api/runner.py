@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from robench.api.subjects import Subject
+from robench.attacks.checks import Traits
 from robench.attacks.chunk import Chunk, ChunkResult, Cost, attack_chunk
 from robench.attacks.probe import Probe
 from robench.attacks.threats import Ball, Threat
@@ -22,9 +23,11 @@ Finished = Iterator[tuple[Chunk, ChunkResult]]
 
 
 @contextmanager
-def probing(subject: Subject, device: torch.device, batch_size: int | None = None) -> Iterator[Probe]:
+def probing(
+    subject: Subject, device: torch.device, batch_size: int | None = None, traits: Traits | None = None
+) -> Iterator[Probe]:
     """The subject's model, checked and sped up on a few of its images."""
-    with probing_on(probe_sample(subject.images), subject.classifier, device, batch_size) as (probe, _):
+    with probing_on(probe_sample(subject.images), subject.classifier, device, batch_size, traits=traits) as (probe, _):
         yield probe
 
 
@@ -36,13 +39,18 @@ def probe_sample(images: ImageSet) -> Tensor:
 
 @contextmanager
 def probing_on(
-    sample: Tensor, classifier: nn.Module, device: torch.device, batch_size: int | None, threats: Sequence[Threat] = ()
+    sample: Tensor,
+    classifier: nn.Module,
+    device: torch.device,
+    batch_size: int | None,
+    threats: Sequence[Threat] = (),
+    traits: Traits | None = None,
 ) -> Iterator[tuple[Probe, Cost]]:
     """The probe, and what it cost to make."""
     started = time.perf_counter()
     with torch.inference_mode(False), working_copy(classifier, device) as model:
         with seeded(0):
-            probe = Probe(model, sample.to(device), batch_size)
+            probe = Probe(model, sample.to(device), batch_size, traits)
             # It picks a precision on first meeting a threat. Left to a chunk, a resumed run would count that twice.
             for ball in (threat for threat in threats if isinstance(threat, Ball)):
                 probe.scorer(ball)

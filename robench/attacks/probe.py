@@ -57,9 +57,11 @@ class Counted(nn.Module):
 
 
 class Probe:
-    """`model` is a working copy, and `sample` a few clean images on its device."""
+    """`model` is a working copy, and `sample` a few clean images on its device. `traits` are an earlier probe's."""
 
-    def __init__(self, model: nn.Module, sample: Tensor, batch_size: int | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, sample: Tensor, batch_size: int | None = None, traits: checks.Traits | None = None
+    ) -> None:
         tuning.keep_freed_memory()
         self.device = sample.device
         self.passes = Passes()
@@ -68,7 +70,7 @@ class Probe:
         self._sample = sample
         self.batcher = Batcher(batch_size or len(sample))
         with true_float32(self.device):
-            self.traits = checks.examine(self._in_batches(self.unmodified), sample)
+            self.traits = traits or checks.examine(self._in_batches(self.unmodified), sample)
             if not batch_size:
                 self.batcher.size = fitting_batch_size(self.differentiable(self.unmodified), model, sample[:1])
             if Finding.BATCH_DEPENDENT in self.traits.findings:

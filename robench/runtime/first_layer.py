@@ -12,9 +12,9 @@ SMALLEST_SIDE = 64
 
 def rewrite_first_layer(model: nn.Module) -> None:
     """In place. The scores stay as they are, and the gradient too but for rounding."""
-    for name, layer in list(model.named_modules()):
+    for layer in model.modules():
         if type(layer) is nn.Conv2d and _has_slow_gradient(layer):
-            model.set_submodule(name, FirstLayer(layer))
+            layer.__class__ = FirstLayer
 
 
 def _has_slow_gradient(layer: nn.Conv2d) -> bool:
@@ -23,24 +23,20 @@ def _has_slow_gradient(layer: nn.Conv2d) -> bool:
     return plain and layer.in_channels <= 4 and layer.stride[0] > 1 and layer.kernel_size[0] > 3
 
 
-class FirstLayer(nn.Module):
+class FirstLayer(nn.Conv2d):
     """Each block of stride×stride pixels is taken as channels, which leaves a convolution of stride 1 to transpose."""
-
-    def __init__(self, layer: nn.Conv2d) -> None:
-        super().__init__()
-        self.layer = layer
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.requires_grad or min(x.shape[2:]) < SMALLEST_SIDE:
-            return self.layer(x)
-        return _BlockwiseGradient.apply(x, self.layer)
+            return super().forward(x)
+        return _BlockwiseGradient.apply(x, self)
 
 
 class _BlockwiseGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, layer: nn.Conv2d) -> Tensor:
         context.layer, context.size = layer, x.shape[2:]
-        return layer(x)
+        return nn.Conv2d.forward(layer, x)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -63,8 +63,9 @@ class HalfPrecision(nn.Module):
         super().__init__()
         self.model, self.dtype = duplicate(model), dtype
         layers = {name: layer for name, layer in self.model.named_modules() if isinstance(layer, _WEIGHTED)}
-        last, head = layers.popitem()
-        self.model.set_submodule(last, _InFloat32(head))
+        *body, last = layers
+        for name in [body[0], last] if body and _is_pooled_stem(layers[body[0]], self.model) else [last]:
+            self.model.set_submodule(name, _InFloat32(layers.pop(name)))
         for layer in layers.values():
             layer.to(dtype)
 
@@ -72,6 +73,12 @@ class HalfPrecision(nn.Module):
         is_small = x.is_cpu and x[0, 0].numel() <= MOST_PIXELS_FOR_PLAIN_ATTENTION
         with torch.autocast(x.device.type, self.dtype), _plain_attention() if is_small else nullcontext():
             return self.model(x)
+
+
+def _is_pooled_stem(first: nn.Module, model: nn.Module) -> bool:
+    """Such a layer stays in float32 too. Rounded, its neighbouring values tie, and the pool passes on the wrong one."""
+    is_strided = isinstance(first, nn.Conv2d) and first.stride[0] > 1
+    return is_strided and any(isinstance(module, nn.MaxPool2d) for module in model.modules())
 
 
 @contextmanager
