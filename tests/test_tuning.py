@@ -9,7 +9,7 @@ from torch import nn
 from robench.attacks import judge
 from robench.attacks.surrogates import bridged
 from robench.extras import import_quickly
-from robench.runtime.first_layer import FirstLayer
+from robench.runtime.convolutions import FirstLayer, InnerLayer
 from robench.runtime.tuning import HalfPrecision, streamlined
 
 CPU = torch.device("cpu")
@@ -32,6 +32,18 @@ def test_the_rewritten_first_layer_has_the_convolutions_own_gradient(size, strid
     torch.testing.assert_close(quick(x), model(x))
     torch.testing.assert_close(gradient(quick, x), gradient(model, x))
     torch.testing.assert_close(gradient(bridged(quick), x), gradient(model, x))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_on_tiny_maps_is_the_same_as_a_matrix(stride):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(6, 5, 3, stride, 1), nn.ReLU(inplace=True)).double()
+    quick = streamlined(model, CPU)
+    assert isinstance(quick[0], InnerLayer)
+    for size in [(1, 1), (2, 2), (1, 4), (3, 3)]:
+        x = torch.rand(3, 6, *size).double()
+        torch.testing.assert_close(quick(x), model(x))
+        torch.testing.assert_close(gradient(quick, x), gradient(model, x))
 
 
 class Viewing(nn.Module):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from robench.runtime.first_layer import rewrite_first_layer
+from robench.runtime.convolutions import rewrite_convolutions
 from robench.runtime.working_copy import duplicate
 
 MOST_PIXELS_FOR_PLAIN_ATTENTION = 384**2
@@ -29,7 +29,7 @@ def streamlined(model: nn.Module, device: torch.device) -> nn.Module:
         if type(module) is nn.Flatten:
             module.register_forward_pre_hook(_keep_gradient_layout)
     if device.type == "cpu":
-        rewrite_first_layer(twin)
+        rewrite_convolutions(twin)
     return twin
 
 
