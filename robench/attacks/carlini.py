@@ -16,6 +16,7 @@ from robench.errors import InputError
 OVERSHOOT = 1e-3
 """The share of the clean margin by which an example must be wrong."""
 ON_THE_BOUNDARY = 0.01
+"""The share of it beyond which an example has overshot, and a lower constant would shorten it."""
 NEAR_MISS = 1.25
 """In units of ε. An example up to this long may yet be shortened to within ε."""
 
@@ -77,9 +78,9 @@ class CarliniWagner(Attack):
             distance, margin = length(delta), goal.margin(scores, images)
             wrong = margin / clean < -OVERSHOOT / 2
             better = wrong & (distance < shortest[images])
-            improved = images[better]
-            standings.best[improved], standings.best_margin[improved] = x[better], margin[better]
-            shortest[improved] = distance[better]
+            standings.best[images] = torch.where(per_image(better), x, standings.best[images])
+            for kept, found in ((standings.best_margin, margin), (shortest, distance)):
+                kept[images] = torch.where(better, found, kept[images])
             succeeded[images] |= wrong
             gradient = delta.mul_(2).add_(gradient.nan_to_num_(0, 0, 0)).mul_(x.addcmul_(x, x, value=-1))
             optimiser.step(gradient, 2 * rate)
@@ -107,7 +108,6 @@ class _Adam:
         self.mean, self.square = torch.zeros_like(weight), torch.zeros_like(weight)
 
     def step(self, gradient: Tensor, rate: float) -> None:
-        state = [self.weight], [gradient], [self.mean], [self.square], [], [self.count]
-        adam(
-            *state, fused=True, lr=rate, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False
-        )
+        usual: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        moments = [self.mean], [self.square]
+        adam([self.weight], [gradient], *moments, [], [self.count], fused=True, lr=rate, weight_decay=0, **usual)
