@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -48,8 +48,10 @@ def probing_on(
 ) -> Iterator[tuple[Probe, Cost]]:
     """The probe, and what it cost to make."""
     started = time.perf_counter()
-    with torch.inference_mode(False), working_copy(classifier, device) as model:
-        with seeded(0):
+    with ExitStack() as held:
+        # No mode of torch's is held over the yield: one that the garbage collector ends would upset unrelated code.
+        with torch.inference_mode(False), seeded(0):
+            model = held.enter_context(working_copy(classifier, device))
             probe = Probe(model, sample.to(device), batch_size, traits)
             # It picks a precision on first meeting a threat. Left to a chunk, a resumed run would count that twice.
             for ball in (threat for threat in threats if isinstance(threat, Ball)):

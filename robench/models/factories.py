@@ -119,7 +119,8 @@ def _own_source(module: str, folders: list[Path]) -> Path | None:
 @contextmanager
 def _as_a_script(name: str, folders: list[Path]) -> Iterator[None]:
     """Research code imports its neighbours, parses the command line and prints. None of that may disturb robench."""
-    path, argv = sys.path[:], sys.argv
+    path, argv, no_bytecode = sys.path[:], sys.argv, sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # a neighbour's bytecode could hide its next edit, as in `_run`
     sys.path[:0], sys.argv = map(str, folders), [name]
     invalidate_caches()
     try:
@@ -128,4 +129,4 @@ def _as_a_script(name: str, folders: list[Path]) -> Iterator[None]:
     except SystemExit as stop:
         raise InputError(f"{name} exited ({stop.code}): put its script under `if __name__ == '__main__':`") from stop
     finally:
-        sys.path[:], sys.argv = path, argv
+        sys.path[:], sys.argv, sys.dont_write_bytecode = path, argv, no_bytecode
