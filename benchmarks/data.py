@@ -7,7 +7,6 @@ Without --dataset, the images are crops of scikit-learn's two sample photographs
 """
 
 import argparse
-import io
 import os
 import resource
 import subprocess
@@ -15,58 +14,45 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from inputs import PHOTOGRAPH, jpegs, write_folder, write_npz
 from PIL import Image
 from tabulate import tabulate
 
 from robench.api.subjects import load_subject
+from robench.data.arrays import from_arrays
 from robench.data.images import ImageSet, runs
 
 SIDE, CROP, CLASSES = 224, 0.875, 10
 
 
-def photographs(count: int, size: tuple[int, int]) -> list[bytes]:
+def photographs() -> ImageSet:
     from sklearn.datasets import load_sample_images
 
-    originals, random, files = load_sample_images().images, np.random.default_rng(0), []
-    for index in range(count):
-        left, top = random.integers(0, 50, 2).tolist()
-        picture = Image.fromarray(originals[index % 2]).crop((left, top, left + size[0], top + size[1]))
-        picture.save(content := io.BytesIO(), "JPEG", quality=90)
-        files.append(content.getvalue())
-    return files
+    originals, corners = load_sample_images().images, np.random.default_rng(0).integers(0, 50, (100, 2))
+    crops = [
+        originals[row % 2][top:, left:][: PHOTOGRAPH[1], : PHOTOGRAPH[0]] for row, (top, left) in enumerate(corners)
+    ]
+    return from_arrays(np.stack(crops), np.arange(len(crops)) % CLASSES)
 
 
-def write_folder(path: Path, files: list[bytes], count: int) -> None:
-    for label in range(CLASSES):
-        (path / str(label)).mkdir(parents=True)
-    for row in range(count):
-        file, first = (path / f"{index % CLASSES}/{index}.jpg" for index in (row, row % len(files)))
-        if file == first:
-            file.write_bytes(files[row])
-        else:
-            file.hardlink_to(first)
-
-
-def write_npz(path: Path, files: list[bytes], count: int) -> None:
-    image = np.asarray(Image.open(io.BytesIO(files[0])))
-    np.savez(path, x=np.broadcast_to(image, (count, *image.shape)), y=np.arange(count) % CLASSES)
-
-
-def write_parquet(path: Path, files: list[bytes], count: int) -> None:
+def write_parquet(path: Path, images: ImageSet, count: int) -> None:
     import pyarrow as pa
     from pyarrow import parquet
 
-    group = pa.table({"image": [{"bytes": file} for file in files], "label": np.arange(len(files)) % CLASSES})
+    files = jpegs(images, count, (SIDE, SIDE))
+    group = pa.table({"image": [{"bytes": file} for file in files], "label": images.labels.numpy()})
     with parquet.ParquetWriter(path, group.schema) as writer:
         for _ in range(count // len(files)):
             writer.write_table(group)
 
 
-WRITERS = {"folder": write_folder, "npz": write_npz, "parquet": write_parquet}
+WRITERS = {"folder": partial(write_folder, size=(SIDE, SIDE)), "npz": write_npz, "parquet": write_parquet}
 
 
 def opened(dataset: Path) -> ImageSet:
@@ -95,7 +81,13 @@ def rate(dataset: Path) -> None:
         return len(ours)
 
     cores = os.cpu_count() or 1
+
+    def decode() -> int:
+        with ThreadPoolExecutor(cores) as pool:
+            return len(list(pool.map(lambda sample: Image.open(sample[0]).load() and None, theirs.samples)))
+
     readers = {
+        "Pillow's decoding alone": decode,
         "robench": lambda: read_all(ours),
         "robench, the check of every file before a run": check,
         "DataLoader, no workers": loader(0),
@@ -109,11 +101,11 @@ def rate(dataset: Path) -> None:
 
 
 def memory(scratch: Path, forms: list[str], counts: list[int]) -> None:
-    files, rows = photographs(100, (SIDE, SIDE)), []
+    images, rows = photographs().framed(SIDE), []
     for form in forms:
         rows.append([form])
         for count in counts:
-            WRITERS[form](path := scratch / f"{count}.{form}", files, count)
+            WRITERS[form](path := scratch / f"{count}.{form}", images, count)
             rows[-1].append(subprocess.check_output([sys.executable, __file__, "peak", "--dataset", path], text=True))
             if path.is_file():
                 path.unlink()
@@ -140,7 +132,7 @@ def main() -> None:
             memory(Path(scratch), arguments.forms.split(","), [int(count) for count in arguments.counts.split(",")])
             return
         if not arguments.dataset:
-            write_folder(Path(scratch), photographs(100, (500, 375)), 2000)
+            write_folder(Path(scratch), photographs(), 2000)
         {"rate": rate, "peak": peak}[arguments.what](arguments.dataset or Path(scratch))
 
 
