@@ -35,31 +35,31 @@ CURVE = "0.25/255,0.5/255,1/255,2/255"
 CW = {"attack": "cw-l2", "norm": "l2", "eps": "0.2"}
 PAIR = RESNET | {"model": f"{RESNET['model']},{VIT['model']}"}
 
-# A small case runs every package that has the attack, and a large one the fastest of them.
+# The three packages run their attacks at much the same speed, so only a few small cases have them all.
 CASES = {
     "sieve": Case("attack", sized(HUNDRED, 100, eps="1/255"), ("autoattack",)),
     "sieve-large": Case("attack", sized(HUNDRED, 10_000, eps="1/255"), ()),
     "sieve-224": Case("attack", sized(RESNET, 50, eps="0.0005"), ()),
     "curve": Case("attack", sized(HUNDRED, 100, eps=CURVE), (*PACKAGES, "one at a time")),
-    "curve-large": Case("attack", sized(HUNDRED, 2000, eps=CURVE), ("torchattacks", "one at a time")),
+    "curve-large": Case("attack", sized(HUNDRED, 1000, eps=CURVE), ("torchattacks", "one at a time")),
     "pgd": Case("attack", sized(HUNDRED, 100, attack="pgd", eps="1/255"), PACKAGES),
-    "pgd-large": Case("attack", sized(HUNDRED, 10_000, attack="pgd", eps="1/255")),
+    "pgd-large": Case("attack", sized(HUNDRED, 2000, attack="pgd", eps="1/255"), ("foolbox",)),
     "pgd-224": Case("attack", sized(RESNET, 10, attack="pgd", eps="0.0005")),
     "pgd-vit": Case("attack", sized(VIT, 10, attack="pgd", eps="0.001")),
     "fgsm": Case("attack", sized(HUNDRED, 100, attack="fgsm", eps="1/255"), PACKAGES),
     "fgsm-large": Case("attack", sized(RESNET, 1000, attack="fgsm", eps="0.0005"), folder=True),
     "cw-l2": Case("attack", sized(HUNDRED, 100, **CW), ("foolbox", "adv-lib")),
-    "cw-l2-large": Case("attack", sized(HUNDRED, 1000, **CW), ("adv-lib",)),
+    "cw-l2-large": Case("attack", sized(HUNDRED, 1000, **CW), ("foolbox",)),
     "train": Case("train", training("resnet18", "digits", 1400, "standard"), ("loop",)),
-    "train-large": Case("train", training("small-cnn", "cifar10", 30_000, "standard"), ("loop",)),
+    "train-large": Case("train", training("small-cnn", "cifar10", 20_000, "standard"), ("loop",)),
     "train-pgd": Case("train", training("cifar-resnet18", "cifar10", 320, "pgd-at")),
     "train-224": Case("train", training("resnet18", "imagenette", 500, "standard"), ("loop",), folder=True),
     "transfer": Case("transfer_matrix", sized(DIGITS, 359, eps="8/255")),
     "transfer-large": Case("transfer_matrix", sized(PAIR, 40, eps="4/255")),
     "detect": Case("detect", sized(HUNDRED, 100, eps="8/255")),
-    "detect-large": Case("detect", sized(HUNDRED, 10_000, eps="8/255")),
+    "detect-large": Case("detect", sized(HUNDRED, 5000, eps="8/255")),
     "spectrum": Case("spectrum", sized(HUNDRED, 100, eps="4/255")),
-    "spectrum-large": Case("spectrum", sized(HUNDRED, 10_000, eps="4/255")),
+    "spectrum-large": Case("spectrum", sized(HUNDRED, 5000, eps="4/255")),
     "explain": Case("explain", sized(RESNET, 4, eps="4/255,8/255,16/255")),
     "explain-large": Case("explain", sized(VIT, 40, eps="8/255")),
     "run": Case("run", sized(HUNDRED, 100, attack="pgd", eps="1/255")),
