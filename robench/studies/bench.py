@@ -151,8 +151,9 @@ class Bench:
         lenient = any(model and not model.registered for each in group for model in (each.model, each.source))
         options: dict[str, Any] = one.options.given() | {"dataset": one.model.dataset, "allow_low_accuracy": lenient}
         if one.command == "attack":
-            clean = one.options.eps == 0
-            return robench.attack(models, device=self.devices, ray=self.ray, calibration=clean, **options)
+            clean = one.options.eps == 0  # which is no result for the leaderboard
+            options |= {"calibration": clean, "store": not clean}
+            return robench.attack(models, device=self.devices, ray=self.ray, **options)
         options["device"] = self.device
         if one.command == "transfer":
             return robench.transfer_matrix(sources=source, targets=models, **options)
