@@ -48,6 +48,8 @@ def prepare(case: Case, scratch: Path) -> dict[str, Any]:
     dataset = scratch / ("images" if case.folder else "images.npz")
     (write_folder if case.folder else write_npz)(dataset, images, count)
     options["dataset"] = str(dataset)
+    if case.function == "explain":  # which by default takes only a few
+        options["samples"] = count
     return ARRANGERS[case.function](options, count) if case.function in ARRANGERS else options
 
 

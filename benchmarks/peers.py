@@ -34,6 +34,7 @@ class Job:
     norm: str = "linf"
     eps: str = "8/255"
     steps: int = 100
+    samples: int = 0
     arch: str = ""
     recipe: str = ""
     epochs: int = 1

@@ -20,7 +20,7 @@ from robench.attacks import judge
 from robench.attacks.eight_bits import to_eight_bits
 from robench.attacks.findings import Finding
 from robench.attacks.probe import Probe
-from robench.attacks.threats import searchable
+from robench.attacks.threats import Ball, searchable
 from robench.attacks.transfer import parse_full_strength
 from robench.data.folders import picture_files
 from robench.data.images import ImageSet, require_images, runs
@@ -86,43 +86,52 @@ def _unseen_trials(trial: Trial, names: list[str], radii: list[str | float]) -> 
 
 
 class _Survey:
-    """The detector's features of every image, in every version."""
+    """The detector's features: clean and attacked for fitting, and of the held-out images in every version."""
 
-    def __init__(self, study: Study, subject: Subject, probe: Probe, trial: Trial) -> None:
+    def __init__(self, study: Study, subject: Subject, probe: Probe, trial: Trial, held_out: np.ndarray) -> None:
         self.findings: set[Finding] = set()
         self.correct = self.pixel_distance = 0.0
         self._coefficients, self._pixels = (
             {name: np.zeros(len(edges) - 1) for name in PLOTTED} for edges in (COEFFICIENT_EDGES, PIXEL_EDGES)
         )
-        parts, threat = defaultdict(list), searchable(trial[1])
+        fitting, testing, threat = defaultdict(list), defaultdict(list), searchable(trial[1])
+        self.count, is_held_out = 0, torch.from_numpy(np.isin(np.arange(len(subject.images)), held_out))
         for batch in study.examples(subject.name, [probe], subject.images, trial, self.findings):
             self.correct += float(judge.rule(probe, batch.attacked, batch.goal, self.findings).correct.sum())
             self.pixel_distance = max(self.pixel_distance, batch.pixel_distance)
-            versions = {
-                "clean": batch.clean,
-                "attacked": batch.attacked,
-                "noise": benign.noisy(batch.clean, threat),
-                "jpeg": benign.recompressed(batch.clean),
-                "rounded clean": (batch.clean * 255).round() / 255,
-                "rounded attacked": to_eight_bits(threat, batch.attacked, batch.clean),
-            }
-            for name, x in versions.items():
-                parts[name].append(histograms(x))
-            for name in PLOTTED:
-                self._coefficients[name] += _shares(jpeg_coefficients(versions[name]), COEFFICIENT_EDGES)
-                self._pixels[name] += _shares(255 * versions[name], PIXEL_EDGES)
-        self.features = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+            held = is_held_out[self.count : self.count + len(batch.clean)].to(batch.clean.device)
+            self.count += len(held)
+            plotted = {"clean": batch.clean, "attacked": batch.attacked, "noise": benign.noisy(batch.clean, threat)}
+            for name, x in plotted.items():
+                self._coefficients[name] += _shares(jpeg_coefficients(x), COEFFICIENT_EDGES)
+                self._pixels[name] += _shares(255 * x, PIXEL_EDGES)
+            for name in ("clean", "attacked") if not held.all() else ():
+                fitting[name].append(histograms(plotted[name][~held]))
+            if held.any():
+                versions = {name: x[held] for name, x in plotted.items()}
+                for name, x in (versions | _as_saved(versions["clean"], versions["attacked"], threat)).items():
+                    testing[name].append(histograms(x))
+        self.fitting, self.testing = (
+            {name: np.concatenate(arrays) for name, arrays in parts.items()} for parts in (fitting, testing)
+        )
 
     def plotted(self) -> dict[str, Any]:
         """The record's two histograms."""
-        count = len(self.features["clean"])
         both = {"coefficient": (COEFFICIENT_EDGES, self._coefficients), "pixel": (PIXEL_EDGES, self._pixels)}
         return {
             f"{kind}_histogram": Histogram(
-                edges=edges.tolist(), shares={k: (v / count).tolist() for k, v in sums.items()}
+                edges=edges.tolist(), shares={k: (v / self.count).tolist() for k, v in sums.items()}
             )
             for kind, (edges, sums) in both.items()
         }
+
+
+def _as_saved(clean: Tensor, attacked: Tensor, threat: Ball) -> dict[str, Tensor]:
+    return {
+        "jpeg": benign.recompressed(clean),
+        "rounded clean": (clean * 255).round() / 255,
+        "rounded attacked": to_eight_bits(threat, attacked, clean),
+    }
 
 
 def _shares(values: Tensor, edges: np.ndarray) -> np.ndarray:
@@ -135,16 +144,16 @@ def _fit_and_test(
 ) -> tuple[Detector, DetectionResult]:
     roc_auc_score = import_quickly("sklearn.metrics").roc_auc_score
     images, (attack, threat) = subject.images, trial
-    survey = _Survey(study, subject, probe, trial)
     # Images are dealt, not their versions, so an image and its attacked twin land on the same side.
-    fitting, held_out = deal(images.labels, [len(images) // 2])
+    _, held_out = deal(images.labels, [len(images) // 2])
+    survey = _Survey(study, subject, probe, trial, held_out)
     detector = Detector.fit(
-        survey.features["clean"][fitting],
-        survey.features["attacked"][fitting],
+        survey.fitting["clean"],
+        survey.fitting["attacked"],
         f"{subject.name}, {images.name}, {attack.name}, {threat.norm} ε = {format_eps(threat.eps)}",
         images.full_framing(),
     )
-    scores = {name: detector.scores(features[held_out]) for name, features in survey.features.items()}
+    scores = {name: detector.scores(features) for name, features in survey.testing.items()}
     rates = {name: float(flagged(values).mean()) for name, values in scores.items()}
 
     def auroc(attacked: np.ndarray) -> float:
