@@ -56,7 +56,7 @@ def nets(tmp_path):
 
 @pytest.mark.parametrize("attack", ["pgd", "cw", "fgsm", "mi-fgsm", "torchattacks:BIM"])
 def test_every_cell_is_the_closed_form(attack, monkeypatch):
-    monkeypatch.setattr("robench.api.study.VALUES_AT_A_TIME", 192 * 90)
+    monkeypatch.setattr("robench.api.inquiry.VALUES_AT_A_TIME", 192 * 90)
     models = [Linear(1), Linear(2), Linear(3)]
     cells = iter(matrix(*models, attack=attack, steps=None if attack == "fgsm" else 8))
     for source in models:

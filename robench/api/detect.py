@@ -13,8 +13,8 @@ from robench.analysis import benign
 from robench.analysis.detector import Detector, flagged, histograms
 from robench.analysis.frequency import jpeg_coefficients
 from robench.api.assignment import parse_threats
+from robench.api.inquiry import Inquiry, InquiryOptions, Models, Names, Radii, Trial
 from robench.api.runner import probing
-from robench.api.study import Models, Names, Radii, Study, StudyOptions, Trial
 from robench.api.subjects import Subject
 from robench.attacks import judge
 from robench.attacks.eight_bits import to_eight_bits
@@ -47,26 +47,26 @@ def detect(
     test_attack: Names = None,
     test_eps: Radii = None,
     save_detector: PathLike | None = None,
-    **options: Unpack[StudyOptions],
+    **options: Unpack[InquiryOptions],
 ) -> list[DetectionResult]:
     """Fits a detector on half of the images and tests it on the rest, once for each model, attack and ε.
 
     Arguments have the names and meanings of the options of `robench detect`.
     """
-    study = Study.plan(attack, eps, options)
-    unseen = [_unseen_trials(trial, listed(test_attack), listed(test_eps)) for trial in study.trials]
-    if not all(threat.eps for threat in study.threats):
+    inquiry = Inquiry.plan(attack, eps, options)
+    unseen = [_unseen_trials(trial, listed(test_attack), listed(test_eps)) for trial in inquiry.trials]
+    if not all(threat.eps for threat in inquiry.threats):
         raise InputError("--eps 0 leaves nothing to detect")
     if save_detector:
-        if max(len(listed(model)), 1) * len(study.trials) > 1:
+        if max(len(listed(model)), 1) * len(inquiry.trials) > 1:
             raise InputError("--save-detector holds one detector: give one model, one --attack and one --eps")
         check_writable(save_detector)
     results = []
-    with study.running():
-        for subject in study.subjects(model, FEWEST_IMAGES, "fitting and testing a detector"):
-            with probing(subject, study.device, study.batch_size) as probe:
-                for trial, others in zip(study.trials, unseen, strict=True):
-                    detector, result = _fit_and_test(study, subject, probe, trial, others)
+    with inquiry.running():
+        for subject in inquiry.subjects(model, FEWEST_IMAGES, "fitting and testing a detector"):
+            with probing(subject, inquiry.device, inquiry.batch_size) as probe:
+                for trial, others in zip(inquiry.trials, unseen, strict=True):
+                    detector, result = _fit_and_test(inquiry, subject, probe, trial, others)
                     results.append(result)
     if save_detector:
         detector.save(save_detector)
@@ -88,7 +88,7 @@ def _unseen_trials(trial: Trial, names: list[str], radii: list[str | float]) -> 
 class _Survey:
     """The detector's features: clean and attacked for fitting, and of the held-out images in every version."""
 
-    def __init__(self, study: Study, subject: Subject, probe: Probe, trial: Trial, held_out: np.ndarray) -> None:
+    def __init__(self, inquiry: Inquiry, subject: Subject, probe: Probe, trial: Trial, held_out: np.ndarray) -> None:
         self.findings: set[Finding] = set()
         self.correct = self.pixel_distance = 0.0
         self._coefficients, self._pixels = (
@@ -96,7 +96,7 @@ class _Survey:
         )
         fitting, testing, threat = defaultdict(list), defaultdict(list), searchable(trial[1])
         self.count, is_held_out = 0, torch.from_numpy(np.isin(np.arange(len(subject.images)), held_out))
-        for batch in study.examples(subject.name, [probe], subject.images, trial, self.findings):
+        for batch in inquiry.examples(subject.name, [probe], subject.images, trial, self.findings):
             self.correct += float(judge.rule(probe, batch.attacked, batch.goal, self.findings).correct.sum())
             self.pixel_distance = max(self.pixel_distance, batch.pixel_distance)
             held = is_held_out[self.count : self.count + len(batch.clean)].to(batch.clean.device)
@@ -140,13 +140,13 @@ def _shares(values: Tensor, edges: np.ndarray) -> np.ndarray:
 
 
 def _fit_and_test(
-    study: Study, subject: Subject, probe: Probe, trial: Trial, others: list[Trial]
+    inquiry: Inquiry, subject: Subject, probe: Probe, trial: Trial, others: list[Trial]
 ) -> tuple[Detector, DetectionResult]:
     roc_auc_score = import_quickly("sklearn.metrics").roc_auc_score
     images, (attack, threat) = subject.images, trial
     # Images are dealt, not their versions, so an image and its attacked twin land on the same side.
     _, held_out = deal(images.labels, [len(images) // 2])
-    survey = _Survey(study, subject, probe, trial, held_out)
+    survey = _Survey(inquiry, subject, probe, trial, held_out)
     detector = Detector.fit(
         survey.fitting["clean"],
         survey.fitting["attacked"],
@@ -161,11 +161,11 @@ def _fit_and_test(
 
     unseen = []
     for other in others:
-        batches = study.examples(subject.name, [probe], images.subset(held_out), other, survey.findings)
+        batches = inquiry.examples(subject.name, [probe], images.subset(held_out), other, survey.findings)
         its = detector.scores(np.concatenate([histograms(batch.attacked) for batch in batches]))
         unseen.append(UnseenAttack(attack=other[0].name, eps=other[1].eps, tpr=flagged(its).mean(), auroc=auroc(its)))
     return detector, DetectionResult(
-        **study.heading(subject, trial, survey.findings),
+        **inquiry.heading(subject, trial, survey.findings),
         pixel_distance=survey.pixel_distance,
         held_out=len(held_out),
         accuracy=(rates["attacked"] + 1 - rates["clean"]) / 2,

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from robench.analysis.gradcam import GradCam
+from robench.api.inquiry import Inquiry, InquiryOptions, Models, Radii, Trial, layers_of
 from robench.api.panel import Panel
 from robench.api.source import positive_count
-from robench.api.study import Models, Radii, Study, StudyOptions, Trial, layers_of
 from robench.api.subjects import Model, Subject
 from robench.attacks import judge
 from robench.attacks.findings import Finding
@@ -43,55 +43,55 @@ def explain(
     attack: str = "pgd",
     source: Model = None,
     layer: str | None = None,
-    **options: Unpack[StudyOptions],
+    **options: Unpack[InquiryOptions],
 ) -> list[Explanation]:
     """Returns a record for each image, model and ε, starting with the clean image at ε = 0.
 
     Each model is attacked itself, or all are shown the examples made on `source`. Arguments have the names and
     meanings of the options of `robench explain`.
     """
-    study = Study.plan(attack, eps, options, usual=[0.5, 1, 2])
-    samples = positive_count(study.source.get("samples", USUAL_IMAGES), "samples")
+    inquiry = Inquiry.plan(attack, eps, options, usual=[0.5, 1, 2])
+    samples = positive_count(inquiry.source.get("samples", USUAL_IMAGES), "samples")
     if samples > MOST_IMAGES:
         raise InputError(f"a picture grid holds at most {MOST_IMAGES} images, not {samples}: lower --samples")
-    if len(study.attacks) > 1 or len(listed(source)) > 1:
+    if len(inquiry.attacks) > 1 or len(listed(source)) > 1:
         raise InputError("a picture grid shows one --attack from one --source")
-    threats = list(dict.fromkeys([replace(study.threats[0], eps=0.0), *study.threats]))
-    study = replace(study, threats=threats, source=study.source | {"samples": samples})
+    threats = list(dict.fromkeys([replace(inquiry.threats[0], eps=0.0), *inquiry.threats]))
+    inquiry = replace(inquiry, threats=threats, source=inquiry.source | {"samples": samples})
     shown = list(dict.fromkeys(listed(model) or [None]))
     everyone = list(dict.fromkeys([*shown, *listed(source)]))
     results: list[Explanation] = []
-    with study.running(), ExitStack() as cleanup:
-        panel, shared = Panel(everyone, study, cleanup), None
+    with inquiry.running(), ExitStack() as cleanup:
+        panel, shared = Panel(everyone, inquiry, cleanup), None
         for index in range(len(shown)) if layer else ():
-            with study.layers(panel.subject(index)) as layers:
+            with inquiry.layers(panel.subject(index)) as layers:
                 layers.require(layer or "")
         for attacked in listed(source):
             with panel.probing(everyone.index(attacked)) as (subject, probe):
-                shared = _attack(study, subject, probe)
+                shared = _attack(inquiry, subject, probe)
         for index in range(len(shown)):
             with panel.probing(index) as (subject, probe):
-                results += _explain(study, subject, probe, layer, shared)
+                results += _explain(inquiry, subject, probe, layer, shared)
     return sorted(results, key=lambda row: row.image)
 
 
-def _attack(study: Study, subject: Subject, probe: Probe) -> list[_Examples]:
+def _attack(inquiry: Inquiry, subject: Subject, probe: Probe) -> list[_Examples]:
     made = []
-    for trial in study.trials:
+    for trial in inquiry.trials:
         findings: set[Finding] = set()
-        batches = study.examples(subject.name, [probe], subject.images, trial, findings)
+        batches = inquiry.examples(subject.name, [probe], subject.images, trial, findings)
         made.append(_Examples(subject.name, trial, torch.cat([batch.attacked for batch in batches]), findings))
     return made
 
 
 def _explain(
-    study: Study, subject: Subject, probe: Probe, layer: str | None, shared: list[_Examples] | None
+    inquiry: Inquiry, subject: Subject, probe: Probe, layer: str | None, shared: list[_Examples] | None
 ) -> list[Explanation]:
     images, goal = subject.images, Goal(subject.images.labels.to(probe.device))
     layers, sample = layers_of(subject, probe.unmodified, probe.device), images.read(slice(2)).to(probe.device)
     grad_cam = GradCam.at(layers, probe.differentiable(probe.unmodified), sample, layer)
     names = images.classes or [str(label) for label in range(subject.class_count)]
-    made, results = shared or _attack(study, subject, probe), []
+    made, results = shared or _attack(inquiry, subject, probe), []
     for examples in made:
         ruling = judge.rule(probe, examples.x, goal, findings := set(examples.findings))
         predictions, delta = ruling.scores.argmax(1), examples.x - made[0].x
@@ -104,7 +104,7 @@ def _explain(
             distance = float(delta[at].abs().max())
             results.append(
                 Explanation(
-                    **study.heading(subject, examples.trial, findings),
+                    **inquiry.heading(subject, examples.trial, findings),
                     pixel_distance=distance,
                     source=examples.source,
                     image=at,

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from robench import progress
+from robench.api.inquiry import Inquiry, distinct
 from robench.api.model_loading import load_model
 from robench.api.runner import probing
 from robench.api.source import Source, settled
-from robench.api.study import Study, distinct
 from robench.api.subjects import Model, Subject, load_subject
 from robench.attacks.checks import Traits
 from robench.attacks.chunk import Cost
@@ -49,8 +49,8 @@ class Panel:
 
     images: ImageSet
 
-    def __init__(self, models: Sequence[Model], study: Study, cleanup: ExitStack) -> None:
-        self.study, self._cleanup = study, cleanup
+    def __init__(self, models: Sequence[Model], inquiry: Inquiry, cleanup: ExitStack) -> None:
+        self.inquiry, self._cleanup = inquiry, cleanup
         self.members: list[Member] = []
         self._kept: dict[int, nn.Module] = {}
         self._probes: dict[int, Probe] = {}
@@ -61,7 +61,7 @@ class Panel:
             self._admit(model, KEPT_BYTES if len(models) > 1 else math.inf)
         self.names = distinct([member.subject.name for member in self.members])
         self.images = replace(self.images, framing=self._common_framing())
-        study.check(self.images)
+        inquiry.check(self.images)
 
     def subject(self, index: int) -> Subject:
         """The member, made to take the panel's images."""
@@ -80,8 +80,10 @@ class Panel:
         with ExitStack() as briefly:
             if not (probe := self._probes.get(index)):
                 stack = self._cleanup if index in self._kept else briefly
-                study = self.study
-                probe = stack.enter_context(probing(subject, study.device, study.batch_size, self._traits.get(index)))
+                inquiry = self.inquiry
+                probe = stack.enter_context(
+                    probing(subject, inquiry.device, inquiry.batch_size, self._traits.get(index))
+                )
                 self._traits[index] = probe.traits
                 self._passes.append(probe.passes)
                 if index in self._kept:
@@ -100,14 +102,17 @@ class Panel:
         gc.collect()
         with progress.shown(False), seeded(0):
             loaded = load_model(
-                member.model, settled(cast(Source, self.study.source)), lambda: member.subject.images, self.study.device
+                member.model,
+                settled(cast(Source, self.inquiry.source)),
+                lambda: member.subject.images,
+                self.inquiry.device,
             )
         if weights_digest(member.subject.origin, loaded.card) != member.subject.weights_digest:
             raise InputError(f"the weights of {member.subject.name} were replaced during this run")
         return loaded.classifier.network
 
     def _admit(self, model: Model, room: float) -> None:
-        subject = load_subject(model, device=self.study.device, **self.study.source)
+        subject = load_subject(model, device=self.inquiry.device, **self.inquiry.source)
         self._passes.append(Passes(subject.check_passes))
         if self.members:
             self._require_alike(subject)

@@ -4,9 +4,9 @@ from contextlib import ExitStack
 from typing import Unpack
 
 from robench.analysis.frequency import FREQUENCIES
+from robench.api.inquiry import Inquiry, InquiryOptions, Models, Names, Radii
 from robench.api.runner import probing
 from robench.api.spectrum_views import VIEWS, Choices, View
-from robench.api.study import Models, Names, Radii, Study, StudyOptions
 from robench.api.subjects import Subject
 from robench.attacks.findings import Finding
 from robench.attacks.probe import Probe
@@ -23,7 +23,7 @@ def spectrum(
     view: Names = "features",
     layer: Names = None,
     cutoff: int | str | list[int] | list[str] | None = None,
-    **options: Unpack[StudyOptions],
+    **options: Unpack[InquiryOptions],
 ) -> list[SpectrumResult]:
     """Returns a record for each model, attack, ε and view. All the views look at the same examples.
 
@@ -31,30 +31,30 @@ def spectrum(
     """
     names = _view_names(listed(view), listed(layer), listed(cutoff))
     choices = Choices(listed(layer), sorted({_cutoff(value) for value in listed(cutoff) or [1]}))
-    study = Study.plan(attack or ("fgsm,pgd,cw" if "features" in names else "pgd"), eps, options, usual=[0.5])
+    inquiry = Inquiry.plan(attack or ("fgsm,pgd,cw" if "features" in names else "pgd"), eps, options, usual=[0.5])
     kinds = [VIEWS[name] for name in names]
     results: list[SpectrumResult] = []
-    with study.running():
-        subjects = study.subjects(model, max(kind.fewest_images for kind in kinds), "a spectrum")
-        waiting = [[kind(study, subject, choices) for kind in kinds] for subject in subjects]
+    with inquiry.running():
+        subjects = inquiry.subjects(model, max(kind.fewest_images for kind in kinds), "a spectrum")
+        waiting = [[kind(inquiry, subject, choices) for kind in kinds] for subject in subjects]
         for subject in subjects:
             views = waiting.pop(0)
-            with probing(subject, study.device, study.batch_size) as probe, ExitStack() as cleanup:
+            with probing(subject, inquiry.device, inquiry.batch_size) as probe, ExitStack() as cleanup:
                 for one in views:
                     one.begin(probe, cleanup)
-                results += _look(study, subject, probe, views)
+                results += _look(inquiry, subject, probe, views)
     return sorted(results, key=lambda row: names.index(row.view))
 
 
-def _look(study: Study, subject: Subject, probe: Probe, views: list[View]) -> list[SpectrumResult]:
+def _look(inquiry: Inquiry, subject: Subject, probe: Probe, views: list[View]) -> list[SpectrumResult]:
     results: list[SpectrumResult] = []
-    for trial in study.trials:
+    for trial in inquiry.trials:
         findings, distance = set[Finding](), 0.0
-        for batch in study.examples(subject.name, [probe], subject.images, trial, findings):
+        for batch in inquiry.examples(subject.name, [probe], subject.images, trial, findings):
             distance = max(distance, batch.pixel_distance)
             for view in views:
                 view.see(batch)
-        heading = study.heading(subject, trial, findings) | {"pixel_distance": distance}
+        heading = inquiry.heading(subject, trial, findings) | {"pixel_distance": distance}
         results += [row for view in views for row in view.conclude(heading)]
     return results
 

@@ -14,7 +14,7 @@ from robench.analysis import frequency
 from robench.analysis.features import MOST_DIRECTIONS, Spectrum
 from robench.analysis.layers import PENULTIMATE, as_vectors
 from robench.analysis.spool import Spool, spool_file
-from robench.api.study import Batch, Study, layers_of
+from robench.api.inquiry import Batch, Inquiry, layers_of
 from robench.api.subjects import Subject
 from robench.attacks import judge
 from robench.attacks.goal import Goal
@@ -38,8 +38,8 @@ class View(ABC):
 
     fewest_images: ClassVar[int] = 1
 
-    def __init__(self, study: Study, subject: Subject, choices: Choices) -> None:
-        self.study, self.subject, self.choices = study, subject, choices
+    def __init__(self, inquiry: Inquiry, subject: Subject, choices: Choices) -> None:
+        self.inquiry, self.subject, self.choices = inquiry, subject, choices
 
     def begin(self, probe: Probe, cleanup: ExitStack) -> None:
         self.probe = probe
@@ -61,9 +61,9 @@ def _exactly(probe: Probe) -> Iterator[None]:
 class Features(View):
     fewest_images = 10
 
-    def __init__(self, study: Study, subject: Subject, choices: Choices) -> None:
-        super().__init__(study, subject, choices)
-        with study.layers(subject) as layers:
+    def __init__(self, inquiry: Inquiry, subject: Subject, choices: Choices) -> None:
+        super().__init__(inquiry, subject, choices)
+        with inquiry.layers(subject) as layers:
             self.layer = layers.require((choices.layers or [PENULTIMATE])[0])
         shape = layers.shapes[self.layer]
         self.width = as_vectors(torch.empty(shape), subject.images.shape[1:]).shape[1]
@@ -75,11 +75,11 @@ class Features(View):
 
     def begin(self, probe: Probe, cleanup: ExitStack) -> None:
         super().begin(probe, cleanup)
-        study, subject = self.study, self.subject
+        inquiry, subject = self.inquiry, self.subject
         self.layers = layers_of(subject, probe.unmodified, probe.device)
-        self._file = cleanup.enter_context(spool_file(len(subject.images) * self.width * (1 + len(study.trials))))
+        self._file = cleanup.enter_context(spool_file(len(subject.images) * self.width * (1 + len(inquiry.trials))))
         self.attacked, clean = Spool(self._file), Spool(self._file)
-        for x, _ in study.batches(subject.images):
+        for x, _ in inquiry.batches(subject.images):
             clean.append(self._features(x))
         self.clean = Spectrum.of(clean)
         if not len(self.clean.eigenvalues):
@@ -124,7 +124,7 @@ class Features(View):
 class Frequency(View):
     def begin(self, probe: Probe, cleanup: ExitStack) -> None:
         super().begin(probe, cleanup)
-        self.clean = torch.stack([self._correct(*batch) for batch in self.study.batches(self.subject.images)]).sum(0)
+        self.clean = torch.stack([self._correct(*batch) for batch in self.inquiry.batches(self.subject.images)]).sum(0)
         self.attacked, self.energy = torch.zeros_like(self.clean), torch.zeros(frequency.FREQUENCIES).double()
 
     def _correct(self, x: Tensor, goal: Goal) -> Tensor:
@@ -154,9 +154,9 @@ class Frequency(View):
 
 
 class Similarity(View):
-    def __init__(self, study: Study, subject: Subject, choices: Choices) -> None:
-        super().__init__(study, subject, choices)
-        with study.layers(subject) as layers:
+    def __init__(self, inquiry: Inquiry, subject: Subject, choices: Choices) -> None:
+        super().__init__(inquiry, subject, choices)
+        with inquiry.layers(subject) as layers:
             self.names = [*map(layers.require, choices.layers)] or layers.outline()
 
     def begin(self, probe: Probe, cleanup: ExitStack) -> None:

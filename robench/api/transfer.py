@@ -8,9 +8,9 @@ from typing import IO, Any, Unpack
 
 from robench import progress
 from robench.analysis.spool import Spool, spool_file
+from robench.api.inquiry import Inquiry, InquiryOptions, Models, Names, Radii
 from robench.api.models import list_models
 from robench.api.panel import Panel
-from robench.api.study import Models, Names, Radii, Study, StudyOptions
 from robench.api.subjects import Model
 from robench.api.transfer_scoring import Examples, score_target
 from robench.attacks.findings import Finding
@@ -33,21 +33,21 @@ def transfer_matrix(
     attack: Names = "pgd",
     ensemble: bool = False,
     store: bool = True,
-    **options: Unpack[StudyOptions],
+    **options: Unpack[InquiryOptions],
 ) -> list[TransferResult]:
     """Attacks each source once, scores every target on those same images, and returns a record for each cell.
 
     Arguments have the names and meanings of the options of `robench transfer-matrix`.
     """
-    study = Study.plan(attack, eps, options)
-    cast = _Cast.of(listed(models), listed(sources), listed(targets), study.source)
+    inquiry = Inquiry.plan(attack, eps, options)
+    cast = _Cast.of(listed(models), listed(sources), listed(targets), inquiry.source)
     groups = [[index] for index in cast.sources]
     if ensemble:
-        _check_ensemble(study, cast.sources)
+        _check_ensemble(inquiry, cast.sources)
         groups.append(cast.sources)
-    with study.running(), ExitStack() as cleanup:
-        panel = Panel(cast.models, study, cleanup)
-        sets = len(groups) * len(study.trials)
+    with inquiry.running(), ExitStack() as cleanup:
+        panel = Panel(cast.models, inquiry, cleanup)
+        sets = len(groups) * len(inquiry.trials)
         file = cleanup.enter_context(spool_file(sets * len(panel.images) * math.prod(panel.images.shape)))
         made = [examples for group in groups for examples in _attack(panel, group, file)]
         repeat = _repeat(panel, cast) | {"attack": listed(attack), "ensemble": ensemble}
@@ -97,21 +97,21 @@ def _usual_models(dataset: Any) -> list[Any]:
     return chosen
 
 
-def _check_ensemble(study: Study, sources: Sequence[int]) -> None:
+def _check_ensemble(inquiry: Inquiry, sources: Sequence[int]) -> None:
     if len(sources) < 2:
         raise InputError("--ensemble needs at least two sources")
-    for attack in study.attacks:
+    for attack in inquiry.attacks:
         if not isinstance(attack, FullStrength):
             raise InputError(f"{attack.name} attacks one model at a time: leave out --ensemble, or use pgd or mi-fgsm")
 
 
 def _attack(panel: Panel, sources: list[int], file: IO[bytes]) -> list[Examples]:
-    study, name, made = panel.study, " + ".join(panel.names[index] for index in sources), []
+    inquiry, name, made = panel.inquiry, " + ".join(panel.names[index] for index in sources), []
     with ExitStack() as stack:
         probes = [stack.enter_context(panel.probing(index))[1] for index in sources]
-        for trial in study.trials:
+        for trial in inquiry.trials:
             spool, findings = Spool(file), set[Finding]()
-            for batch in study.examples(name, probes, panel.images, trial, findings):
+            for batch in inquiry.examples(name, probes, panel.images, trial, findings):
                 spool.append(batch.attacked)
             made.append(Examples(name, sources, *trial, spool, findings, panel.charge()))
     return made
@@ -119,14 +119,14 @@ def _attack(panel: Panel, sources: list[int], file: IO[bytes]) -> list[Examples]
 
 def _repeat(panel: Panel, cast: _Cast) -> dict[str, Any]:
     """The arguments of `transfer_matrix` that repeat the run."""
-    study, origins = panel.study, [member.subject.origin for member in panel.members]
-    shared = {key: value for key, value in origins[0].items() if key in {"dataset", "data_root", *study.source}}
+    inquiry, origins = panel.inquiry, [member.subject.origin for member in panel.members]
+    shared = {key: value for key, value in origins[0].items() if key in {"dataset", "data_root", *inquiry.source}}
     return shared | {
         "sources": [origins[index]["model"] for index in cast.sources],
         "targets": [origins[index]["model"] for index in cast.targets],
-        "eps": [threat.eps for threat in study.threats],
-        "norm": study.threats[0].norm,
-        **study.tuning,
-        "batch_size": study.batch_size,
-        "seed": study.seed,
+        "eps": [threat.eps for threat in inquiry.threats],
+        "norm": inquiry.threats[0].norm,
+        **inquiry.tuning,
+        "batch_size": inquiry.batch_size,
+        "seed": inquiry.seed,
     }

@@ -11,8 +11,8 @@ from robench import progress
 from robench.analysis.spool import Spool
 from robench.api.attack_records import Recorder
 from robench.api.evaluation import Evaluation, Plan
+from robench.api.inquiry import steps_of
 from robench.api.panel import Panel
-from robench.api.study import steps_of
 from robench.api.subjects import Subject
 from robench.attacks import judge
 from robench.attacks.chunk import Chunk, Cost, Tally, attack_chunk
@@ -91,14 +91,14 @@ class _Target:
     def _clean(self) -> Tally:
         tally = Tally(*torch.zeros(5, len(self.subject.images)))
         done = 0
-        for x, goal in self.panel.study.batches(self.subject.images):
+        for x, goal in self.panel.inquiry.batches(self.subject.images):
             self._rule(tally, torch.arange(done, done := done + len(x)), x, goal)
         return tally
 
     def _attacked(self, examples: Examples, clean: Tally) -> Tally:
         tally = copy.deepcopy(clean)
         done = 0
-        for (origin, goal), x in zip(self.panel.study.batches(self.subject.images), examples.spool, strict=True):
+        for (origin, goal), x in zip(self.panel.inquiry.batches(self.subject.images), examples.spool, strict=True):
             rows, x = torch.arange(done, done := done + len(x)), x.to(origin.device)
             tally.pixel_distance[rows] = (x - origin).abs().flatten(1).amax(1).cpu()
             tally.distance[rows] = examples.threat.distance(x, origin).cpu()
@@ -126,7 +126,7 @@ class _Target:
         images, known = self.subject.images, self._controls.setdefault(threat, {})
         new = torch.tensor([row for row in wanted.nonzero()[:, 0].tolist() if row not in known], dtype=torch.int64)
         for rows in map(torch.from_numpy, runs(new.numpy(), images.shape)):
-            chunk = Chunk(CONTROL, [threat], rows, Goal(images.labels[rows]), self.panel.study.seed)
+            chunk = Chunk(CONTROL, [threat], rows, Goal(images.labels[rows]), self.panel.inquiry.seed)
             result = attack_chunk(self.probe, chunk, images.read(rows))
             self.findings |= result.findings & SUSPECT
             known.update(zip(rows.tolist(), (result.attacked[0].correct > 0.5).tolist(), strict=True))
@@ -135,8 +135,8 @@ class _Target:
     def _cell(
         self, examples: Examples, clean: Tally, tally: Tally, won: bool, repeat: dict[str, Any]
     ) -> TransferResult:
-        study, subject, members = self.panel.study, self.subject, self.panel.members
-        plan = Plan([examples.threat], Goal(subject.images.labels), study.seed, study.device, True)
+        inquiry, subject, members = self.panel.inquiry, self.subject, self.panel.members
+        plan = Plan([examples.threat], Goal(subject.images.labels), inquiry.seed, inquiry.device, True)
         evaluation = Evaluation(clean, [tally], self.findings | examples.findings)
         (row,) = Recorder(subject, plan, repeat).rows(examples.attack.name, True, evaluation)
         blamed = {subject.name: self.findings}

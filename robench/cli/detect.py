@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Annotated
 
 from robench.cli import options
+from robench.cli.inquiry import InquiryOptions, attack_option, emit_illustrated, eps_option, with_inquiry
 from robench.cli.options import option
 from robench.cli.output import Destination
-from robench.cli.study import StudyOptions, attack_option, emit_illustrated, eps_option, with_study
 from robench.errors import InputError
 
 
-@with_study
+@with_inquiry
 def detect(
     *,
     model: options.Models = [],  # noqa: B006
@@ -25,7 +25,7 @@ def detect(
     save_detector: Annotated[Path | None, option("--save-detector", "Save the detector as JSON.", "FILE")] = None,
     detector: Annotated[Path | None, option("--detector", "Apply this saved detector to --images.", "FILE")] = None,
     images: Annotated[Path | None, option("--images", "A folder of images, or one image.", "PATH")] = None,
-    source: StudyOptions,
+    source: InquiryOptions,
     form: options.Format = None,
     output: options.Output = None,
     plot: options.Plot = None,

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from robench import progress
 from robench.cli import options
+from robench.cli.inquiry import InquiryOptions, attack_option, emit_illustrated, eps_option, with_inquiry
 from robench.cli.options import option
 from robench.cli.output import Destination
-from robench.cli.study import StudyOptions, attack_option, emit_illustrated, eps_option, with_study
 
 
-@with_study
+@with_inquiry
 def explain(
     *,
     model: options.Models = [],  # noqa: B006
@@ -20,7 +20,7 @@ def explain(
     ] = None,
     layer: Annotated[str | None, option("--layer", "A module's path. Default: the last feature maps.", "LAYER")] = None,
     samples: Annotated[int | None, option("--samples", "How many images. Default: 4.", "N")] = None,
-    source: StudyOptions,
+    source: InquiryOptions,
     form: options.Format = None,
     output: options.Output = None,
     plot: options.Plot = None,

@@ -3,12 +3,12 @@
 from typing import Annotated
 
 from robench.cli import options
+from robench.cli.inquiry import InquiryOptions, attack_option, emit_illustrated, eps_option, with_inquiry
 from robench.cli.options import option
 from robench.cli.output import Destination
-from robench.cli.study import StudyOptions, attack_option, emit_illustrated, eps_option, with_study
 
 
-@with_study
+@with_inquiry
 def spectrum(
     *,
     model: options.Models = [],  # noqa: B006
@@ -24,7 +24,7 @@ def spectrum(
         list[str] | None,
         option("--cutoff", "How many of 64 frequencies are low; several with commas. Default: 1.", "N"),
     ] = None,
-    source: StudyOptions,
+    source: InquiryOptions,
     form: options.Format = None,
     output: options.Output = None,
     plot: options.Plot = None,

@@ -3,13 +3,13 @@
 from typing import Annotated
 
 from robench.cli import options
+from robench.cli.inquiry import InquiryOptions, attack_option, emit_illustrated, eps_option, with_inquiry
 from robench.cli.options import option
 from robench.cli.output import Destination
-from robench.cli.study import StudyOptions, attack_option, emit_illustrated, eps_option, with_study
 from robench.errors import unknown_name
 
 
-@with_study
+@with_inquiry
 def transfer_matrix(
     *,
     model: options.Models = [],  # noqa: B006
@@ -25,7 +25,7 @@ def transfer_matrix(
     metric: Annotated[
         str, option("--metric", "accuracy, or success among images that the target got right.", "METRIC")
     ] = "accuracy",
-    source: StudyOptions,
+    source: InquiryOptions,
     form: options.Format = None,
     output: options.Output = None,
     plot: options.Plot = None,

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from robench.quantities import format_eps
 from robench.render.attack import NORM_NAMES
+from robench.render.inquiry import attack_text, caveats, eps_text
 from robench.render.plots import literal, new_figure
-from robench.render.study import attack_text, caveats, eps_text
 from robench.render.table import Cell, Table, grouped
 from robench.results.explanation import Explanation
 

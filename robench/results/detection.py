@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
+from robench.results.inquiry import InquiryRecord
 from robench.results.record import Record
-from robench.results.study import StudyRecord
 
 
 class UnseenAttack(Record):
@@ -21,7 +21,7 @@ class Histogram(Record):
     """Of all values, in each bin: for clean, attacked and noisy images."""
 
 
-class DetectionResult(StudyRecord):
+class DetectionResult(InquiryRecord):
     """Every rate is measured on `held_out` images, of which the detector has seen no version."""
 
     held_out: int

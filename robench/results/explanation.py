@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from robench.results.study import StudyRecord
+from robench.results.inquiry import InquiryRecord
 
 
-class Explanation(StudyRecord):
+class Explanation(InquiryRecord):
     """One model's view of one image at one ε. The clean image has ε = 0."""
 
     source: str

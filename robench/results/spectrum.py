@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from robench.results.study import StudyRecord
+from robench.results.inquiry import InquiryRecord
 
 
-class FeatureSpectrum(StudyRecord):
+class FeatureSpectrum(InquiryRecord):
     """Lists have one value for each direction in which the features vary, that of the largest eigenvalue first."""
 
     view: Literal["features"] = "features"
@@ -22,7 +22,7 @@ class FeatureSpectrum(StudyRecord):
     variation: list[float]
 
 
-class FrequencyResponse(StudyRecord):
+class FrequencyResponse(InquiryRecord):
     view: Literal["frequency"] = "frequency"
     cutoff: int
     """How many of the 64 frequencies, in zigzag order, count as low."""
@@ -36,7 +36,7 @@ class FrequencyResponse(StudyRecord):
     """The share of the perturbation's energy in each frequency."""
 
 
-class LayerSimilarity(StudyRecord):
+class LayerSimilarity(InquiryRecord):
     view: Literal["layers"] = "layers"
     layers: list[str]
     similarity: list[float]

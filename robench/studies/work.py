@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from robench.api.assignment import Settings, parse_threats
-from robench.api.study import Study
+from robench.api.inquiry import Inquiry
 from robench.attacks.names import parse_attacks
 from robench.errors import InputError
 from robench.models.factories import is_own_code
@@ -57,7 +57,7 @@ class Options:
         elif self.restarts:
             raise InputError("restarts are for an attack on the model itself, whose accuracy a table reads")
         else:
-            Study.plan(attack, eps, tuning | {"norm": norm, "device": "cpu"})
+            Inquiry.plan(attack, eps, tuning | {"norm": norm, "device": "cpu"})
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ Trial = tuple[Attack, Threat]
 USUAL_EPS = {"linf": 8 / 255, "l2": 0.5, "dct": 0.003}
 
 
-class StudyOptions(Source, total=False):
+class InquiryOptions(Source, total=False):
     norm: str
     steps: int | None
     step_size: str | float | None
@@ -61,7 +61,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Study:
+class Inquiry:
     attacks: list[Attack]
     threats: list[Threat]
     """By rising ε."""
@@ -72,7 +72,7 @@ class Study:
     source: dict[str, Any]
 
     @classmethod
-    def plan(cls, attack: Names, eps: Radii, options: Mapping[str, Any], usual: Sequence[float] = (1,)) -> "Study":
+    def plan(cls, attack: Names, eps: Radii, options: Mapping[str, Any], usual: Sequence[float] = (1,)) -> "Inquiry":
         """Without `eps`, the radii are `usual` times the norm's usual ε."""
         source = {key: value for key, value in options.items() if value is not None}
         tuning: dict[str, Any] = {
@@ -136,7 +136,7 @@ class Study:
             yield layers_of(subject, model, self.device)
 
     def heading(self, subject: Subject, trial: Trial, findings: set[Finding]) -> dict[str, Any]:
-        """The fields of a StudyRecord."""
+        """The fields of an InquiryRecord."""
         attack, threat = trial
         return {
             "model": subject.name,

@@ -5,7 +5,7 @@ from typing import Literal
 from robench.results.record import Record
 
 
-class StudyRecord(Record):
+class InquiryRecord(Record):
     model: str
     dataset: str
     norm: str

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pydantic import BaseModel
 
-    from robench.api.study import StudyOptions as StudyOptions
+    from robench.api.inquiry import InquiryOptions as InquiryOptions
 else:
-    StudyOptions = dict
+    InquiryOptions = dict
 
-with_study = partial(
+with_inquiry = partial(
     with_source,
     more={
         "norm": Annotated[str | None, option("--norm", "linf, l2 or dct. Default: linf.", "NORM")],

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from robench.quantities import format_eps
 from robench.render.attack import NORM_NAMES
-from robench.results.study import StudyRecord
+from robench.results.inquiry import InquiryRecord
 from robench.results.transfer import TransferResult
 
-Row = StudyRecord | TransferResult
+Row = InquiryRecord | TransferResult
 
 
 def eps_text(row: Row) -> str:
