@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from victims import Apply, attack, digits_net, linear, lowest_linear_margins, standing, wrapped
 
+from robench.attacks.checks import examine
 from robench.attacks.findings import Finding
 from robench.attacks.surrogates import softened
 
@@ -209,3 +210,16 @@ def test_hook_that_folding_would_drop_still_counts():
     hooked[1].register_forward_hook(lambda module, inputs, output: output * 0.5 - 0.2)
     plain = nn.Sequential(*model[:2], Apply(lambda x: x * 0.5 - 0.2), *model[2:])
     assert attack(hooked, data, EPS).robust_bits == attack(plain, data, EPS).robust_bits
+
+
+@pytest.mark.parametrize("unit", [torch.tanh, torch.sigmoid], ids=["tanh", "sigmoid"])
+def test_saturated_units_are_found_but_flat_gates_are_not(unit):
+    torch.manual_seed(0)
+    first, head, x = nn.Linear(64, 256), nn.Linear(256, 10), torch.rand(16, 1, 8, 8)
+
+    def findings(activation):
+        return examine(nn.Sequential(nn.Flatten(), first, Apply(activation), head), x).findings
+
+    assert Finding.SATURATED in findings(lambda z: unit(100 * z))
+    assert not findings(unit)
+    assert not findings(lambda z: 10 * z + 0.01 * unit(100 * z))

@@ -1,6 +1,7 @@
 """The cheap checks, made on a few images before any attack."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from robench.attacks import surrogates
 from robench.attacks.descent import slope_of
 from robench.attacks.findings import Finding
-from robench.attacks.intercept import Model, Wrapper, unchanged
+from robench.attacks.intercept import Intercept, Model, Wrapper, unchanged
 from robench.attacks.logits import find_logits
 from robench.attacks.losses import margin, spread
 from robench.runtime.batching import Batcher, is_out_of_memory
@@ -16,6 +17,9 @@ from robench.runtime.batching import Batcher, is_out_of_memory
 NOISE_DRAWS = 8
 USUAL_SPREAD = (0.05, 80.0)
 """Of logits. Cross-entropy's gradient underflows at a lead of about 100."""
+SATURATED_BEYOND = {"tanh": 2.0, "sigmoid": 4.0}
+"""Inputs at which the slope has fallen to 7% of its peak."""
+SATURATED_SHARE, LEAST_LIKENESS = 0.6, 0.8
 
 
 @dataclass
@@ -55,6 +59,25 @@ def examine(model: Model, x: Tensor) -> Traits:
     return traits
 
 
+def _is_saturated(model: Model, x: Tensor, labels: Tensor, own: Tensor) -> bool:
+    """Whether most such units are flat, and that matters: a gate, as in SiLU, may be flat and hide nothing."""
+    counts = torch.zeros(2, device=x.device)
+
+    def count(edge: float, call: Model, before: Tensor) -> Tensor:
+        counts[0] += (before.abs() > edge).sum()
+        counts[1] += before.numel()
+        return call(before)
+
+    with Intercept({name: partial(count, edge) for name, edge in SATURATED_BEYOND.items()}):
+        model(x[:2])
+    if not counts[0] > SATURATED_SHARE * counts[1]:
+        return False
+    seeing = gradient_or_none(surrogates.softened(model, 0.5, SATURATED_BEYOND), x, labels)
+    if seeing is None:
+        return False
+    return float(torch.cosine_similarity(own.flatten(1), seeing.flatten(1)).median()) < LEAST_LIKENESS
+
+
 def gradient_or_none(model: Model, x: Tensor, labels: Tensor) -> Tensor | None:
     def gradient(some: Tensor, their_labels: Tensor) -> Tensor:
         return slope_of(model, lambda scores, rows: margin(scores, their_labels))(some, their_labels)[1]
@@ -78,6 +101,8 @@ def _check_gradients(traits: Traits, model: Model, x: Tensor, labels: Tensor) ->
         traits.findings.add(Finding.BAD_GRADIENT)
     elif not informative(own):
         traits.findings.add(Finding.ZERO_GRADIENT)
+    elif Finding.RANDOM not in traits.findings and _is_saturated(model, x, labels, own):
+        traits.findings.add(Finding.SATURATED)
     if informative(own):
         return
     for mend in (surrogates.straight_through, lambda inner: surrogates.bridged(surrogates.straight_through(inner))):

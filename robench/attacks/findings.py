@@ -14,6 +14,7 @@ class Finding(Enum):
     RANDOM = "The model's output is random, so gradients and accuracy were averaged over fresh draws."
     BATCH_DEPENDENT = "The model's output depends on the other images in a batch, so each image was run alone."
     ZERO_GRADIENT = "Gradients are zero where the model is still right, so they say nothing about those images."
+    SATURATED = "Most of the model's tanh or sigmoid units are saturated, and pass on no gradient."
     BAD_GRADIENT = "Some gradients are NaN or infinite, so those values were taken as zero."
     NO_GRADIENT = "The model cannot be differentiated."
     STRAIGHT_THROUGH = "A straight-through gradient stood in for the model's own."
@@ -34,6 +35,7 @@ MISLEADING = frozenset(
     {
         Finding.HIDDEN_SCORES,
         Finding.ZERO_GRADIENT,
+        Finding.SATURATED,
         Finding.BAD_GRADIENT,
         Finding.NO_GRADIENT,
         Finding.BAD_OUTPUT,

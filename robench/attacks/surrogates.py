@@ -1,6 +1,6 @@
 """Views of a model that compute the same scores but give a more useful gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -77,7 +77,7 @@ def _sigmoid_slope(before: Tensor, width: Tensor) -> Tensor:
 _SLOPES = {"relu": _relu_slope, "tanh": _tanh_slope, "sigmoid": _sigmoid_slope}
 
 
-def softened(model: Model, softness: float) -> Model:
+def softened(model: Model, softness: float, units: Iterable[str] = _SLOPES) -> Model:
     """A unit that is off or saturated, but need not stay so, passes some gradient, so the attack sees past flat ground.
 
     `softness` is the width of its bend, as a share of the typical size of its input.
@@ -90,7 +90,7 @@ def softened(model: Model, softness: float) -> Model:
         return _WithSlope.apply(before, call, slope(before.detach(), width))
 
     def run(x: Tensor) -> Tensor:
-        with Intercept({name: partial(soften, slope) for name, slope in _SLOPES.items()}):
+        with Intercept({name: partial(soften, _SLOPES[name]) for name in units}):
             return model(x)
 
     return run
