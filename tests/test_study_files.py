@@ -105,6 +105,10 @@ def test_a_papers_figures_are_in_percent(tmp_path):
         ("steps: 5", "source: plain, attack: sieve", "line 7: measures.PGD: .*sieve"),
         ("attack.clean_accuracy", "attack.clean_acuracy", "did you mean 'attack.clean_accuracy'"),
         ("samples: 20", "skip: Tabel 1", "did you mean 'Table 1'"),
+        ("fsr: 0.01, seeds", "model: small-cnn, seeds", "used as it is, so it takes no seeds"),
+        ("clean_accuracy}", "clean_accuracy, eps: 0.1}", "takes no eps"),
+        ("steps: 5", "read: detect.tpr, samples: 19", "at least 20 samples"),
+        ("[Clean, PGD]", "[Clean, Clean]", "listed twice"),
         ("models: plain, ", "", "it needs models"),
         ("[1, 2]", str(list(range(7000))), "limit of 20,000 measurements"),
         ("training: {arch", "format: 2\ntraining: {arch", "upgrade robench"),
@@ -156,3 +160,20 @@ def test_the_paired_interval_covers_the_truth(count, lost):
     covered = [abs(one.mean() - (gained - lost)) <= paired_margin(one) for one in gains]
     assert np.mean(covered) > 0.93
     assert count < 1000 or np.mean(covered) < 0.97
+
+
+def test_a_papers_figure_stays_with_its_own_radius(tmp_path):
+    text = STUDY.replace("samples: 20", "measures: {PGD: {eps: [4/255, 5/255, 6/255]}}")
+    table = planned(tmp_path, text, "small").exhibits[0]
+    figures = [table.published.get((cell.model, cell.column.subject)) for cell in table.cells if cell.model == "plain"]
+    assert figures == [(0.9, None), (0.7, 0.015), None, None]
+
+
+def test_the_file_as_written_is_the_size_paper(tmp_path):
+    text = STUDY.replace("{epochs: 1}", "{seeds: [3]}") + "figures:\nnotes: One sentence, with a comma.\n"
+    paper = planned(tmp_path, text, "paper")
+    assert paper.file.notes == ["One sentence, with a comma."]
+    assert [(one.paper, one.here) for one in departures(planned(tmp_path, text, "small"), paper)][:2] == [
+        ("0", "3"),
+        ("1, 2", "3"),
+    ]

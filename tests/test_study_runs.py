@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import robench
 from robench.data import download
@@ -164,6 +165,28 @@ def test_other_images_under_the_same_name_are_trained_on_afresh(tmp_path, calls)
     np.savez(moved.parent / "a, b.npz", x=1 - x, y=y)
     assert robench.run(moved).results[0].measured.samples == len(y) // 10
     assert calls == ["train", "attack"] * 2
+    for boundary in (300, 200):
+        np.savez(
+            moved.parent / "a, b.npz",
+            x_train=x[:boundary],
+            y_train=y[:boundary],
+            x_test=x[boundary:],
+            y_test=y[boundary:],
+        )
+        assert robench.run(moved).results[0].measured.samples == len(y) - boundary
+    assert calls == ["train", "attack"] * 4
+
+
+def test_pictures_of_many_sizes(tmp_path):
+    for index in range(40):
+        (folder := tmp_path / "photos" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (10 + index, 12), (index % 2 * 200, index, 0)).save(folder / f"{index}.png")
+    (study := tmp_path / "study.yaml").write_text(
+        "models: {wrn-10-1: {image_size: 8, epochs: 1}}\nmeasures: {Clean: {read: attack.clean_accuracy}}\n"
+        "tables: {Only: {dataset: photos, models: wrn-10-1, measures: Clean}}\n"
+    )
+    assert robench.run(study, dry_run=True).costs[0].models_left == 1
+    assert robench.run(study).results[0].measured.samples == 4
 
 
 def test_a_dry_run_downloads_and_trains_nothing(cli, home, monkeypatch):
@@ -183,7 +206,7 @@ def test_an_edit_to_the_users_own_code_is_measured_afresh(tmp_path, calls):
     (tmp_path / "mine.py").write_text("def idle(model, x, y, eps):\n    return x\n")
     (tmp_path / "study.yaml").write_text(
         "models: {net: {arch: 'nets.py:flat', epochs: 1, image_size: 8}}\n"
-        f"measures: {{Own: {{attack: '{tmp_path}/mine.py:idle', eps: 0.01, samples: 10}}}}\n"
+        "measures: {Own: {attack: 'mine.py:idle', eps: 0.01, samples: 10}}\n"
         "tables: {Only: {dataset: digits, models: net, measures: Own}}\n"
     )
     robench.run(tmp_path / "study.yaml")

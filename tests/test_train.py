@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from toys import load_part
 
@@ -246,3 +247,14 @@ def test_labels_in_a_file_of_their_own_are_remembered_and_no_output_replaces_the
     assert robench.attack("m", eps=0.01, attack="fgsm", allow_low_accuracy=True)[0].samples == 4
     listed = cli("models", "list").out
     assert "scans.npy" in listed and max(map(len, listed.splitlines())) <= 80
+
+
+def test_photographs_of_many_sizes_get_the_papers_size(tmp_path):
+    for part in ("train", "val"):
+        for index in range(6):
+            (folder := tmp_path / "imagenette2" / part / ["n01440764", "n02102040"][index % 2]).mkdir(
+                parents=True, exist_ok=True
+            )
+            Image.new("RGB", (20 + index, 30), (40 * index, 0, 0)).save(folder / f"{index}.JPEG", "JPEG")
+    plan = make_plan("mine", "sf-resnet18", "imagenette", load_recipe("sf-paper"), data_root=tmp_path)
+    assert plan.train.shape == plan.test.shape == (3, 256, 256)

@@ -129,12 +129,12 @@ def _plain(value: Any) -> Any:
 
 
 @cache
-def code_digest() -> str:
+def code_digest(*more_packages: str) -> str:
     """An install from git changes the code, and this file's format, without changing the version."""
     root = Path(robench.__file__).parent
     sources = [
         Path(__file__),
-        *(path for part in ("attacks", "models", "runtime") for path in root.glob(f"{part}/*.py")),
+        *(path for part in ("attacks", "models", "runtime", *more_packages) for path in root.glob(f"{part}/*.py")),
     ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
 

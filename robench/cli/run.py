@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from robench.results.report import StudyReport
 
 SCANNED_BYTES = 2**16
+REPORT_FILES = ("report.html", "report.md", "results.json")
 
 
 def run(
@@ -45,7 +46,10 @@ def run(
     ray: options.Ray = None,
 ) -> None:
     """Run a suite of gates, or a study of a paper."""
-    require_apart({"--junit": junit, "--summary": summary, "--output": output}, [suite, *_files_named_in(suite)])
+    pages = {f"--report's {name}": report / name for name in REPORT_FILES if report}
+    require_apart(
+        {"--junit": junit, "--summary": summary, "--output": output, **pages}, [suite, *_files_named_in(suite)]
+    )
     reports = Reports(suite.stem, junit, summary)
     try:
         destination = Destination(form, output)
@@ -73,7 +77,7 @@ def run(
             reports.mark_unfinished(str(error) if isinstance(error, InputError) else first_line(error))
         raise
     if study:
-        _emit_study(result, destination, report)
+        _emit_study(result, destination, report, only)
     if study or dry_run:
         return
     # One file that cannot be written holds back no other.
@@ -85,15 +89,18 @@ def run(
     raise typer.Exit(result.outcome.exit_status if result.gates else 0)
 
 
-def _emit_study(result: "StudyReport", destination: Destination, folder: Path | None) -> None:
-    from robench.registry.card import slug
+def _emit_study(result: "StudyReport", destination: Destination, folder: Path | None, only: str | None) -> None:
     from robench.render.report import Pages, cost_tables
+    from robench.studies.references import as_typed
 
     if result.costs:
         destination.emit(result.costs, cost_tables(result))
         return
     pages = Pages(result)
-    folder = folder or home() / "studies" / "reports" / slug(f"{result.name}-{result.size or 'report'}")
+    folder = (
+        folder
+        or home() / "studies" / "reports" / as_typed(f"{result.name} {result.size or 'report'} {only or ''}")[:100]
+    )
     destination.emit(result.results, pages.tables, page=pages.html)
     try:
         pages.write(folder)

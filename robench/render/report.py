@@ -119,7 +119,10 @@ def _published(row: Comparison, digits: int) -> str:
 
 
 def _measured(row: Comparison) -> list[str | Cell]:
-    return [_estimate(row.measured) if row.measured else NOT_RUN, _estimate(row.sieve) if row.sieve else ""]
+    return [
+        _estimate(row.measured) if row.measured else "" if row.against else NOT_RUN,
+        _estimate(row.sieve) if row.sieve else "",
+    ]
 
 
 def _estimate(one: Estimate) -> Cell:

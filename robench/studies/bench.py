@@ -12,7 +12,7 @@ from robench.api.site import Devices, Site
 from robench.api.zoo import choose_entry, load_entry
 from robench.data.images import ImageSet
 from robench.data.named import READERS, is_at_hand
-from robench.data.sources import load_images
+from robench.data.sources import open_parts
 from robench.errors import InputError
 from robench.files import data_folder, home, write_text
 from robench.registry import Card, store
@@ -43,12 +43,17 @@ class Bench:
     def __init__(self, plan: StudyPlan, device: Devices, ray: str | None, *, download: bool) -> None:
         self.plan, self.devices, self.ray = plan, device, ray
         self.device = Site(device, ray).device
-        self.data: dict[str, ImageSet] = {}
-        """Whole data sets. Without `download`, those that would need it are left out."""
+        self.data: dict[str, dict[str, ImageSet]] = {}
+        """The parts of each data set. Without `download`, those that would need it are left out."""
         for dataset, keys in plan.datasets.items():
             with plan.parsed.blaming(keys):
                 if download or dataset not in READERS or is_at_hand(dataset, data_folder()):
-                    self.data[dataset] = load_images(dataset, split="all")
+                    self.data[dataset] = {part: opener() for part, opener in open_parts(dataset).items()}
+        # The images may be of many sizes. Any one will do, since a fingerprint is of the files' own contents.
+        self._fingerprints = {
+            dataset: {part: images.framed(1, 1).fingerprint for part, images in parts.items()}
+            for dataset, parts in self.data.items()
+        }
         self._cards: dict[tuple[Learner, bool], Card] = {}
         for learner in plan.learners:
             if learner.registered:
@@ -65,7 +70,7 @@ class Bench:
         """Of its name: all that decides its weights, so that other settings or images never meet an old model."""
         settings = learner.recipe.model_dump(exclude_defaults=True)
         identity = digest(
-            learner.arch + learner.own_code, settings, learner.samples, self.data[learner.dataset].fingerprint
+            learner.arch + learner.own_code, settings, learner.samples, self._fingerprints[learner.dataset]
         )
         return f".s{learner.seed}.{identity[:8]}"
 
@@ -79,7 +84,7 @@ class Bench:
 
     def trained(self, learner: Learner, last: bool = False) -> Card:
         if not self.card(learner, last):
-            progress.say(f"Training {learner.label} on {self.data[learner.dataset].name}, seed {learner.seed}.")
+            progress.say(f"Training {learner.label} on {Path(learner.dataset).name}, seed {learner.seed}.")
             robench.train(
                 learner.arch,
                 learner.dataset,
@@ -110,8 +115,8 @@ class Bench:
             return None
         # Without its name and epoch, a last checkpoint that is also the best is measured once.
         models = [card.model_dump(exclude={"name", "epoch", "robustness"}) for card in cards if card]
-        data = self.data[one.model.dataset].fingerprint
-        code = robench.__version__, code_digest(), one.options.own_code
+        data = self._fingerprints[one.model.dataset]
+        code = robench.__version__, code_digest("analysis", "api", "data"), one.options.own_code
         identity = digest(one.command, asdict(one.options), models, data, code)
         return home() / "studies" / "measured" / f"{identity}.json"
 

@@ -78,8 +78,10 @@ def cost(bench: Bench) -> Cost:
 def _extent(bench: Bench, learner: Learner) -> Extent:
     if learner.dataset in READERS:
         return EXTENTS[learner.dataset]
-    images = bench.data[learner.dataset]
-    return Extent(len(images), len(images) // 10, images.shape)
+    parts = bench.data[learner.dataset]
+    count, size = sum(map(len, parts.values())), learner.recipe.image_size or getattr(bench.card(learner), "size", None)
+    tested = len(parts["test"]) if "test" in parts else count // 10
+    return Extent(count, tested, next(iter(parts.values())).framed(size).shape)
 
 
 def _test_images(bench: Bench, learner: Learner, *limits: int | None) -> int:
@@ -130,7 +132,7 @@ def _pace(bench: Bench, learner: Learner) -> float:
         arch, recipe, shape = learner.arch, learner.recipe, _extent(bench, learner).shape
         channels, size = (
             recipe.channels or shape[0],
-            parse_size(recipe.image_size or usual_size(arch, learner.dataset, shape)),
+            parse_size(recipe.image_size or usual_size(arch, learner.dataset, lambda: shape)),
         )
     timed = min(size[0], LARGEST_TIMED_SIDE), min(size[1], LARGEST_TIMED_SIDE)
     return _pace_of(arch, channels, timed, bench.device) * math.prod(size) / math.prod(timed)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from robench.results.report import Departure
-from robench.studies.plan import Column, StudyPlan
+from robench.studies.columns import Column
+from robench.studies.plan import StudyPlan
 from robench.studies.work import Learner
 
 KINDS = ("table and figure", "model", "measure")
@@ -49,7 +50,7 @@ def _of_model(seeds: list[Learner]) -> dict[str, Any]:
     first = seeds[0]
     if first.registered:
         return {"model": f"{first.registered}, as registered"}
-    counts = {"seeds": len(seeds), "training images": first.samples, "test images": first.test_samples}
+    counts = {"seeds": [one.seed for one in seeds], "training images": first.samples, "test images": first.test_samples}
     return {"model": first.arch, **counts, **first.recipe.model_dump()}
 
 

@@ -24,8 +24,9 @@ def table(planned: Planned, records: Records, pairs: list[tuple[str, str]]) -> S
         if model in rows and other in rows
         for both in zip(rows[model], rows[other], by_model[model], by_model[other], strict=True)
     ]
-    figures = [row for own in rows.values() for row in own]
-    return StudyTable(**_heading(planned), rows=[*figures, *(row for row in differences if row.measured or row.sieve)])
+    figures, heading = [row for own in rows.values() for row in own], _heading(planned)
+    heading["notes"] += dict.fromkeys(finding for row in differences for finding in row.findings)
+    return StudyTable(**heading, rows=[*figures, *(row for row in differences if row.measured or row.sieve)])
 
 
 def _heading(planned: Planned) -> dict[str, Any]:
@@ -42,8 +43,8 @@ def _rows(cell: Cell, records: Records) -> tuple[list[Any], list[Any], str]:
 
 
 def _figures(planned: Planned, cells: list[Cell], records: Records) -> Iterator[Comparison]:
-    published = getattr(planned.entry, "paper", {}).get(cells[0].model) or [None] * len(cells)
-    for cell, paper in zip(cells, published, strict=True):
+    for cell in cells:
+        paper = planned.published.get((cell.model, cell.column.subject))
         measured, sieve, field = _rows(cell, records)
         findings = [finding for row in (*measured, *sieve) if row.verdict == "suspect" for finding in row.findings]
         yield Comparison(
@@ -70,13 +71,14 @@ def _missed_by_sieve(cell: Cell, measured: list[Any], sieve: list[Any]) -> list[
 
 def _difference(row: Comparison, other: Comparison, cell: Cell, its: Cell, records: Records) -> Comparison:
     (measured, sieve, field), (their_measured, their_sieve, _) = _rows(cell, records), _rows(its, records)
+    unpaired = f"{row.model} and {other.model} were attacked on different images, so there is no paired difference."
     changes: dict[str, Any] = {
         "against": other.model,
         "paper": None if row.paper is None or other.paper is None else round(row.paper - other.paper, 12),
         "paper_deviation": None,
         "measured": difference(measured, their_measured, field),
         "sieve": difference(sieve, their_sieve, STOOD),
-        "findings": [],
+        "findings": [unpaired] * bool(sieve and their_sieve and not difference(sieve, their_sieve, STOOD)),
     }
     return row.model_copy(update=changes)
 

@@ -1,8 +1,9 @@
 """What a study file may say. Each value is checked here as far as it can be alone."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from robench.api.suite_file import FORMAT, Count, Several
 from robench.documents import Document
@@ -22,6 +23,33 @@ READINGS = (
 """A command, and a field of its record."""
 
 _MayBeEmpty = BeforeValidator(lambda value: {} if value is None else value)
+_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise ValueError("a name is listed twice")
+    return names
+
+
+Names = Annotated[Several[str], AfterValidator(_distinct)]
+Notes = Annotated[list[str], _OneOrMore]
+
+
+def beside(folder: Path, spec: str) -> str:
+    """An architecture or attack, with the user's own file taken from `folder`."""
+    return str(folder / Path(spec).expanduser()) if ".py:" in spec else spec
+
+
+class _Sections(Document):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_ones(cls, values: Any) -> Any:
+        return (
+            {key: value for key, value in values.items() if value not in (None, [])}
+            if isinstance(values, dict)
+            else values
+        )
 
 
 class ModelEntry(Document):
@@ -43,6 +71,8 @@ class ModelEntry(Document):
             check_architecture(self.arch)
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("a seed is listed twice")
+        if self.model and (unused := self.model_fields_set - {"model", "test_samples"}):
+            raise ValueError(f"a registered model is used as it is, so it takes no {', '.join(sorted(unused))}")
         load_recipe({}, self.model_extra)
         return self
 
@@ -75,24 +105,25 @@ def _published(value: Any) -> Any:
         return None
     parts = str(value).replace("+-", "±").replace("%", "").split("±", 1)
     share, *deviation = (round(parse_number(part, "a paper's figure") / 100, 12) for part in parts)
-    if not 0 <= share <= 1:
+    if not all(0 <= part <= 1 for part in (share, *deviation)):
         raise ValueError(f"a paper's figure is in percent, from 0 to 100, not {value}")
     return share, next(iter(deviation), None)
 
 
-Published = Annotated[tuple[float, float | None] | None, BeforeValidator(_published)]
+Figure = tuple[float, float | None]
+Published = Annotated[Figure | None, BeforeValidator(_published)]
 
 
-class Exhibit(Document):
+class Exhibit(_Sections):
     title: str | None = None
     dataset: str
-    models: Several[str] = Field(default_factory=list)
-    measures: Several[str] = Field(default_factory=list)
-    notes: list[str] = Field(default_factory=list)
+    models: Names = Field(default_factory=list)
+    measures: Names = Field(default_factory=list)
+    notes: Notes = Field(default_factory=list)
 
 
 class TableEntry(Exhibit):
-    paper: dict[str, list[Published]] = Field(default_factory=dict)
+    paper: dict[str, Annotated[list[Published], _OneOrMore]] = Field(default_factory=dict)
     """For each model, a figure for each measure and each of its radii."""
 
     @model_validator(mode="before")
@@ -119,14 +150,14 @@ class Size(Document):
     measures: dict[str, MeasureEntry] = Field(default_factory=dict)
     skip: Several[str] = Field(default_factory=list)
     """Measures, tables and figures."""
-    notes: list[str] = Field(default_factory=list)
+    notes: Notes = Field(default_factory=list)
 
 
-class StudyFile(Document):
+class StudyFile(_Sections):
     format: int = FORMAT
     name: str | None = None
     title: str | None = None
-    notes: list[str] = Field(default_factory=list)
+    notes: Notes = Field(default_factory=list)
     training: ModelEntry = Field(default_factory=ModelEntry)
     training_on: dict[str, ModelEntry] = Field(default_factory=dict)
     models: dict[str, Annotated[ModelEntry, _MayBeEmpty]]
@@ -135,6 +166,20 @@ class StudyFile(Document):
     tables: dict[str, TableEntry] = Field(default_factory=dict)
     figures: dict[str, FigureEntry] = Field(default_factory=dict)
     sizes: dict[str, Annotated[Size, _MayBeEmpty]] = Field(default_factory=dict)
+
+    @field_validator("compare", mode="before")
+    @classmethod
+    def _in_pairs(cls, pairs: Any) -> Any:
+        if isinstance(pairs, list) and not all(
+            isinstance(two, list) and len(two) == 2 and two[0] != two[1] for two in pairs
+        ):
+            raise ValueError("write pairs of different models, as in [[a, b], [a, c]]")
+        return pairs
+
+    @field_validator("sizes")
+    @classmethod
+    def _with_the_papers(cls, sizes: dict[str, Size]) -> dict[str, Size]:
+        return sizes and {"paper": Size()} | sizes
 
     @property
     def exhibits(self) -> dict[tuple[str, str], TableEntry | FigureEntry]:

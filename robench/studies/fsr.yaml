@@ -201,7 +201,6 @@ figures:
     notes: [The paper follows the test images instead.]
 
 sizes:
-  paper:
   reduced:
     data: {cifar10: cifar10}
     skip: AutoAttack
@@ -252,3 +251,4 @@ sizes:
       CW last: *tiny
       Black-box PGD-20: &few {steps: 3}
       Black-box CW: *few
+      Small FGSM: {eps: 4/255}

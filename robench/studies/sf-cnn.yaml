@@ -59,10 +59,10 @@ measures:
   Pixel attack detected: {<<: *attacked, read: detect.accuracy}
   Pixel noise flagged: {<<: *attacked, read: detect.noise_fpr}
   # For pictures.
-  In pixels: &picture {<<: *pgd, eps: 0.01, step_size: 0.003, samples: 2}
+  In pixels: &picture {<<: *pgd, eps: 0.01, step_size: 0.003, samples: 4}
   In frequencies: {<<: *picture, norm: dct}
-  Made on VGG11: {<<: *transfer, eps: [0.1, 0.2, 0.3], samples: 2}
-  Made on SF-VGG11: {<<: *transfer, eps: [0.1, 0.2, 0.3], samples: 2, source: sf-vgg11}
+  Made on VGG11: {<<: *transfer, eps: [0.1, 0.2, 0.3], samples: 4}
+  Made on SF-VGG11: {<<: *transfer, eps: [0.1, 0.2, 0.3], samples: 4, source: sf-vgg11}
 
 tables:
   Table 1 Imagenette: &table1
@@ -260,7 +260,6 @@ figures:
     measures: [Pixel attack detected, Frequency attack detected]
 
 sizes:
-  paper:
   reduced:
     data: {cifar10: cifar10, imagenette: cifar10}
     skip: [Table 1 Imagenette, Table 2 Imagenette, Detector Imagenette]
@@ -305,9 +304,9 @@ sizes:
     measures:
       Pixel PGD: &tiny {steps: 3}
       Larger PGD: *tiny
-      Frequency PGD: *tiny
-      From VGG11: *tiny
-      From SF-VGG11: *tiny
+      Frequency PGD: {<<: *tiny, eps: 0.003, step_size: 0.001}
+      From VGG11: &tiny-transfer {<<: *tiny, eps: 0.1}
+      From SF-VGG11: *tiny-transfer
       Attacked: *tiny
       Attacked high: *tiny
       Attacked low: *tiny
@@ -318,7 +317,7 @@ sizes:
       Frequency noise flagged: *tiny
       Pixel attack detected: *tiny
       Pixel noise flagged: *tiny
-      In pixels: *tiny
-      In frequencies: *tiny
-      Made on VGG11: *tiny
-      Made on SF-VGG11: *tiny
+      In pixels: &one {steps: 3, samples: 1}
+      In frequencies: *one
+      Made on VGG11: &one-radius {<<: *one, eps: 0.1}
+      Made on SF-VGG11: *one-radius

@@ -1,6 +1,7 @@
 """Settles what a recipe leaves open, for one architecture and data set."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,8 +69,8 @@ def make_plan(
     key = dataset_key(dataset, data_root) or IN_MEMORY
     parts = open_parts(dataset, data_root, labels)
     whole = [divide(parts, recipe.split, part) for part in ("train", "validation", "test")]
-    size = recipe.image_size or usual_size(architecture, key, whole[0].shape)
-    channels = recipe.channels or (3 if key == "digits" else whole[0].shape[0])
+    size = recipe.image_size or usual_size(architecture, key, lambda: whole[0].shape)
+    channels = recipe.channels or (3 if key == "digits" else whole[0].framed(size).shape[0])
     train, validation, test = (_at_most(samples, part).framed(size, channels) for part in whole)
     if takes_raw_pixels(architecture):
         require_whole_blocks(*train.shape[1:])
@@ -100,13 +101,14 @@ def make_plan(
     return Plan(card, recipe, seed, train, _at_most(recipe.validation_samples, validation), test)
 
 
-def usual_size(architecture: str, dataset: str, shape: tuple[int, ...]) -> int | tuple[int, ...]:
+def usual_size(architecture: str, dataset: str, own_shape: Callable[[], tuple[int, ...]]) -> int | tuple[int, ...]:
+    """`own_shape` is only asked when needed, since photographs of many sizes have none."""
     if dataset == "digits":
         return DIGITS_SIZE
     if is_backbone(architecture) and dataset in PAPER_SIZES:
         return PAPER_SIZES[dataset]
     multiple = BLOCK if takes_raw_pixels(architecture) else 1
-    return tuple(-(-side // multiple) * multiple for side in shape[1:])
+    return tuple(-(-side // multiple) * multiple for side in own_shape()[1:])
 
 
 def _at_most(count: int | None, images: ImageSet) -> ImageSet:
