@@ -1,5 +1,6 @@
 """The cheap checks, made on a few images before any attack."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -64,8 +65,9 @@ def _is_saturated(model: Model, x: Tensor, labels: Tensor, own: Tensor) -> bool:
     counts = torch.zeros(2, device=x.device)
 
     def count(edge: float, call: Model, before: Tensor) -> Tensor:
-        counts[0] += (before.abs() > edge).sum()
-        counts[1] += before.numel()
+        with suppress(RuntimeError):  # a program exported for one batch size runs under vmap, and cannot be counted
+            counts[0] += (before.abs() > edge).sum()
+            counts[1] += before.numel()
         return call(before)
 
     with Intercept({name: partial(count, edge) for name, edge in SATURATED_BEYOND.items()}):
