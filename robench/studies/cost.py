@@ -49,6 +49,7 @@ SIEVE, REFERENCE, OTHER_ATTACK = 40, 5000, 200
 SHARE_OF_STEPS_TAKEN = 0.35
 """An attack on the model itself stops on images that are broken or out of reach."""
 CHECKS = 200
+SECONDS_TO_LOAD_AND_STORE = 0.2
 LARGEST_TIMED_SIDE = 64
 
 
@@ -69,8 +70,11 @@ def cost(bench: Bench) -> Cost:
         models_left=len(untrained),
         measurements=len(plan.measurements),
         measurements_left=len(unmeasured),
-        training_seconds=sum(_training(bench, one) * _pace(bench, one) for one in untrained),
-        measuring_seconds=making + sum(_measuring(bench, one) * _pace(bench, one.model) for one in unmeasured),
+        training_seconds=sum(
+            _training(bench, one) * _pace(bench, one) + SECONDS_TO_LOAD_AND_STORE for one in untrained
+        ),
+        measuring_seconds=making
+        + sum(_measuring(bench, one) * _pace(bench, one.model) + SECONDS_TO_LOAD_AND_STORE for one in unmeasured),
         to_download=sorted({one.dataset for one in plan.learners} - bench.data.keys()),
     )
 
