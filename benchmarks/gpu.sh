@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Every check and timing that needs a GPU, in one go: benchmarks/gpu.sh DATA_ROOT [STEP ...]
 # DATA_ROOT holds CIFAR-10, CIFAR-100 and Imagenette, or is where they are downloaded to.
-# The steps are tests, train, sieve, reference, pgd, training, transfer, cases and limits; by default all.
+# The steps are tests, train, sieve, reference, pgd, training, transfer, cases, limits, studies and imagenette; by default all.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export ROBENCH_DATA=${1:?usage: benchmarks/gpu.sh DATA_ROOT [STEP ...]}
@@ -10,7 +10,7 @@ shift
 robust=(--model robust-resnet18 --dataset cifar10 --eps 8/255)
 compare() { python benchmarks/compare.py "$@" --device cuda; }
 
-for step in ${*:-tests train sieve reference pgd training transfer cases limits}; do
+for step in ${*:-tests train sieve reference pgd training transfer cases limits studies imagenette}; do
     echo "== $step"
     case $step in
         tests) python -m pytest ;;
@@ -24,6 +24,14 @@ for step in ${*:-tests train sieve reference pgd training transfer cases limits}
         transfer) compare transfer --model robust-resnet18,small-cnn --dataset cifar10 --samples 10000 ;;
         cases) compare ;;
         limits) python benchmarks/limits.py --device cuda ;;
+        studies) for study in sf-cnn fsr; do python -m robench run "$study" --size reduced --report "build/$study"; done ;;
+        # The reduced size, with no stand-in for Imagenette, and enough epochs for its fewer images.
+        imagenette)
+            mkdir -p build
+            sed -e 's/^    data: {cifar10: .*/    data: {imagenette: imagenette}/' -e '/^    skip: \[Table 1/d' \
+                -e 's/epochs: 3,/epochs: 30,/' -e 's/&source {epochs: 1,/\&source {epochs: 10,/' \
+                robench/studies/sf-cnn.yaml > build/imagenette.yaml
+            python -m robench run build/imagenette.yaml --size reduced --report build/imagenette ;;
         *) echo "unknown step $step" >&2; exit 2 ;;
     esac
 done
