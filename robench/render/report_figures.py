@@ -10,7 +10,7 @@ from robench.render.explanation import explanation_tables, picture_grid, tile
 from robench.render.inquiry import attack_title, eps_text
 from robench.render.plots import literal, new_figure
 from robench.render.spectrum import draw_eigenvalues, spectrum_plots, spectrum_tables
-from robench.render.table import Table, percent
+from robench.render.table import Table, grouped, percent
 from robench.results.explanation import Explanation
 from robench.results.report import StudyFigure
 
@@ -18,26 +18,13 @@ if TYPE_CHECKING:
     import numpy as np
     from matplotlib.figure import Figure
 
+Tabulator = Callable[[StudyFigure], list[Table]]
+Drawer = Callable[[StudyFigure], "Figure"]
+
 
 def tables(figure: StudyFigure) -> list[Table]:
     """The first bears the figure's title."""
-    if figure.plot == "calibration":
-        rows = [
-            [one.model, str(len(one.records)), percent(_records(one)[-1].calibration_error)] for one in figure.series
-        ]
-        headers = ["Model", "Epochs", "Last calibration error"]
-        found = [Table("On validation images, a row for each seed", headers, rows, (), headers[1:])]
-    elif figure.plot in ("examples", "bands"):
-        headers = ["Image", "Label", "Attack", "Prediction"]
-        rows = [[str(row.image), row.label, _attack(row), row.prediction] for row in _shown(figure)]
-        found = [Table(f"What {figure.series[0].model} sees", headers, rows)]
-    else:
-        records = _records(*figure.series)
-        draw = {"detect": detection_tables, "explain": explanation_tables}.get(_KINDS[figure.plot][0], spectrum_tables)
-        # A command's own table is of one norm.
-        norms = dict.fromkeys(row.norm for row in records)
-        found = [table for norm in norms for table in draw([row for row in records if row.norm == norm])]  # type: ignore[operator]
-    first, *rest = found
+    first, *rest = _KINDS[figure.plot][0](figure)
     return [replace(first, title=f"{figure.title}. {first.title}", notes=[*first.notes, *figure.notes]), *rest]
 
 
@@ -53,7 +40,25 @@ def _records(*series: Any) -> list[Any]:
     return sorted({(row.image, row.model, row.eps, row.norm): row for row in records}.values(), key=lambda r: r.image)
 
 
-def _as_the_command_does(plot: Callable[[Any], "Figure"]) -> Callable[[StudyFigure], "Figure"]:
+def _calibration_table(figure: StudyFigure) -> list[Table]:
+    rows = [[one.model, str(len(one.records)), percent(_records(one)[-1].calibration_error)] for one in figure.series]
+    headers = ["Model", "Epochs", "Last calibration error"]
+    return [Table("On validation images, a row for each seed", headers, rows, (), headers[1:])]
+
+
+def _predictions(figure: StudyFigure) -> list[Table]:
+    rows = [[str(row.image), row.label, _attack(row), row.prediction] for row in _shown(figure)]
+    return [Table(f"What {figure.series[0].model} sees", ["Image", "Label", "Attack", "Prediction"], rows)]
+
+
+def _by_norm(tabulate: Callable[[Any], list[Table]]) -> Tabulator:
+    """A command's own table is of one norm."""
+    return lambda figure: [
+        table for rows in grouped(_records(*figure.series), lambda row: row.norm).values() for table in tabulate(rows)
+    ]
+
+
+def _as_the_command_does(plot: Callable[[Any], "Figure"]) -> Drawer:
     return lambda figure: plot(_records(*figure.series))
 
 
@@ -134,13 +139,13 @@ def _gallery(columns: Sequence[Explanation], lines: dict[str, Any]) -> "Figure":
     return drawing
 
 
-_KINDS: dict[str, tuple[str, Callable[[StudyFigure], "Figure"]]] = {
-    "eigenvalues": ("spectrum", _eigenvalues),
-    "variation": ("spectrum", _as_the_command_does(spectrum_plots)),
-    "layers": ("spectrum", _as_the_command_does(spectrum_plots)),
-    "histograms": ("detect", _as_the_command_does(histogram_plots)),
-    "grad-cam": ("explain", _as_the_command_does(picture_grid)),
-    "examples": ("explain", _examples),
-    "bands": ("explain", _bands),
-    "calibration": ("train", _calibration),
+_KINDS: dict[str, tuple[Tabulator, Drawer]] = {
+    "eigenvalues": (_by_norm(spectrum_tables), _eigenvalues),
+    "variation": (_by_norm(spectrum_tables), _as_the_command_does(spectrum_plots)),
+    "layers": (_by_norm(spectrum_tables), _as_the_command_does(spectrum_plots)),
+    "histograms": (_by_norm(detection_tables), _as_the_command_does(histogram_plots)),
+    "grad-cam": (_by_norm(explanation_tables), _as_the_command_does(picture_grid)),
+    "examples": (_predictions, _examples),
+    "bands": (_predictions, _bands),
+    "calibration": (_calibration_table, _calibration),
 }

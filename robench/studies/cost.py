@@ -3,7 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -54,13 +54,13 @@ LARGEST_TIMED_SIDE = 64
 
 
 def cost(bench: Bench) -> Cost:
-    plan = bench.plan
+    plan, pace = bench.plan, cache(partial(_pace, bench))
     learners = [one for one in plan.learners if not one.registered]
     untrained = [one for one in learners if not bench.card(one)]
     unmeasured = [one for one in plan.measurements if not bench.kept(one)]
     examples = {(one.source, one.options) for one in unmeasured if one.source}
     making = sum(
-        _test_images(bench, source, options.samples) * _steps(options.attack, options.steps) * _pace(bench, source)
+        _test_images(bench, source, options.samples) * _steps(options.attack, options.steps) * pace(source)
         for source, options in examples
     )
     return Cost(
@@ -70,11 +70,9 @@ def cost(bench: Bench) -> Cost:
         models_left=len(untrained),
         measurements=len(plan.measurements),
         measurements_left=len(unmeasured),
-        training_seconds=sum(
-            _training(bench, one) * _pace(bench, one) + SECONDS_TO_LOAD_AND_STORE for one in untrained
-        ),
+        training_seconds=sum(_training(bench, one) * pace(one) + SECONDS_TO_LOAD_AND_STORE for one in untrained),
         measuring_seconds=making
-        + sum(_measuring(bench, one) * _pace(bench, one.model) + SECONDS_TO_LOAD_AND_STORE for one in unmeasured),
+        + sum(_measuring(bench, one) * pace(one.model) + SECONDS_TO_LOAD_AND_STORE for one in unmeasured),
         to_download=sorted({one.dataset for one in plan.learners} - bench.data.keys()),
     )
 
@@ -97,11 +95,11 @@ def _training(bench: Bench, learner: Learner) -> float:
     recipe, images, tested = learner.recipe, _extent(bench, learner).images, _test_images(bench, learner)
     trained = min(images - tested * (1 if recipe.split == "official" else 2), learner.samples or math.inf)
     validated = min(recipe.validation_samples, images // 10, learner.samples or math.inf)
-    epoch = trained * passes_an_image(recipe) + validated * (recipe.validation_steps + FORWARD)
+    epoch = trained * _passes_an_image(recipe) + validated * (recipe.validation_steps + FORWARD)
     return recipe.epochs * epoch + 2 * FORWARD * _test_images(bench, learner, learner.samples)
 
 
-def passes_an_image(recipe: Recipe) -> float:
+def _passes_an_image(recipe: Recipe) -> float:
     attack = {"pgd": recipe.steps, "trades": recipe.steps + 0.5, "n-fgsm": 1}.get(recipe.method, 0)
     updates = {"trades": 2, "free": recipe.replays}.get(recipe.method, 1)
     return attack + updates * UPDATE * (2 if recipe.awp else 1)
@@ -149,7 +147,7 @@ def _pace_of(arch: str, channels: int, size: tuple[int, int], device: torch.devi
 
 
 def _timed(model: torch.nn.Module, shape: tuple[int, ...], device: torch.device) -> float:
-    """Doubles the batch for as long as it is quick, since a small one wastes the processor."""
+    """Enlarges the batch for as long as it is quick, since a small one wastes the processor."""
     dtype = half_precision(device) or torch.float32
     model = model.to(device, dtype, memory_format=torch.channels_last).eval().requires_grad_(False)  # type: ignore[call-overload]
     for count in (8, 32, 128):

@@ -32,18 +32,23 @@ def estimate(records: Sequence[Any], field: str) -> Estimate | None:
     )
 
 
+def are_paired(records: Sequence[Any], others: Sequence[Any], field: str) -> bool:
+    """Whether both sides say, image by image, how they fared on the same images."""
+    if not (records and others and hasattr(records[0], BITS.get(field, ""))):
+        return False
+    return len({(record.data_fingerprint, record.samples) for record in (*records, *others)}) == 1
+
+
 def difference(records: Sequence[Any], others: Sequence[Any], field: str) -> Estimate | None:
-    """None unless both sides say, image by image, how they fared on the same images."""
-    both = [*records, *others]
-    if not (records and others and hasattr(both[0], BITS.get(field, ""))):
-        return None
-    if len({(record.data_fingerprint, record.samples) for record in both}) > 1:
+    if not are_paired(records, others, field):
         return None
     ours, theirs = (stood(side, field) for side in (records, others))
     gains = ours.mean(0) - theirs.mean(0)
     mean, margin = gains.mean(), math.hypot(paired_margin(gains), seed_margin(ours.mean(1), theirs.mean(1)))
     interval = max(-1, mean - margin), min(1, mean + margin)
-    return Estimate(value=mean, interval=interval, deviation=None, seeds=[], samples=len(gains), **_caveats(both))
+    return Estimate(
+        value=mean, interval=interval, deviation=None, seeds=[], samples=len(gains), **_caveats([*records, *others])
+    )
 
 
 def stood(records: Sequence[Any], field: str) -> np.ndarray:

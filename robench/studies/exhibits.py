@@ -5,7 +5,7 @@ from typing import Any
 
 from robench.results.report import Comparison, Series, StudyFigure, StudyTable
 from robench.studies.bench import Bench
-from robench.studies.estimates import difference, estimate, stood
+from robench.studies.estimates import are_paired, difference, estimate, stood
 from robench.studies.file import FigureEntry, TableEntry
 from robench.studies.plan import Cell, Planned
 from robench.studies.work import Measurement
@@ -63,7 +63,7 @@ def _figures(planned: Planned, cells: list[Cell], records: Records) -> Iterator[
 
 
 def _missed_by_sieve(cell: Cell, measured: list[Any], sieve: list[Any]) -> list[str]:
-    if not difference(measured, sieve, STOOD):
+    if not are_paired(measured, sieve, STOOD):
         return []
     missed = stood(sieve, STOOD) & ~stood(measured, STOOD)
     return [f"{cell.column.measure} broke {missed.sum():,} of {missed.size:,} that sieve left."] * bool(missed.any())
@@ -78,7 +78,7 @@ def _difference(row: Comparison, other: Comparison, cell: Cell, its: Cell, recor
         "paper_deviation": None,
         "measured": difference(measured, their_measured, field),
         "sieve": difference(sieve, their_sieve, STOOD),
-        "findings": [unpaired] * bool(sieve and their_sieve and not difference(sieve, their_sieve, STOOD)),
+        "findings": [unpaired] * bool(sieve and their_sieve and not are_paired(sieve, their_sieve, STOOD)),
     }
     return row.model_copy(update=changes)
 
