@@ -144,15 +144,15 @@ def test_torchattacks_take_their_parameters():
     assert row.attack.startswith("torchattacks:MIFGSM") and row.weak
 
 
-def test_examples_outside_the_threat_model_do_not_count():
-    row = attack(*digits_net(), 1e-4, attack="torchattacks:DeepFool", samples=8)
+def test_minimum_norm_examples_beyond_eps_do_not_count():
+    row = attack(*digits_net(), 1e-4, attack="torchattacks:DeepFool", norm="l2", samples=8)
     assert row.robust_correct == row.clean_correct
-    assert Finding.OUTSIDE.value in row.findings
+    assert Finding.OUTSIDE.value not in row.findings
 
 
 def test_worst_case_is_taken_image_by_image(tmp_path):
     model, data = digits_net()
-    names = ["torchattacks:GN:std=0.02", "pgd:steps=1", "fgsm"]
+    names = ["torchattacks:TPGD:steps=2", "pgd:steps=1", "fgsm"]
     *rows, worst = robench.attack(model, dataset=data, eps=0.1, attack=names, save_adversarial=tmp_path / "out.npz")
     assert worst.attack == "worst-case"
     assert torch.equal(standing(worst), torch.stack([standing(row) for row in rows]).all(0))

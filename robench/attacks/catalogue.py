@@ -1,4 +1,7 @@
-"""The attacks of the torchattacks package, on the unmodified model."""
+"""The attacks of the torchattacks package, on the unmodified model.
+
+Each runs only in a norm that it is known to obey: in another it finds nothing that counts, and the model looks robust.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -6,15 +9,80 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robench.attacks.foreign import running_foreign
 from robench.attacks.job import Attack, Job
-from robench.attacks.threats import Threat
+from robench.attacks.threats import Threat, per_image
 from robench.errors import InputError, unknown_name
 
 PREFIX = "torchattacks:"
-_SET_BY_ROBENCH = ("model", "eps")
+OVERSHOOT = 1e-3
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What an attack really does in torchattacks 3.5.1, which is not always what it declares."""
+
+    norms: tuple[str, ...] = ("linf",)
+    radius: str | None = "eps"
+    """The parameter that takes ε. An attack without one looks for the smallest perturbation."""
+    step: tuple[str, float] | None = None
+    """The parameter that is its step size, and the default for it as a share of ε."""
+    step_per_pixel: bool = False
+    """Every pixel moves by the step size, though ε is a Euclidean length."""
+    steps: str = "steps"
+    targets: bool = True
+    fewest_classes: int = 2
+    rgb_only: bool = False
+    masks_with_zero: bool = False
+    """Its margin loss leaves a class out by zeroing its logit, which goes wrong where logits are negative."""
+
+
+_QUARTER = ("alpha", 1 / 4)
+_LINF_L2 = ("linf", "l2")
+_TABLE = {
+    "FGSM": Entry(),
+    "FFGSM": Entry(step=("alpha", 5 / 4)),
+    "BIM PGD EOTPGD PGDRS RFGSM Jitter DIFGSM MIFGSM NIFGSM SINIFGSM VMIFGSM VNIFGSM": Entry(step=_QUARTER),
+    "UPGD": Entry(step=_QUARTER, masks_with_zero=True),
+    "TPGD": Entry(step=_QUARTER, targets=False),
+    "TIFGSM": Entry(step=_QUARTER, rgb_only=True),
+    "PIFGSM": Entry(radius="max_epsilon", steps="num_iter_set", targets=False, rgb_only=True),
+    "PIFGSMPP": Entry(radius="max_epsilon", steps="num_iter_set", rgb_only=True),
+    "SPSA": Entry(step=("lr", 1 / 4), steps="nb_iter"),
+    "PGDL2 PGDRSL2": Entry(("l2",), step=("alpha", 1 / 5)),
+    "Square": Entry(_LINF_L2),
+    # FAB declares L1, where it crashes, and targets, where it returns the clean images.
+    "APGD FAB": Entry(_LINF_L2, targets=False),
+    "APGDT AutoAttack": Entry(_LINF_L2, targets=False, fewest_classes=4),
+    "DeepFool": Entry(("l2",), radius=None, targets=False),
+    # CW's own 50 steps of 0.01 jump over a small ball, and stop short of a large one's edge.
+    "CW": Entry(("l2",), radius=None, step=("lr", 2 / 5), step_per_pixel=True, masks_with_zero=True),
+    "EADEN": Entry(("l2", "l1"), radius=None, masks_with_zero=True),
+    "EADL1": Entry(("l1",), radius=None, masks_with_zero=True),
+}
+_REASONS = {
+    "JSMA OnePixel Pixle SparseFool": "is an L0 attack, and robench has no L0 threat model",
+    "VANILA": "returns the clean images",
+    "GN": "adds Gaussian noise, which obeys no radius",
+    "MultiAttack": "only wraps other attacks, which --attack takes as a list",
+    "LGV": "trains its own surrogate models, and needs their training data",
+}
+ENTRIES = {kind: entry for kinds, entry in _TABLE.items() for kind in kinds.split()}
+REFUSED = {kind: reason for kinds, reason in _REASONS.items() for kind in kinds.split()}
+
+_NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1"}
+_INSTEAD = {"linf": f"{PREFIX}PGD", "l2": f"{PREFIX}PGDL2", "l1": "autoattack", "dct": "pgd"}
+_SET_BY_OPTION = {"model": "model", "eps": "eps", "max_epsilon": "eps"}
+_MUST_EXCEED = {"n_classes": 1} | dict.fromkeys(
+    (
+        *("steps", "num_iter_set", "nb_iter", "max_iterations", "binary_search_steps", "n_restarts", "n_queries"),
+        *("eot_iter", "nb_sample", "m", "N", "alpha", "lr", "delta", "eta", "amplification", "c", "initial_const"),
+    ),
+    0,
+)
+"""At these values an attack stands still, and torchattacks does not complain."""
 
 
 def find_class(name: str) -> Any:
@@ -39,35 +107,89 @@ class Torchattack(Attack):
         """`given` are this attack's own parameters; `shared` ones apply where it has a parameter of that name."""
         found = find_class(kind)
         accepted = inspect.signature(found).parameters
-        for key in given:
-            if key in _SET_BY_ROBENCH:
-                raise InputError(f"{PREFIX}{kind} takes its {key} from --{key}")
+        for key, value in given.items():
+            if key in _SET_BY_OPTION:
+                raise InputError(f"{PREFIX}{kind} takes its {key} from --{_SET_BY_OPTION[key]}")
             if key not in accepted:
-                raise unknown_name(f"parameter of {PREFIX}{kind}", key, set(accepted) - set(_SET_BY_ROBENCH))
+                raise unknown_name(f"parameter of {PREFIX}{kind}", key, set(accepted) - set(_SET_BY_OPTION))
+            if key in _MUST_EXCEED and isinstance(value, int | float) and value <= _MUST_EXCEED[key]:
+                raise InputError(f"{key} of {PREFIX}{kind} must be more than {_MUST_EXCEED[key]}, not {value}")
+        if entry := ENTRIES.get(found.__name__):
+            own_names = {"steps": entry.steps} | ({"alpha": entry.step[0]} if entry.step else {})
+            shared = {own_names.get(key, key): value for key, value in shared.items()}
         name = PREFIX + found.__name__ + "".join(f":{key}={value}" for key, value in given.items())
         return cls(name, found.__name__, {key: value for key, value in shared.items() if key in accepted} | dict(given))
 
     def check(self, threat: Threat, targeted: bool) -> None:
-        if threat.norm == "dct":
-            raise InputError(f"{self.name} has no --norm dct: use sieve or pgd")
+        instead = _INSTEAD.get(threat.norm, "sieve")
+        if self.kind not in ENTRIES:
+            reason = REFUSED.get(self.kind, "is new to robench, which does not know its norm or radius")
+            raise InputError(f"{self.name} {reason}: use {instead}")
+        entry = ENTRIES[self.kind]
+        if threat.norm not in entry.norms:
+            raise InputError(
+                f"{self.name} is an {' or '.join(_NORM_NAMES[norm] for norm in entry.norms)} attack: "
+                f"use --norm {' or '.join(entry.norms)}, or {instead}"
+            )
+        if str(self.parameters.get("norm", threat.norm)).lower() != threat.norm:
+            raise InputError(f"{self.name} contradicts --norm {threat.norm}: set the norm with --norm alone")
+        # UPGD's targeted DLR loss wants the label too. Given only the target, it is zero everywhere.
+        if targeted and (not entry.targets or self.parameters.get("loss") == "dlr"):
+            raise InputError(f"{self.name} is untargeted: leave out --target, or use sieve")
 
     def run(self, job: Job) -> Tensor:
-        kind = find_class(self.kind)
-        accepted = inspect.signature(kind).parameters
-        told = {
-            "eps": job.threat.eps,
-            "norm": job.threat.norm.capitalize(),
-            "n_classes": job.clean_scores.shape[1],
-            "seed": int(torch.randint(2**31, ())),
-        }
-        if {"alpha", "eps", "steps"} <= set(accepted):
-            # Its default step suits its default ε, and at a larger one would never reach the edge.
-            told["alpha"] = accepted["alpha"].default * job.threat.eps / accepted["eps"].default
-        arguments = {key: value for key, value in told.items() if key in accepted} | dict(self.parameters)
+        self.check(job.threat, job.goal.targets is not None)
+        entry = ENTRIES[self.kind]
+        self._check_shapes(entry, job)
+        model = _NonNegative(job.probe.unmodified) if entry.masks_with_zero else job.probe.unmodified
         with running_foreign(self.name, job):
-            attack = kind(job.probe.unmodified, **arguments)
+            attack = find_class(self.kind)(model, **self._arguments(entry, job))
             attack.set_device(job.probe.device)
             if job.goal.targets is not None:
                 attack.set_mode_targeted_by_label(quiet=True)
             classes = job.goal.labels if job.goal.targets is None else job.goal.targets
-            return job.probe.batcher.map(lambda x, y: attack(x, y).detach(), job.origin, classes)
+            examples = job.probe.batcher.map(lambda x, y: attack(x, y).detach(), job.origin, classes)
+        if entry.radius:
+            # SPSA's rounding can leave a pixel a hair below 0, for which the judge would discard the example.
+            return examples.clamp(0, 1)
+        # Where pixels are clipped, DeepFool converges on the boundary without crossing it, and EAD leaves [0, 1].
+        examples = torch.lerp(job.origin, examples, 1 + OVERSHOOT).clamp(0, 1)
+        # A minimum-norm attack that needs more than ε has failed on that image, and has broken no rule.
+        return torch.where(per_image(job.threat.distance(examples, job.origin) > job.threat.eps), job.origin, examples)
+
+    def _check_shapes(self, entry: Entry, job: Job) -> None:
+        channels, classes = job.origin.shape[1], job.clean_scores.shape[1]
+        if entry.rgb_only and channels != 3:
+            raise InputError(f"{self.name} needs images of 3 channels, not {channels}: use {PREFIX}MIFGSM")
+        # The DLR loss divides by the gap to the third logit, and when targeted to the fourth.
+        untargeted_dlr = self.parameters.get("loss") == "dlr" or self.parameters.get("version") == "rand"
+        fewest = 3 if untargeted_dlr else entry.fewest_classes
+        if classes < fewest:
+            raise InputError(f"{self.name} needs {fewest} classes for its DLR loss, not {classes}: use autoattack")
+
+    def _arguments(self, entry: Entry, job: Job) -> dict[str, Any]:
+        accepted = inspect.signature(find_class(self.kind)).parameters
+        told: dict[str, Any] = {"n_classes": job.clean_scores.shape[1], "seed": int(torch.randint(2**31, ()))}
+        if entry.step:
+            key, share = entry.step
+            steps = self.parameters.get(entry.steps, accepted[entry.steps].default if entry.steps in accepted else 1)
+            # However few the steps, together they must reach the edge.
+            told[key] = max(share, 1 / steps) * job.threat.eps
+            if entry.step_per_pixel:
+                told[key] /= job.origin[0].numel() ** 0.5
+        told |= {**self.parameters, "norm": job.threat.norm.capitalize()}
+        arguments = {key: value for key, value in told.items() if key in accepted}
+        # Not filtered, so that a release which renames the radius fails rather than uses its default.
+        return arguments | ({entry.radius: job.threat.eps} if entry.radius else {})
+
+
+class _NonNegative(nn.Module):
+    """Adds a constant to each image's logits, which changes neither its margins nor its softmax."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores = self.model(x)
+        return scores - scores.detach().nan_to_num(0, 0, 0).amin(1, keepdim=True).clamp_max(0)
