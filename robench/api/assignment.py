@@ -19,12 +19,14 @@ from robench.api.site import Devices, Site
 from robench.api.source import positive_count, whole_number
 from robench.api.subjects import Subject
 from robench.attacks.chunk import Cost
+from robench.attacks.findings import OF_THE_ATTACK
 from robench.attacks.goal import Goal
 from robench.attacks.job import Attack
 from robench.attacks.names import StepOptions, parse_attacks
 from robench.attacks.threats import Threat, parse_threat
-from robench.errors import InputError, OutputError, unknown_name
+from robench.errors import InputError, OutputError
 from robench.files import PathLike
+from robench.models.checksum import model_checksum
 from robench.models.dct import require_whole_blocks
 from robench.quantities import listed
 from robench.results.attack import WORST_CASE, AttackResult
@@ -68,6 +70,11 @@ class Assignment:
     def __init__(self, subject: Subject, settings: Settings, device: torch.device) -> None:
         if settings.threats[0].norm == "dct":
             require_whole_blocks(*subject.images.shape[1:])
+        for attack in settings.attacks:
+            if subject.reject_class is not None and not attack.knows_reject_class:
+                raise InputError(
+                    f"{attack.name} would stop at the reject class, and so overstate robustness: use sieve, pgd or cw"
+                )
         self.subject, self.settings = subject, settings
         goal = _goal(subject, settings.target, settings.seed)
         self.plan = Plan(
@@ -77,7 +84,9 @@ class Assignment:
     def identity(self, kind: str) -> list[object]:
         """What must be the same for an earlier run's work to count, on this kind of device."""
         versions = environment(self.plan.device) | {"device": kind}
-        return [self.subject.checksum, self.subject.images.fingerprint, self.settings.as_arguments(), versions]
+        subject = self.subject
+        advice = None if subject.adaptive is None else model_checksum(subject.adaptive)
+        return [subject.checksum, advice, subject.images.fingerprint, self.settings.as_arguments(), versions]
 
 
 class ExamplesNotSaved(OutputError):
@@ -149,8 +158,12 @@ def _rows(assignment: Assignment, evaluations: list[Evaluation], runner: Runner)
     worst, rows = Evaluation.empty(len(subject.images), len(plan.threats)), []
     for attack, evaluation in zip(attacks, evaluations, strict=True):
         worst.merge(evaluation, torch.arange(len(subject.images)))
-        rows += recorder.rows(attack.name, attack.weak, evaluation)
+        rows += recorder.rows(attack.name, attack.weak, evaluation, attack)
     if len(attacks) > 1:
+        if any(
+            not one.weak and not its.findings & OF_THE_ATTACK for one, its in zip(attacks, evaluations, strict=True)
+        ):
+            worst.findings -= OF_THE_ATTACK
         rows += recorder.rows(WORST_CASE, all(attack.weak for attack in attacks), worst)
     return [row.model_copy(update={"environment": row.environment | runner.environment()}) for row in rows]
 
@@ -165,17 +178,19 @@ def parse_threats(norm: str, eps: float | str | Sequence[float | str]) -> list[T
 
 
 def _goal(subject: Subject, target: int | str | None, seed: int) -> Goal:
-    labels = subject.images.labels
+    labels, reject = subject.images.labels, subject.reject_class
     if target is None:
-        return Goal(labels)
-    classes, text = subject.class_count, str(target).strip()
-    if text == "random":
+        return Goal(labels, reject=reject)
+    if str(target).strip() == "random":
+        # Drawn among the real classes, as if the reject class were not there.
+        classes = subject.class_count - (reject is not None)
+        gap = classes if reject is None else reject
         generator = torch.Generator().manual_seed(derive_seed(seed, "targets"))
-        return Goal(labels, (labels + torch.randint(1, classes, labels.shape, generator=generator)) % classes)
-    names = list(subject.classifier.classes or subject.images.classes or [])
-    if not text.isdecimal() and text not in names:
-        raise unknown_name("--target", text, ["random", *(names or map(str, range(classes)))])
-    index = int(text) if text.isdecimal() else names.index(text)
-    if index >= classes:
-        raise InputError(f"--target {index} is beyond the model's {classes} classes, which count from 0")
-    return Goal(labels, torch.full_like(labels, index))
+        drawn = (
+            labels - (labels > gap).long() + torch.randint(1, classes, labels.shape, generator=generator)
+        ) % classes
+        return Goal(labels, drawn + (drawn >= gap), reject)
+    index = subject.class_index(target, "--target", ["random"])
+    if index == reject:
+        raise InputError(f"--target {target} is the reject class, and a rejected example counts as defended")
+    return Goal(labels, torch.full_like(labels, index), reject)

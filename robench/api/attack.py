@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+from robench.api.adaptive import AdaptiveOptions, adapted
 from robench.api.assignment import Assignment, Settings, parse_threats, session
 from robench.api.site import Devices
 from robench.api.subjects import Model, Source, load_subject
@@ -13,7 +14,7 @@ from robench.quantities import listed
 from robench.results.attack import AttackResult
 
 
-class AttackOptions(Source, StepOptions, total=False):
+class AttackOptions(Source, StepOptions, AdaptiveOptions, total=False):
     pass
 
 
@@ -41,12 +42,17 @@ def attack(
     `dataset` a pair of arrays. With `store=False` neither the result nor the state to resume from is kept.
     """
     source: dict[str, Any] = dict(options)
-    tuning: Any = {key: source.pop(key) for key in StepOptions.__annotations__ if key in source}
+    tuning, adaptive = _taken(source, StepOptions), _taken(source, AdaptiveOptions)
     models, threats = listed(model) or [None], parse_threats(norm, eps)
     settings = Settings(threats, listed(attack), tuning, target, per_class, calibration, batch_size, seed)
     if save_adversarial and len(models) * len(threats) > 1:
         raise InputError("--save-adversarial holds one example an image: give one model and one --eps")
     with session(device, ray, store) as work:
         where = work.site.device
-        assignments = [Assignment(load_subject(one, device=where, **source), settings, where) for one in models]
+        subjects = (adapted(load_subject(one, device=where, **source), adaptive, where) for one in models)
+        assignments = [Assignment(subject, settings, where) for subject in subjects]
         return [row for assignment in assignments for row in work.run(assignment, save_adversarial)]
+
+
+def _taken(options: dict[str, Any], kind: type) -> Any:
+    return {key: options.pop(key) for key in kind.__annotations__ if key in options}

@@ -13,6 +13,7 @@ from robench.api.evaluation import Evaluation, Plan
 from robench.api.subjects import Subject
 from robench.attacks.chunk import Tally
 from robench.attacks.findings import SUSPECT, sentences
+from robench.attacks.job import Attack
 from robench.results.attack import AttackResult, ClassResult, pack_bits
 from robench.results.statistics import calibration_error, wilson_interval
 from robench.results.store import timestamp
@@ -30,8 +31,8 @@ class Recorder:
     plan: Plan
     repeat: dict[str, Any]
 
-    def rows(self, attack: str, weak: bool, evaluation: Evaluation) -> list[AttackResult]:
-        """One for each ε."""
+    def rows(self, attack: str, weak: bool, evaluation: Evaluation, one: Attack | None = None) -> list[AttackResult]:
+        """One for each ε. `one` is the attack, unless these are the worst case of several."""
         images, clean = self.subject.images, evaluation.clean
         shared: dict[str, Any] = {
             "model": self.subject.name,
@@ -57,9 +58,19 @@ class Recorder:
                 **asdict(cost),
                 **_figures(clean, tally),
                 **self._extras(clean, tally),
+                **(self._details(one, clean, tally) if one else {}),
             )
             for threat, tally, cost in zip(self.plan.threats, evaluation.attacked, evaluation.costs(), strict=True)
         ]
+
+    def _details(self, attack: Attack, clean: Tally, attacked: Tally) -> dict[str, Any]:
+        details: dict[str, Any] = {"rechecked": int(attacked.rechecked.sum())} if attack.escalates else {}
+        if len(parts := attack.parts(self.subject.class_count)) > 1:
+            details["parts"] = {
+                name: _total(torch.where(attacked.part <= index, attacked.correct, clean.correct)) / len(clean.correct)
+                for index, name in enumerate(parts)
+            }
+        return details
 
     def _extras(self, clean: Tally, attacked: Tally) -> dict[str, Any]:
         extras: dict[str, Any] = {}

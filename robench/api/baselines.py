@@ -46,6 +46,9 @@ class Baseline:
         if not (same_attack := [row for row in same_threat if _essence(_attacks_behind(row)) == _essence(attacks)]):
             stored = ", ".join(dict.fromkeys(row.attack for row in same_threat if row.attack != WORST_CASE))
             raise self._unlike(f"other attacks or settings ({stored}) than {', '.join(one.name for one in attacks)}")
+        stored_options, options = _adaptation(same_attack[0].repeat), _adaptation(assignment.subject.origin)
+        if stored_options != options:
+            raise self._unlike(f"other adaptive options ({stored_options}) than these ({options})")
         return max(same_attack, key=lambda row: row.robust_accuracy)
 
     def _of_model(self, name: str) -> list[AttackResult]:
@@ -64,6 +67,12 @@ def _attacks_behind(row: AttackResult) -> list[Attack]:
     tuning: Any = {key: row.repeat.get(key) for key in StepOptions.__annotations__}
     attacks = parse_attacks(row.repeat.get("attack", []), **tuning)
     return [attack for attack in attacks if row.attack in (WORST_CASE, attack.name)]
+
+
+def _adaptation(arguments: dict[str, Any]) -> str:
+    """A surrogate or approximation may change with the model, so only its presence counts."""
+    valued = [f"{key}: {arguments[key]}" for key in ("eot_samples", "reject_class") if key in arguments]
+    return ", ".join([*(key for key in ("surrogate", "bpda") if key in arguments), *valued]) or "none"
 
 
 def _essence(attacks: list[Attack]) -> set[str]:

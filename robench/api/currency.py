@@ -10,7 +10,10 @@ from robench.results.attack import AttackResult
 from robench.results.provenance import Provenance, weights_digest
 from robench.results.transfer import TransferResult
 
-_WHAT_MAKES_A_MODEL = ("model", "arch", "weights", "weights_key", "mean", "std", "dataset", "image_size", "crop")
+_WHAT_MAKES_A_MODEL = (
+    *("model", "arch", "weights", "weights_key", "mean", "std", "reject_class"),
+    *("dataset", "image_size", "crop"),
+)
 
 
 def provenance_of(row: AttackResult) -> Provenance:

@@ -14,13 +14,17 @@ from robench.attacks.chunk import Chunk, ChunkResult, Cost, Tally
 from robench.attacks.findings import ESCALATING, Finding
 from robench.attacks.goal import Goal
 from robench.attacks.job import Attack
+from robench.attacks.recheck import RECHECKS
 from robench.attacks.threats import Threat
 from robench.data.images import ImageSet
 from robench.runtime.seeding import derive_seed
 
-AUDITS = 24
-AUDITED_IMAGES = 1000
-"""The audits are spread over this many random images, so their cost does not grow with the data set."""
+RECHECKED_AMONG = 1000
+"""The recheck's sample is spread over this many random images, so its cost does not grow with the data set."""
+REOPENING_SHARE, MISLED_SHARE, MISLED_IMAGES = 0.01, 0.015, 2
+"""Of `Evaluation.misjudged`. The first reopens every survivor, and more than both the others make the run suspect."""
+IDLE_SHARE = 0.25
+"""Of ε. An attack whose examples are all nearer than this did not use the threat model."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,7 @@ class Evaluation:
 
     @classmethod
     def empty(cls, images: int, threats: int) -> "Evaluation":
-        clean, *attacked = (
-            Tally(torch.full((images,), torch.inf), *torch.zeros(4, images)) for _ in range(threats + 1)
-        )
+        clean, *attacked = (Tally.of(torch.full((images,), torch.inf)) for _ in range(threats + 1))
         return cls(clean, attacked, set())
 
     def merge(self, other: "ChunkResult | Evaluation", rows: Tensor) -> None:
@@ -53,6 +55,10 @@ class Evaluation:
         for mine, theirs in zip([self.clean, *self.attacked], [other.clean, *other.attacked], strict=True):
             mine.keep_worse(rows, theirs)
             mine.cost += theirs.cost
+
+    def misjudged(self) -> int:
+        """How many images broke that sieve's first rounds had left out of reach, at the ε where most did."""
+        return max(int(tally.out_of_reach[tally.hit > self.clean.hit].sum()) for tally in self.attacked)
 
     def costs(self) -> list[Cost]:
         """One for each ε. The checks and the clean pass are booked to the first."""
@@ -78,19 +84,36 @@ def evaluate(
                 saving.offer(result)
             if Finding.ESCALATED not in result.findings:
                 calm.append(chunk)
+        if evaluation.misjudged() >= REOPENING_SHARE * count:
+            evaluation.findings.add(Finding.RECHECK_FAILED)
         return calm
 
-    # The audited chunks go first, so that the others know whether to escalate. Several workers would stand idle
+    # The rechecked chunks go first, so that the others know whether to escalate. Several workers would stand idle
     # meanwhile, so they take all chunks at once, and leave more to the last wave.
-    first = [chunk for chunk in chunks if chunk.audits] if runner.workers == 1 else chunks
+    first = [chunk for chunk in chunks if chunk.rechecks] if runner.workers == 1 else chunks
     with progress.task(f"{name}: {attack.name}", count) as advance:
         calm = run(first, advance) + run(chunks[len(first) :], advance)
-    if Finding.ESCALATED in evaluation.findings and calm:
+    if evaluation.findings & {Finding.ESCALATED, Finding.RECHECK_FAILED} and calm:
         with progress.task(f"{name}: escalating", sum(len(chunk.rows) for chunk in calm)) as advance:
             run(calm, advance)
     evaluation.clean.cost += runner.setup
     runner.setup = Cost()
+    evaluation.findings |= _conclusions(attack, plan, evaluation)
     return evaluation
+
+
+def _conclusions(attack: Attack, plan: Plan, evaluation: Evaluation) -> set[Finding]:
+    """What only the whole run can show."""
+    found = set()
+    if Finding.USER_GRADIENT in evaluation.findings and not attack.escalates:
+        found.add(Finding.TRANSFER_ONLY)
+    if evaluation.misjudged() > max(MISLED_IMAGES, MISLED_SHARE * len(evaluation.clean.hit)):
+        found.add(Finding.MISLED)
+    widest, eps = evaluation.attacked[-1], plan.threats[-1].eps
+    failed = (widest.correct > 0) & (widest.hit == 0)
+    if attack.returns_failures and failed.any() and widest.distance.max() < IDLE_SHARE * eps:
+        found.add(Finding.IDLE)
+    return found
 
 
 def smallest_shard(images: ImageSet) -> int:
@@ -103,7 +126,7 @@ def _chunk_size(images: ImageSet, kind: str) -> int:
 
 
 def _cut(attack: Attack, plan: Plan, runner: Runner) -> list[Chunk]:
-    """Random chunks, the audited ones first. Their size never depends on the batch size, and nor do the results.
+    """Random chunks, the rechecked ones first. Their size never depends on the batch size, and nor do the results.
 
     It depends on the number of workers only where a GPU's large chunks would be too few to go round.
     """
@@ -114,11 +137,11 @@ def _cut(attack: Attack, plan: Plan, runner: Runner) -> list[Chunk]:
     nested = attack.nested and not plan.every_eps_on_every_image
     chunks, before = [], 0
     for index, rows in enumerate(order.tensor_split(math.ceil(count / size))):
-        audited = attack.escalates and before < AUDITED_IMAGES
-        audits = math.ceil(AUDITS * min(len(rows) / min(count, AUDITED_IMAGES), 1)) if audited else 0
+        sampled = attack.escalates and before < RECHECKED_AMONG
+        rechecks = math.ceil(RECHECKS * min(len(rows) / min(count, RECHECKED_AMONG), 1)) if sampled else 0
         rows = rows.sort().values
         chunks.append(
-            Chunk(attack, plan.threats, rows, plan.goal.subset(rows), derive_seed(plan.seed, index), nested, audits)
+            Chunk(attack, plan.threats, rows, plan.goal.subset(rows), derive_seed(plan.seed, index), nested, rechecks)
         )
         before += len(rows)
     return chunks

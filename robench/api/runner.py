@@ -96,5 +96,5 @@ class LocalRunner(Runner):
 def local_runner(
     subject: Subject, device: torch.device, batch_size: int | None, threats: Sequence[Threat]
 ) -> Iterator[Runner]:
-    with probing_on(probe_sample(subject.images), subject.classifier, device, batch_size, threats) as (probe, setup):
+    with probing_on(probe_sample(subject.images), subject.attacked, device, batch_size, threats) as (probe, setup):
         yield LocalRunner(probe, subject.images, setup)

@@ -1,9 +1,11 @@
 """Pairs a model with the images that it is to be tested on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Unpack
 
 import torch
+from torch import nn
 
 from robench import progress
 from robench.api.image_choice import choose_images, dataset_of, verify_once
@@ -16,6 +18,7 @@ from robench.data.classes import match_classes
 from robench.data.framing import Framing
 from robench.data.images import ImageSet
 from robench.data.sampling import sample_rows
+from robench.errors import InputError, unknown_name
 from robench.models.checksum import model_checksum
 from robench.models.classifier import Classifier
 from robench.registry import Card
@@ -42,6 +45,23 @@ class Subject:
     """How many images the checks passed through the model."""
     card: Card | None = None
     weights_digest: str | None = None
+    adaptive: nn.Module | None = None
+    """The classifier with the user's own gradients and EOT samples, if any were given."""
+    reject_class: int | None = None
+
+    @property
+    def attacked(self) -> nn.Module:
+        return self.classifier if self.adaptive is None else self.adaptive
+
+    def class_index(self, given: int | str, option: str, more_choices: Sequence[str] = ()) -> int:
+        """From an index or a name."""
+        names, text = list(self.classifier.classes or self.images.classes or []), str(given).strip()
+        if not text.isdecimal() and text not in names:
+            raise unknown_name(option, text, [*more_choices, *(names or map(str, range(self.class_count)))])
+        index = int(text) if text.isdecimal() else names.index(text)
+        if index >= self.class_count:
+            raise InputError(f"{option} {index} is beyond the model's {self.class_count} classes, which count from 0")
+        return index
 
 
 def load_subject(model: Model, *, device: str | torch.device | None = None, **source: Unpack[Source]) -> Subject:

@@ -50,6 +50,10 @@ class ModelEntry(Framed):
     arch: str | None = None
     mean: str | list[str] | None = None
     std: str | list[str] | None = None
+    surrogate: str | None = None
+    bpda: Several[str] | None = None
+    eot_samples: Count | None = None
+    reject_class: str | None = None
 
     @property
     def label(self) -> str:

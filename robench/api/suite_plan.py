@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from robench.api.adaptive import AdaptiveOptions, adapted, parse_bpda
 from robench.api.assignment import Assignment, Settings, parse_threats
 from robench.api.baselines import Baseline
 from robench.api.model_loading import is_file_name
@@ -76,8 +77,10 @@ class SuitePlan:
     def _subject(self, model: int, data: int, device: torch.device) -> Subject:
         source = self._data_sources[data] | self._model_sources[model]
         entry, images = self.suite.models[model], self.suite.data[data]
+        adaptive: Any = {key: source.pop(key) for key in AdaptiveOptions.__annotations__ if key in source}
         with self._parsed.blaming(("models", model), f"on {images.label}: " if len(self.suite.data) > 1 else ""):
             subject = load_subject(source.pop("model", None), device=device, **source)
+            subject = adapted(subject, adaptive, device)
         if len(subject.images) < (images.samples or 0):
             raise self._mistake(("data", data, "samples"), f"there are only {len(subject.images):,} images")
         if images.name or len(self.suite.data) > 1:
@@ -151,7 +154,7 @@ class SuitePlan:
         for key, value in source.items():
             with self._parsed.blaming((*keys, key)):
                 source[key] = self._located(key, value, root)
-                if key != "model":
+                if key != "model" and key not in AdaptiveOptions.__annotations__:
                     settled({key: source[key]})  # type: ignore[misc]
         return source
 
@@ -166,7 +169,9 @@ class SuitePlan:
             for place in filter(os.path.exists, places):
                 return place
             raise InputError(f"{value} is neither a named data set nor in {self.folder} or {data_folder(data_root)}")
-        if key == "model" and (value.rpartition(":")[0].endswith(".py") or is_file_name(value)):
+        if key == "bpda":
+            return {name: self._located("model", one, None) for name, one in parse_bpda(value).items()}
+        if key in ("model", "surrogate") and (value.rpartition(":")[0].endswith(".py") or is_file_name(value)):
             return str(self._beside(value))
         if key == "class_map" and isinstance(value, str) and value.lower().endswith((".json", ".csv", ".tsv", ".txt")):
             return self._beside(value)

@@ -36,7 +36,7 @@ class Parcel:
     def of(cls, subject: Subject, batch_size: int | None, threats: Sequence[Threat] = ()) -> "Parcel":
         with (
             blaming(f"{subject.name} cannot be sent to a worker"),
-            working_copy(subject.classifier, torch.device("cpu")) as model,
+            working_copy(subject.attacked, torch.device("cpu")) as model,
         ):
             packed = _with_its_code(model)
         return cls(packed, probe_sample(subject.images).numpy(), batch_size, threats)

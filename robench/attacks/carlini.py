@@ -28,6 +28,7 @@ class CarliniWagner(Attack):
     step_size: float | None = None
     """Adam's first rate. By default it suits a perturbation of length ε."""
     searches: int = 7
+    knows_reject_class = True
 
     def check(self, threat: Threat, targeted: bool) -> None:
         if not isinstance(threat, L2):

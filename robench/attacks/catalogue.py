@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from robench.attacks.adaptive import Function
 from robench.attacks.foreign import running_foreign
 from robench.attacks.job import Attack, Job
 from robench.attacks.threats import Threat, per_image
@@ -120,6 +121,11 @@ class Torchattack(Attack):
         name = PREFIX + found.__name__ + "".join(f":{key}={value}" for key, value in given.items())
         return cls(name, found.__name__, {key: value for key, value in shared.items() if key in accepted} | dict(given))
 
+    @property
+    def returns_failures(self) -> bool:  # type: ignore[override]
+        entry = ENTRIES[self.kind]
+        return bool(entry.step) and bool(entry.radius)
+
     def check(self, threat: Threat, targeted: bool) -> None:
         instead = _INSTEAD.get(threat.norm, "sieve")
         if self.kind not in ENTRIES:
@@ -141,7 +147,9 @@ class Torchattack(Attack):
         self.check(job.threat, job.goal.targets is not None)
         entry = ENTRIES[self.kind]
         self._check_shapes(entry, job)
-        model = _NonNegative(job.probe.unmodified) if entry.masks_with_zero else job.probe.unmodified
+        model = job.probe.as_module(averaged=True)
+        if entry.masks_with_zero:
+            model = nn.Sequential(model, Function(_non_negative)).eval()
         with running_foreign(self.name, job):
             attack = find_class(self.kind)(model, **self._arguments(entry, job))
             attack.set_device(job.probe.device)
@@ -183,13 +191,6 @@ class Torchattack(Attack):
         return arguments | ({entry.radius: job.threat.eps} if entry.radius else {})
 
 
-class _NonNegative(nn.Module):
+def _non_negative(scores: Tensor) -> Tensor:
     """Adds a constant to each image's logits, which changes neither its margins nor its softmax."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model, self.training = model, False
-
-    def forward(self, x: Tensor) -> Tensor:
-        scores = self.model(x)
-        return scores - scores.detach().nan_to_num(0, 0, 0).amin(1, keepdim=True).clamp_max(0)
+    return scores - scores.detach().nan_to_num(0, 0, 0).amin(1, keepdim=True).clamp_max(0)

@@ -1,36 +1,45 @@
-"""The cheap checks, made on a few images before any attack."""
+"""The checks that precede every attack: a few images, the same whatever the seed, say how the model can be attacked."""
 
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from robench.attacks import surrogates
+from robench.attacks import masking
 from robench.attacks.descent import slope_of
-from robench.attacks.findings import Finding
-from robench.attacks.intercept import Intercept, Model, Wrapper, unchanged
-from robench.attacks.logits import find_logits
-from robench.attacks.losses import margin, spread
+from robench.attacks.findings import HIDES_GRADIENT, Finding
+from robench.attacks.losses import are_probabilities, margin, score_of, spread
+from robench.attacks.replay import Replay
+from robench.attacks.softening import softened
+from robench.attacks.surrogates import Surrogate, as_logits
+from robench.attacks.trace import Model, Trace, record
 from robench.runtime.batching import Batcher, is_out_of_memory
+from robench.runtime.seeding import seeded
 
 NOISE_DRAWS = 8
 USUAL_SPREAD = (0.05, 80.0)
 """Of logits. Cross-entropy's gradient underflows at a lead of about 100."""
-SATURATED_BEYOND = {"tanh": 2.0, "sigmoid": 4.0}
-"""Inputs at which the slope has fallen to 7% of its peak."""
-SATURATED_SHARE, LEAST_LIKENESS = 0.6, 0.8
+TRACED_IMAGES = 2
+LEAST_AGREEMENT = 0.6
+"""With the model's decisions, for a head to count as an inner classifier."""
+MOST_HEADS = 6
+SAME_GRADIENT, UNSATURATED_GRADIENT = 0.999, 0.8
+"""Cosines."""
+
+T = TypeVar("T")
 
 
 @dataclass
 class Traits:
     findings: set[Finding] = field(default_factory=set)
     noise: float = 0.0
-    """For a random model, the deviation of a margin from one draw to the next."""
-    to_logits: Wrapper = unchanged
-    to_gradients: Wrapper | None = unchanged
-    """None if no gradient can be had."""
+    """For a random model, the standard deviation of a margin from one draw to the next."""
+    logits: Surrogate = field(default_factory=Surrogate)
+    """The view that puts the model's scores on the scale of logits."""
+    surrogates: list[Surrogate] = field(default_factory=list)
+    """The views that give a gradient, each another one, the most promising first."""
 
 
 def agree(scores: Tensor, expected: Tensor, tolerance: float) -> bool:
@@ -40,77 +49,182 @@ def agree(scores: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 @torch.no_grad()
-def examine(model: Model, x: Tensor) -> Traits:
-    to_logits, findings = find_logits(model, x)
-    traits, model = Traits(findings, to_logits=to_logits), to_logits(model)
-    logits, pair = model(x), x[:2]
-    if not USUAL_SPREAD[0] < float(spread(logits).median()) < USUAL_SPREAD[1]:
-        traits.findings.add(Finding.ODD_SCALE)
+def examine(model: Model, x: Tensor, batcher: Batcher) -> Traits:
+    def in_batches(view: Model) -> Model:
+        return lambda images: batcher.map(view, images)
 
-    labels = logits.argmax(1)
-    # Several draws, since a model that picks one of two branches repeats itself half the time.
-    first, *repeats = (model(pair) for _ in range(NOISE_DRAWS))
-    if not (agree(model(x), logits, 1e-4) and all(agree(repeat, first, 1e-4) for repeat in repeats)):
-        traits.findings.add(Finding.RANDOM)
-        margins = torch.stack([margin(model(x), labels) for _ in range(NOISE_DRAWS)])
-        traits.noise = float(margins.var(0).nanmean().sqrt())
-    elif len(x) > 1 and not agree(model(x[1::2]), logits[1::2], 2e-3):
-        traits.findings.add(Finding.BATCH_DEPENDENT)
-    _check_gradients(traits, model, x, labels)
+    traits, scores = Traits(), in_batches(model)(x)
+    heads = _heads(model, x[: batcher.size])
+    inner = _find_logits(traits, scores, heads)
+    _check_outputs(traits, in_batches(replace(traits.logits, lifted=False)(model)), in_batches(model), x, scores)
+    if Finding.RANDOM in traits.findings:
+        traits.logits, inner = replace(traits.logits, lifted=False), [replace(one, lifted=False) for one in inner]
+    last = [Surrogate((index,), lifted=traits.logits.lifted) for index in list(heads)[-1:]]
+    _check_gradients(traits, model, x, scores.argmax(1), inner, last)
     return traits
 
 
-def _is_saturated(model: Model, x: Tensor, labels: Tensor, own: Tensor) -> bool:
-    """Whether most such units are flat, and that matters: a gate, as in SiLU, may be flat and hide nothing."""
-    counts = torch.zeros(2, device=x.device)
-
-    def count(edge: float, call: Model, before: Tensor) -> Tensor:
-        with suppress(RuntimeError):  # a program exported for one batch size runs under vmap, and cannot be counted
-            counts[0] += (before.abs() > edge).sum()
-            counts[1] += before.numel()
-        return call(before)
-
-    with Intercept({name: partial(count, edge) for name, edge in SATURATED_BEYOND.items()}):
-        model(x[:2])
-    if not counts[0] > SATURATED_SHARE * counts[1]:
-        return False
-    seeing = gradient_or_none(surrogates.softened(model, 0.5, SATURATED_BEYOND), x, labels)
-    if seeing is None:
-        return False
-    return float(torch.cosine_similarity(own.flatten(1), seeing.flatten(1)).median()) < LEAST_LIKENESS
-
-
-def gradient_or_none(model: Model, x: Tensor, labels: Tensor) -> Tensor | None:
-    def gradient(some: Tensor, their_labels: Tensor) -> Tensor:
-        return slope_of(model, lambda scores, rows: margin(scores, their_labels))(some, their_labels)[1]
-
+def _or_none(work: Callable[[], T]) -> T | None:
     try:
-        return Batcher(len(x)).map(gradient, x, labels)
-    except (RuntimeError, TypeError, ValueError) as error:
+        return work()
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
         if is_out_of_memory(error):
             raise
         return None
 
 
-def _check_gradients(traits: Traits, model: Model, x: Tensor, labels: Tensor) -> None:
-    def informative(gradient: Tensor | None) -> bool:
-        return gradient is not None and float(gradient.nan_to_num(0, 0, 0).flatten(1).any(1).float().mean()) > 0.5
+def _heads(model: Model, x: Tensor) -> dict[int, tuple[Tensor, Tensor]]:
+    """For each head that mostly decides as the model does, its logits and the model's scores in the same pass."""
 
-    own = gradient_or_none(model, x, labels)
+    def read(trace: Trace) -> dict[int, tuple[Tensor, Tensor]]:
+        heads, scores = {}, trace.scores.tensor.float()
+        for index, head in enumerate(trace.heads()):
+            replay = Replay(trace, x)
+            if trace.is_overwritten(head):
+                replay.run(trace.leading_to(head.outputs, head))
+            if _agreement(logits := as_logits(replay[head.outputs[0]]), scores) >= LEAST_AGREEMENT:
+                heads[index] = logits, scores
+        return heads
+
+    return _or_none(lambda: read(record(model, x))) or {}
+
+
+def _agreement(logits: Tensor, scores: Tensor) -> float:
+    """Saturated scores tie, so the logits' choice need only be among the highest."""
+    return float((score_of(scores, logits.argmax(1)) >= scores.amax(1)).float().mean())
+
+
+def _find_logits(traits: Traits, scores: Tensor, heads: dict[int, tuple[Tensor, Tensor]]) -> list[Surrogate]:
+    """Sets the view that attacks follow, and returns the others that are worth an attack."""
+    own = traits.logits = Surrogate(logarithm=are_probabilities(scores))
+    if own.logarithm:
+        traits.findings.add(Finding.PROBABILITIES)
+    if len(heads) > 1:
+        traits.findings.add(Finding.ENSEMBLE)
+        return [Surrogate(tuple(heads)), *(Surrogate((index,)) for index in list(heads)[:MOST_HEADS])]
+    if not heads:
+        return []
+    ((index, (logits, scores)),) = heads.items()
+    if _same_but_for_scale(logits, scores):
+        return []
+    if _agreement(logits, scores) < 1:
+        return [Surrogate((index,))]
+    traits.logits = Surrogate((index,), own.logarithm and are_probabilities(logits))
+    traits.findings.add(Finding.PROBABILITIES)
+    keeps_order = (scores.gather(1, logits.argsort(1)).diff().nan_to_num(0) >= 0).all()
+    return [] if keeps_order else [own]
+
+
+def _same_but_for_scale(logits: Tensor, scores: Tensor) -> bool:
+    if torch.equal(logits, scores):
+        return True
+    one, other = ((values.double() - values.double().mean(1, keepdim=True)).flatten() for values in (logits, scores))
+    return float(one @ other / (one.norm() * other.norm())) > 1 - 1e-6
+
+
+def _check_outputs(traits: Traits, logits_of: Model, model: Model, x: Tensor, scores: Tensor) -> None:
+    logits = scores if traits.logits.keeps_scores else logits_of(x)
+    if not USUAL_SPREAD[0] < float(spread(logits).median()) < USUAL_SPREAD[1]:
+        traits.findings.add(Finding.ODD_SCALE)
+
+    def both(images: Tensor) -> Tensor:
+        """Squashed scores can hide what happens before the head, and the head cannot show what happens after."""
+        return torch.cat([logits_of(images), model(images)], 1) if traits.logits.heads else logits_of(images)
+
+    whole = torch.cat([logits, scores], 1) if traits.logits.heads else logits
+    # Several draws, since a model that picks one of two branches repeats itself half the time.
+    first, *repeats = (both(x[:2]) for _ in range(NOISE_DRAWS))
+    if not (agree(both(x), whole, 1e-4) and all(agree(repeat, first, 1e-4) for repeat in repeats)):
+        traits.findings.add(Finding.RANDOM)
+        margins = torch.stack([margin(logits_of(x), logits.argmax(1)) for _ in range(NOISE_DRAWS)])
+        traits.noise = float(margins.var(0).nanmean().sqrt())
+    elif len(x) > 1 and not agree(both(x[1::2]), whole[1::2], 2e-3):
+        traits.findings.add(Finding.BATCH_DEPENDENT)
+
+
+def gradient_or_none(model: Model, x: Tensor, labels: Tensor) -> Tensor | None:
+    """Of the margin. A random model makes the same draws in every call, so that two gradients compare."""
+
+    def gradient(some: Tensor, their_labels: Tensor) -> Tensor:
+        return slope_of(model, lambda scores, rows: margin(scores, their_labels))(some, their_labels)[1]
+
+    with seeded(0):
+        return _or_none(lambda: Batcher(len(x)).map(gradient, x, labels))
+
+
+def is_informative(gradient: Tensor | None) -> bool:
+    return gradient is not None and float(gradient.nan_to_num(0, 0, 0).flatten(1).any(1).float().mean()) > 0.5
+
+
+def _likeness(gradient: Tensor, other: Tensor) -> float:
+    one, two = (values.nan_to_num(0, 0, 0).double().flatten(1) for values in (gradient, other))
+    cosines = torch.cosine_similarity(one, two, eps=1e-200)
+    return float(cosines.masked_fill((one == two).all(1), 1).mean())
+
+
+def _check_gradients(
+    traits: Traits, model: Model, x: Tensor, labels: Tensor, inner: list[Surrogate], last_head: list[Surrogate]
+) -> None:
+    findings, view = traits.findings, traits.logits
+    own = gradient_or_none(view(model), x, labels)
     if own is None:
-        traits.findings.add(Finding.NO_GRADIENT)
+        findings.add(Finding.NO_GRADIENT)
     elif not own.isfinite().all():
-        traits.findings.add(Finding.BAD_GRADIENT)
-    elif not informative(own):
-        traits.findings.add(Finding.ZERO_GRADIENT)
-    elif Finding.RANDOM not in traits.findings and _is_saturated(model, x, labels, own):
-        traits.findings.add(Finding.SATURATED)
-    if informative(own):
+        findings.add(Finding.BAD_GRADIENT)
+    elif not is_informative(own):
+        findings.add(Finding.ZERO_GRADIENT)
+    _read_trace(traits, model, x, labels, own)
+
+    candidates = [view, *inner]
+    if findings & HIDES_GRADIENT:
+        candidates += last_head
+        smoothed = [replace(one, bpda=True, detached=own is None) for one in candidates]
+        candidates += [*smoothed, replace(smoothed[0], bridged=True)]
+    kept: dict[Surrogate, Tensor] = {}
+    for candidate in dict.fromkeys(candidates):
+        gradient = own if candidate == view else gradient_or_none(candidate(model), x, labels)
+        if gradient is None or not is_informative(gradient):
+            continue
+        if all(_likeness(gradient, earlier) < SAME_GRADIENT for earlier in kept.values()):
+            kept[candidate] = gradient
+    traits.surrogates = sorted(kept, key=lambda one: (one.bridged, not one.bpda, one.heads != view.heads))
+    if any(one.bpda for one in kept):
+        findings.add(Finding.BPDA)
+    if own is not None and not kept:
+        traits.surrogates.append(view)  # a random start may yet find a slope
+
+
+def _read_trace(traits: Traits, model: Model, x: Tensor, labels: Tensor, own: Tensor | None) -> None:
+    findings, view = traits.findings, traits.logits
+    few, others, labels = x[:TRACED_IMAGES], x[-TRACED_IMAGES:].flip(0, 3).contiguous(), labels[:TRACED_IMAGES]
+    with seeded(0), torch.enable_grad():
+        trace = _or_none(lambda: record(model, few.clone().requires_grad_(own is not None)))
+    steps = _or_none(lambda: masking.non_differentiable_steps(trace)) if trace else None
+    if trace is None or steps is None:
+        findings.add(Finding.UNTRACED)
         return
-    for mend in (surrogates.straight_through, lambda inner: surrogates.bridged(surrogates.straight_through(inner))):
-        if informative(gradient_or_none(mend(model), x, labels)):
-            traits.findings.add(Finding.STRAIGHT_THROUGH)
-            traits.to_gradients = mend
-            return
-    if own is None:
-        traits.to_gradients = None
+    findings |= steps
+
+    def replayed(images: Tensor) -> Tensor:
+        replay = Replay(trace, images)
+        replay.run(trace.calls)
+        return replay[trace.scores]
+
+    # What went through NumPy or Python is a constant of the trace, which then fails on other images.
+    with seeded(0):
+        expected = model(others)
+    with seeded(0):
+        found = _or_none(lambda: replayed(others))
+    if found is None or not agree(found, expected, 1e-3):
+        findings.add(Finding.UNTRACED)
+    if findings & HIDES_GRADIENT or own is None:
+        return
+    # The replay has the true gradient: it knows nothing of detach, no_grad or a backward of the model's own.
+    claimed, true = (gradient_or_none(one, few, labels) for one in (model, replayed))
+    if claimed is None or (true is not None and _likeness(claimed, true) < SAME_GRADIENT):
+        findings.add(Finding.DETACHED)
+    elif masking.is_mostly_saturated(trace):
+        # A gate, as in SiLU, may be flat and hide nothing.
+        seeing = gradient_or_none(softened(view(model), 0.5, masking.SATURATED_BEYOND), few, labels)
+        if seeing is not None and _likeness(own[:TRACED_IMAGES], seeing) < UNSATURATED_GRADIENT:
+            findings.add(Finding.SATURATED)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, field, fields, replace
 from operator import add, sub
 
 import torch
@@ -32,7 +32,7 @@ class Chunk:
     seed: int
     nested: bool = False
     """Go from the largest ε down, and take what survives one ε to survive the smaller ones."""
-    audits: int = 0
+    rechecks: int = 0
     known: frozenset[Finding] = frozenset()
     """What other chunks found out about the model."""
     keep_examples: bool = False
@@ -61,14 +61,28 @@ class Tally:
     confidence: Tensor
     pixel_distance: Tensor
     distance: Tensor
+    part: Tensor
+    """Which of the attack's parts made the example."""
+    out_of_reach: Tensor
+    """Sieve's first rounds left the image far from breaking."""
+    rechecked: Tensor
     cost: Cost = field(default_factory=Cost)
+
+    @classmethod
+    def of(cls, correct: Tensor, **values: Tensor | None) -> "Tally":
+        """Whatever is not given is zero."""
+        names = [one.name for one in fields(cls) if one.name not in ("correct", "cost")]
+        given = {name: value.to(correct, copy=True) for name, value in values.items() if value is not None}
+        return cls(correct.clone(), **{name: given.get(name, torch.zeros_like(correct)) for name in names})  # type: ignore[arg-type]
 
     def keep_worse(self, rows: Tensor, other: "Tally", on_a_tie: Tensor | bool = False) -> Tensor:
         """Takes those of `other`'s rulings on `rows` that are worse for the model, and returns which."""
         mine, theirs = judge.harm(self.correct[rows], self.hit[rows]), judge.harm(other.correct, other.hit)
         worse = (theirs > mine) | ((theirs == mine) & on_a_tie)
+        rechecked = torch.maximum(self.rechecked[rows], other.rechecked)
         for name, values in per_image_values(other).items():
             getattr(self, name)[rows[worse]] = values[worse]
+        self.rechecked[rows] = rechecked
         return worse
 
 
@@ -95,11 +109,11 @@ def attack_chunk(probe: Probe, chunk: Chunk, pixels: Tensor, advance: Advance = 
 class _ChunkRun:
     def __init__(self, probe: Probe, chunk: Chunk, origin: Tensor, advance: Advance) -> None:
         self.probe, self.chunk, self.origin, self.advance = probe, chunk, origin, advance
-        targets = chunk.goal.targets
-        self.goal = Goal(chunk.goal.labels.to(probe.device), None if targets is None else targets.to(probe.device))
-        self.notes = Notes(probe.traits.findings | chunk.known, chunk.audits)
+        self.goal = chunk.goal.to(probe.device)
+        self.notes = Notes(probe.traits.findings | chunk.known, chunk.rechecks)
         self._meter = self._read_meter()
-        self.clean = judge.rule(probe, origin, self.goal, self.notes.findings)
+        # To reject a clean image is to get it wrong.
+        self.clean = judge.rule(probe, origin, replace(self.goal, reject=None), self.notes.findings)
 
     def result(self) -> ChunkResult:
         chunk, clean = self.chunk, self._untouched()
@@ -147,12 +161,21 @@ class _ChunkRun:
             job = replace(self._job(threat), advance=advance).subset(images)
             x = judge.admit(threat, self.chunk.attack.run(job), job.origin, self.notes.findings)
             ruling = judge.rule(self.probe, x, job.goal, self.notes.findings)
-            distances = Linf(threat.eps).distance(x, job.origin), threat.distance(x, job.origin)
-            found = Tally(ruling.correct, ruling.hit, ruling.confidence, *distances)
+            found = Tally.of(
+                ruling.correct,
+                hit=ruling.hit,
+                confidence=ruling.confidence,
+                pixel_distance=Linf(threat.eps).distance(x, job.origin),
+                distance=threat.distance(x, job.origin),
+                part=self.notes.part,
+                out_of_reach=self.notes.out_of_reach,
+            )
             # An example is one at every larger ε too, which is why the curve never rises.
             for tally in tallies[index:]:
                 # A failed attack is no worse than the clean image, and is still the example to keep.
                 worse = tally.keep_worse(images, found, on_a_tie=found.distance >= tally.distance[images])
+            if self.notes.rechecked is not None:
+                tallies[index].rechecked[images[self.notes.rechecked]] = 1
             if examples is not None:
                 examples[images[worse]] = x[worse]
         advance(1)
@@ -161,8 +184,7 @@ class _ChunkRun:
         return Job(self.probe, threat, self.origin, self.goal, self.clean.scores, self.notes)
 
     def _untouched(self) -> Tally:
-        clean, zeros = self.clean, torch.zeros_like(self.clean.correct)
-        return Tally(clean.correct.clone(), clean.hit.clone(), clean.confidence.clone(), zeros, zeros.clone())
+        return Tally.of(self.clean.correct, hit=self.clean.hit, confidence=self.clean.confidence)
 
     def _read_meter(self) -> Cost:
         return Cost(self.probe.passes.forward, self.probe.passes.backward, time.perf_counter())

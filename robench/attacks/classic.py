@@ -25,6 +25,8 @@ class Pgd(Attack):
     restarts: int = 1
     random_start: bool = True
     on_margin: bool = False
+    knows_reject_class = True
+    returns_failures = True
 
     @property
     def nested(self) -> bool:  # type: ignore[override]

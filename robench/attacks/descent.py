@@ -41,6 +41,14 @@ def cosine_sizes(steps: int, first: float) -> list[float]:
     return [first * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
 
 
+def accelerated(velocity: Tensor, rows: Tensor, gradient: Tensor, momentum: float) -> Tensor:
+    """Adds `gradient`, at unit length, to those `rows` of `velocity`, and returns them."""
+    weight = per_image(1 / gradient.abs().sum((1, 2, 3)).clamp_min(TINY))
+    updated = velocity.index_select(0, rows).mul_(momentum).addcmul_(gradient, weight)
+    velocity.index_copy_(0, rows, updated)
+    return updated
+
+
 @torch.no_grad()
 def descend(
     slope: Slope,
@@ -70,9 +78,7 @@ def descend(
         if watcher:
             watcher.see(rows, here, scores)
         if velocity is not None:
-            weight = per_image(1 / gradient.abs().sum((1, 2, 3)).clamp_min(TINY))
-            gradient = velocity.index_select(0, rows).mul_(momentum).addcmul_(gradient, weight)
-            velocity.index_copy_(0, rows, gradient)
+            gradient = accelerated(velocity, rows, gradient, momentum)
         x.index_copy_(0, rows, threat.step(here, gradient, size, origin.index_select(0, rows)))
 
     for size in sizes:

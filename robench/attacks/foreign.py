@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robench.attacks.job import Attack, Job
 from robench.attacks.threats import Threat
@@ -18,7 +18,7 @@ from robench.runtime.batching import is_out_of_memory
 from robench.runtime.device import true_float32
 
 _ALWAYS_GIVEN = ("model", "x", "y", "eps")
-_GIVEN_IF_NAMED = ("norm", "targets")
+_GIVEN_IF_NAMED = ("norm", "targets", "reject_class")
 
 
 @contextmanager
@@ -42,6 +42,7 @@ class OwnAttack(Attack):
     """A digest of its source files, so that a run does not resume across an edit."""
     parameters: Mapping[str, Any]
     chunk_limit = 250
+    returns_failures = True
 
     @classmethod
     def named(cls, spec: str, given: Mapping[str, Any], shared: Mapping[str, Any]) -> Self:
@@ -59,17 +60,21 @@ class OwnAttack(Attack):
     def _takes(self, parameter: str) -> bool:
         return parameter in inspect.signature(_function(self.spec, self.code)).parameters
 
+    @property
+    def knows_reject_class(self) -> bool:  # type: ignore[override]
+        return self._takes("reject_class")
+
     def check(self, threat: Threat, targeted: bool) -> None:
         if targeted and not self._takes("targets"):
             raise InputError(f"{self.name} has no parameter named targets: add one, or leave out --target")
 
     def run(self, job: Job) -> Tensor:
-        function, model = _function(self.spec, self.code), _AlwaysEvaluating(job.probe.unmodified)
+        function, model = _function(self.spec, self.code), job.probe.as_module(averaged=True)
 
         def attack(rows: Tensor) -> Tensor:
             # Indexing copies, so the function cannot change what the judge compares its examples with.
             x, goal = job.origin[rows], job.goal.subset(rows)
-            told = {"norm": job.threat.norm, "targets": goal.targets}
+            told = {"norm": job.threat.norm, "targets": goal.targets, "reject_class": goal.reject}
             options = {key: value for key, value in told.items() if self._takes(key)} | {**self.parameters}
             examples = function(model, x, goal.labels, job.threat.eps, **options)
             if not isinstance(examples, Tensor) or examples.shape != x.shape:
@@ -87,17 +92,3 @@ def _function(spec: str, code: str) -> Callable[..., Any]:
     if found != code:
         raise InputError(f"{spec} has changed since this run began")
     return function
-
-
-class _AlwaysEvaluating(nn.Module):
-    """The judge uses the same model, so an attack must not put it in training mode."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model, self.training = model, False
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x)
-
-    def train(self, mode: bool = True) -> Self:
-        return self

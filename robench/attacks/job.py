@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from robench.attacks.findings import Finding
@@ -18,7 +19,12 @@ class Notes:
     """What an attack learns about the model on one chunk of images. It carries over from one ε to the next."""
 
     findings: set[Finding] = field(default_factory=set)
-    audits_left: int = 0
+    rechecks: int = 0
+    """This chunk's share of the recheck's sample."""
+    rechecked: Tensor | None = None
+    out_of_reach: Tensor | None = None
+    part: Tensor | None = None
+    """These three are for the attack to set, with a value for each of its job's images: see `Tally`."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,23 @@ class Job:
     notes: Notes = field(default_factory=Notes)
     advance: Advance = lambda share: None
     """Takes the share of this job that was just done."""
+    whole: "Job | None" = None
+    """The job that this is a subset of."""
+
+    def neighbours(self) -> tuple[Tensor, Tensor]:
+        """Images at hand, and their predicted classes. Plain ones are added, in case all the rest are of one class."""
+        job = self.whole or self
+        extra = self.probe.sample
+        if len(job.origin) >= len(extra) and len(job.clean_scores.argmax(1).unique()) > 1:
+            return job.origin, job.clean_scores.argmax(1)
+        plain = torch.linspace(0, 1, 3, device=extra.device).view(-1, 1, 1, 1).expand(-1, *extra.shape[1:])
+        extra = torch.cat([extra, 1 - extra[:2], torch.rand_like(extra[:2]), plain])
+        return torch.cat([job.origin, extra]), torch.cat([job.clean_scores, self.probe.exact(extra)]).argmax(1)
 
     def subset(self, images: Tensor) -> "Job":
+        origin, scores = self.origin[images], self.clean_scores[images]
         return replace(
-            self, origin=self.origin[images], goal=self.goal.subset(images), clean_scores=self.clean_scores[images]
+            self, origin=origin, goal=self.goal.subset(images), clean_scores=scores, whole=self.whole or self
         )
 
 
@@ -45,11 +64,18 @@ class Attack(ABC):
     nested: ClassVar[bool] = False
     """An image that survives it at one ε can be taken to survive it at every smaller one."""
     escalates: ClassVar[bool] = False
+    knows_reject_class: ClassVar[bool] = False
+    returns_failures: ClassVar[bool] = False
+    """Where it fails it still returns its last or best point, so its examples show whether it moved at all."""
     chunk_limit: ClassVar[int | None] = None
 
     def check(self, threat: Threat, targeted: bool) -> None:
         """Refuses, before any work, what the attack cannot do."""
         searchable(threat)
+
+    def parts(self, classes: int) -> list[str]:
+        """The attacks that it runs in turn, if it is a sequence of them."""
+        return []
 
     def settings(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key != "name"}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from robench.attacks.findings import Finding
 from robench.attacks.goal import Goal
-from robench.attacks.logits import are_probabilities
+from robench.attacks.losses import are_probabilities
 from robench.attacks.probe import Probe
 from robench.attacks.threats import Threat, per_image
 
@@ -32,8 +32,8 @@ def rule(probe: Probe, x: Tensor, goal: Goal, findings: set[Finding]) -> Ruling:
     if not answered.all():
         findings.add(Finding.BAD_OUTPUT)
     predicted = draws.argmax(2)
-    correct = (predicted == goal.labels) & answered
-    hit = ~correct if goal.targets is None else (predicted == goal.targets) & answered
+    correct = goal.is_defended(predicted) & answered
+    hit = ~correct if goal.targets is None else goal.is_reached(predicted) & answered
     probabilities = draws if are_probabilities(draws[0]) else draws.softmax(2)
     confidence = probabilities.amax(2).nan_to_num(0).clamp(0, 1).mean(0)
     return Ruling(correct.float().mean(0), hit.float().mean(0), confidence, draws[0])

@@ -17,6 +17,10 @@ def margin(scores: Tensor, labels: Tensor) -> Tensor:
     return score_of(scores, labels) - others(scores, labels).amax(1)
 
 
+def are_probabilities(scores: Tensor) -> bool:
+    return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 0.02).all())
+
+
 def log_odds(scores: Tensor, labels: Tensor) -> Tensor:
     """Falls exactly where cross-entropy rises, so it takes the same steps, but its gradient never underflows."""
     return score_of(scores, labels) - others(scores, labels).logsumexp(1)

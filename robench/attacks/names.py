@@ -32,12 +32,20 @@ ATTACKS: dict[str, Attack] = {
         AutoAttack(),
         AutoAttack("autoattack-plus", "plus"),
         AutoAttack("autoattack-rand", "rand"),
+        AutoAttack("apgd", part="apgd-ce"),
+        AutoAttack("apgd-t", part="apgd-t"),
+        AutoAttack("fab", part="fab-t"),
+        AutoAttack("square", part="square"),
     )
 }
 _TUNABLE = {
     "pgd": ("steps", "step_size", "restarts", "random_start"),
     "cw": ("steps", "step_size", "restarts", "random_start"),
     "cw-l2": ("steps", "step_size", "searches"),
+    "apgd": ("steps", "restarts"),
+    "apgd-t": ("steps", "restarts"),
+    "fab": ("steps",),
+    "square": ("queries", "restarts"),
 }
 _TORCHATTACKS_NAMES = {"step_size": "alpha", "restarts": "n_restarts"}
 
@@ -60,9 +68,10 @@ def parse_attacks(
     attacks = {attack.name: attack for attack in (_parse(spec, shared, known, tunables) for spec in specs)}
     if not attacks:
         raise InputError("--attack names no attack")
-    if shared and all(name in known and name not in tunables for name in attacks):
+    takers = [name for name, keys in tunables.items() if shared.keys() & set(keys)]
+    if shared and takers and all(name in known and name not in takers for name in attacks):
         option = next(iter(shared)).replace("_", "-")
-        raise InputError(f"--{option} has no effect on {', '.join(attacks)}: it is for --attack {', '.join(tunables)}")
+        raise InputError(f"--{option} has no effect on {', '.join(attacks)}: it is for --attack {', '.join(takers)}")
     return list(attacks.values())
 
 

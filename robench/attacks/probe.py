@@ -1,5 +1,6 @@
 """The model as attacks see it: checked, mended, sped up, and with every pass counted."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,16 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from robench.attacks import checks
+from robench.attacks.adaptive import Adaptive, Function
 from robench.attacks.descent import Loss, Slope, slope_of
 from robench.attacks.findings import Finding
-from robench.attacks.intercept import Model, Wrapper, unchanged
 from robench.attacks.losses import margin
+from robench.attacks.softening import softened
+from robench.attacks.surrogates import Surrogate
 from robench.attacks.threats import Ball
+from robench.attacks.trace import Model, Wrapper
+from robench.errors import InputError, blaming
 from robench.runtime import tuning
 from robench.runtime.batching import Batcher, fitting_batch_size
 from robench.runtime.device import half_precision, true_float32
 
-GRADIENT_DRAWS = 6
+EOT_SAMPLES = 6
 SCORE_DRAWS = 12
 HALF_ERROR_ALLOWED = 0.035
 """As a share of what one full step gains. Beyond it, 16-bit rounding would decide which lanes go on."""
@@ -65,16 +70,34 @@ class Probe:
         tuning.keep_freed_memory()
         self.device = sample.device
         self.passes = Passes()
-        self.unmodified = Counted(model, self.passes)
+        adaptive = model if isinstance(model, Adaptive) else None
+        self.unmodified = Counted(adaptive.model if adaptive else model, self.passes)
+        self.eot_samples = adaptive.eot_samples if adaptive else None
+        """As the user set them."""
         self._half_suffices: dict[Ball, bool] = {}
-        self._sample = sample
+        self.sample = sample
         self.batcher = Batcher(batch_size or len(sample))
         with true_float32(self.device):
-            self.traits = traits or checks.examine(self._in_batches(self.unmodified), sample)
+            self.traits = traits or checks.examine(self.unmodified, sample, self.batcher)
+            given = adaptive.views(self.traits.logits) if adaptive else []
+            for view in given:
+                self._require_gradient(view)
+            self.follows_user = bool(given)
+            self.views: list[Wrapper] = [*given, *self.traits.surrogates]
+            """Each gives another gradient. This probe follows the first."""
+            self._view = self.views[0] if self.views else self.traits.logits
+            self._tunable = not given
             if not batch_size:
                 self.batcher.size = fitting_batch_size(self.differentiable(self.unmodified), model, sample[:1])
             if Finding.BATCH_DEPENDENT in self.traits.findings:
                 self.batcher.size = 1
+
+    def _require_gradient(self, view: Wrapper) -> None:
+        with blaming("the model fails under the given --surrogate or --bpda"):
+            measured = self._measure(view(self.unmodified), self.sample[:2], self.exact(self.sample[:2]).argmax(1))
+        if not measured.gradient.any():
+            raise InputError("the given --surrogate or --bpda leaves the gradient zero: something else blocks it")
+        self.traits.findings.add(Finding.USER_GRADIENT)
 
     @property
     def is_random(self) -> bool:
@@ -82,7 +105,31 @@ class Probe:
 
     @property
     def has_gradients(self) -> bool:
-        return self.traits.to_gradients is not None
+        return bool(self.views)
+
+    @property
+    def keeps_scores(self) -> bool:
+        """Whether `logits` are the model's scores as they are."""
+        return isinstance(self._view, Surrogate) and self._view.keeps_scores and not self.is_random
+
+    def through(self, view: Wrapper) -> "Probe":
+        """The same model, attacked by way of another of its views."""
+        if view is self._view:
+            return self
+        other = copy.copy(self)
+        other._view, other._tunable = view, False
+        return other
+
+    def as_module(self, *, averaged: bool = False) -> nn.Module:
+        """For attacks that are not robench's: the unmodified model, but for any gradient that the user gave.
+
+        `averaged` is for those with no EOT of their own, which get the mean scores of the user's EOT samples.
+        """
+        model = self.unmodified.model
+        view = self._view(model) if self.follows_user else model
+        once = Counted(Function(lambda x: view(x) if x.requires_grad else model(x)), self.passes)
+        draws = self.eot_samples if averaged else None
+        return Function((lambda x: torch.stack([once(x) for _ in range(draws)]).mean(0)) if draws else once)
 
     def exact(self, x: Tensor) -> Tensor:
         """The unmodified model's own output, in true float32."""
@@ -99,16 +146,17 @@ class Probe:
         model = self._steering(threat, precise)
         return lambda x: self._scores(model, x)
 
-    def slope(self, loss: Loss, threat: Ball, *, precise: bool = False, view: Wrapper = unchanged) -> Slope:
+    def slope(self, loss: Loss, threat: Ball, *, precise: bool = False, softness: float = 0) -> Slope:
         """Gradients of `loss`, in 16 bits where that is safe unless `precise`."""
-        once = slope_of(view(self.differentiable(self._steering(threat, precise))), loss)
+        model = self.differentiable(self._steering(threat, precise))
+        once = slope_of(softened(model, softness) if softness else model, loss)
 
         def slope(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            counted, draws = self.passes.backward, GRADIENT_DRAWS if self.is_random else 1
+            counted, draws = self.passes.backward, self.eot_samples or (EOT_SAMPLES if self.is_random else 1)
             scores, gradient = once(x, rows)
             for _ in range(draws - 1):
                 gradient += once(x, rows)[1]
-            # A bridged gradient goes round the hook that counts.
+            # A surrogate's gradient may go round the hook that counts.
             self.passes.backward = counted + draws * len(x)
             return scores, gradient
 
@@ -118,19 +166,18 @@ class Probe:
         return lambda x: self.batcher.map(model, x)
 
     def differentiable(self, model: Model) -> Model:
-        """`model` with whatever mends the checks called for."""
-        if self.traits.to_gradients is None:
-            return lambda x: model(x.detach())
-        return self.traits.to_gradients(self.traits.to_logits(model))
+        return self._view(model) if self.has_gradients else lambda x: model(x.detach())
 
     @torch.no_grad()
     def _scores(self, model: Model, x: Tensor) -> Tensor:
-        draw = self._in_batches(self.traits.to_logits(model))
+        draw = self._in_batches(self._view(model))
         if not self.is_random:
             return draw(x).float()
-        return torch.stack([draw(x).float() for _ in range(SCORE_DRAWS)]).mean(0)
+        return torch.stack([draw(x).float() for _ in range(max(SCORE_DRAWS, self.eot_samples or 0))]).mean(0)
 
     def _steering(self, threat: Ball, precise: bool) -> Model:
+        if not self._tunable:
+            return self.unmodified
         if precise or self._half is None:
             return self._float32
         if threat not in self._half_suffices:
@@ -146,14 +193,14 @@ class Probe:
         return _rms(half - exact) <= HALF_ERROR_ALLOWED * float((clean.margins - exact).median())
 
     def _measure(self, model: Model, x: Tensor, labels: Tensor) -> _Measurement:
-        slope = slope_of(self.differentiable(model), lambda scores, rows: margin(scores, labels[rows]))
+        slope = slope_of(model, lambda scores, rows: margin(scores, labels[rows]))
         parts = self.batcher.run(len(x), lambda part: slope(x[part], torch.arange(len(x), device=x.device)[part]))
         scores, gradient = (torch.cat(values) for values in zip(*parts, strict=True))
         return _Measurement(x, labels, margin(scores, labels), gradient.nan_to_num(0, 0, 0))
 
     @cached_property
     def _clean(self) -> _Measurement:
-        return self._measure(self.unmodified, self._sample, self.exact(self._sample).argmax(1))
+        return self._measure(self.differentiable(self.unmodified), self.sample, self.exact(self.sample).argmax(1))
 
     # Stand-ins are made when first steered by: a model that is only scored is spared them.
     @cached_property
@@ -174,7 +221,7 @@ class Probe:
             own = self._clean
             try:
                 candidate = Counted(build(), self.passes)
-                its = self._measure(candidate, own.x, own.labels)
+                its = self._measure(self.differentiable(candidate), own.x, own.labels)
             except Exception:
                 return None
         agreement = (its.gradient.sign() * own.gradient).sum() / own.gradient.abs().sum()

@@ -8,14 +8,10 @@ from torch import Tensor
 
 from robench.attacks import search
 from robench.attacks.descent import cosine_sizes
-from robench.attacks.findings import Finding
-from robench.attacks.intercept import Wrapper, unchanged
 from robench.attacks.standings import FAR, Race, Standings, Walk
 
 SCOUTING_STEPS = 4
 MOMENTUM = 0.5
-SOFTNESS = (0.5, 0.1)
-"""At the first and the last of a round's soft steps."""
 WIDENING = 1.5
 FEWEST_LANES_AT_ONCE = 64
 
@@ -30,6 +26,8 @@ class Descent:
     """Random starts a lane. With none, it goes on from its best point."""
     soft_steps: int = 0
     precise: bool = False
+    softness: tuple[float, float] = (0.5, 0.1)
+    """At the first and the last of the soft steps."""
 
 
 @dataclass(frozen=True)
@@ -43,23 +41,22 @@ class Search:
 
 
 class Rounds:
-    def __init__(self, standings: Standings, view: Wrapper = unchanged) -> None:
-        self.standings, self.view = standings, view
+    def __init__(self, standings: Standings) -> None:
+        self.standings = standings
         self._points: dict[tuple[int, int], Tensor] = {}
+        self._values: dict[tuple[int, int], float] = {}
         self._late_gain = torch.zeros_like(standings.clean_gaps)
 
     def scout(self) -> None:
         """A few untargeted steps, which break most of what will break and rank the rivals of the rest."""
         standings = self.standings
         race = Race(standings, standings.survivors())
-        walk = Walk(cosine_sizes(SCOUTING_STEPS, standings.threat.reach), MOMENTUM, view=self.view)
+        walk = Walk(cosine_sizes(SCOUTING_STEPS, standings.threat.reach), MOMENTUM)
         race.descend(
             race.origin,
             walk,
             lambda scores, rows: standings.goal.cross_entropy(scores, race.images[rows], standardised=True),
         )
-        if race.met_flat_ground:
-            standings.job.notes.findings.add(Finding.ZERO_GRADIENT)
 
     def run(self, round_: Descent | Search) -> None:
         """The band is a guess about the model, so it widens for as long as lanes that barely got in go on to break."""
@@ -80,6 +77,12 @@ class Rounds:
             if wanted <= band or band >= FAR:
                 return
             done, band = band, max(wanted, 1.2 * band)
+
+    def pays(self, round_: Descent | Search, share: float) -> bool:
+        """Runs the round, and says whether it broke more than `share` of the survivors."""
+        before = len(self.standings.survivors())
+        self.run(round_)
+        return before - len(self.standings.survivors()) > max(1, share * before)
 
     def still_gaining(self) -> tuple[Tensor, Tensor]:
         """The lanes that would break if they gained as much again as in their last round."""
@@ -115,11 +118,11 @@ class Rounds:
             start = torch.stack([self._points.get(lane, standings.best[lane[0]]) for lane in lanes])
             first_size = threat.reach
         sizes = cosine_sizes(round_.steps, first_size)
-        softness = np.geomspace(*SOFTNESS, round_.soft_steps).tolist()
-        race.descend(start, Walk(sizes, MOMENTUM, round_.precise, self.view, softness))
-        improved = (race.values <= before).tolist()
-        for lane, point, better in zip(lanes, race.points, improved, strict=True):
-            if better or lane not in self._points:
-                self._points[lane] = point
+        softness = np.geomspace(*round_.softness, round_.soft_steps).tolist()
+        race.descend(start, Walk(sizes, MOMENTUM, round_.precise, softness))
+        # Not by the lowest gaps, where a lucky 16-bit score would stand in the way of better points.
+        for lane, point, value in zip(lanes, race.points, race.values.tolist(), strict=True):
+            if not round_.restarts or value <= self._values.get(lane, value):
+                self._points[lane], self._values[lane] = point, value
         if round_.steps >= 10:
             self._late_gain[images, columns] = before - standings.lowest_gaps[images, columns]

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from robench.attacks.descent import Loss, descend
 from robench.attacks.findings import Finding
-from robench.attacks.intercept import Wrapper, unchanged
 from robench.attacks.job import Job
 from robench.attacks.losses import spread
-from robench.attacks.surrogates import softened
 from robench.attacks.threats import searchable
 
 RIVALS = 9
@@ -27,16 +25,13 @@ class Walk:
     """One step length a step, in units of ε."""
     momentum: float = 0.0
     precise: bool = False
-    view: Wrapper = unchanged
     softness: Sequence[float] = ()
     """For each of the first steps, how much the activations are softened."""
     unscored: bool = False
     """The last point is the example as it is, and only the judge will score it."""
 
-    def view_at(self, step: int) -> Wrapper:
-        if step >= len(self.softness):
-            return self.view
-        return lambda model: softened(self.view(model), self.softness[step])
+    def softness_at(self, step: int) -> float:
+        return self.softness[step] if step < len(self.softness) else 0
 
 
 class Standings:
@@ -44,8 +39,7 @@ class Standings:
         self.job, self.probe, self.origin, self.goal = job, job.probe, job.origin, job.goal
         self.threat = searchable(job.threat)
         self.everyone = torch.arange(len(job.origin), device=job.origin.device)
-        as_is = self.probe.traits.to_logits is unchanged and not self.probe.is_random
-        logits = job.clean_scores if as_is else self.probe.logits(job.origin)
+        logits = job.clean_scores if self.probe.keeps_scores else self.probe.logits(job.origin)
         # An example must be wrong by more than rounding, or another batch size would undo it.
         self.cushion = 2e-5 * spread(logits) + NOISE_CUSHION * self.probe.traits.noise
         self.clean_gaps = self.goal.gaps(logits, self.everyone)
@@ -58,6 +52,11 @@ class Standings:
 
     def survivors(self) -> Tensor:
         return self.everyone[~self.broken]
+
+    def adopt(self, other: "Standings", images: Tensor) -> None:
+        """Keeps what `other`, which is of `images`, broke."""
+        broken = images[other.broken]
+        self.best[broken], self.broken[broken] = other.best[other.broken], True
 
     def _nearest(self) -> tuple[Tensor, Tensor]:
         return self.lowest_gaps.topk(min(RIVALS, self.lowest_gaps.shape[1]), largest=False)
@@ -141,8 +140,8 @@ class Race:
         felt = torch.zeros_like(self.values)
 
         def slope(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            view = walk.view_at(len(self.history))
-            scores, gradient = probe.slope(loss or self.loss, threat, precise=precise, view=view)(x, rows)
+            softness = walk.softness_at(len(self.history))
+            scores, gradient = probe.slope(loss or self.loss, threat, precise=precise, softness=softness)(x, rows)
             felt.index_add_(0, rows, gradient.sum((1, 2, 3)).abs_())
             return scores, gradient
 

@@ -1,96 +1,76 @@
-"""Views of a model that compute the same scores but give a more useful gradient."""
+"""Views of a model that decide exactly as it does, but give an attack better scores and gradients to follow."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from robench.attacks.intercept import Intercept, Model
-
-_STAIRS = {"round", "floor", "ceil", "trunc", "sign", "round_", "floor_", "ceil_"}
-_FIRST_LAYERS = {"conv2d", "linear"}
-
-
-def straight_through(model: Model) -> Model:
-    """Rounding passes its gradient on unchanged."""
-
-    def stair(call: Model, before: Tensor) -> Tensor:
-        return call(before.detach().clone()) + (before - before.detach()) if before.requires_grad else call(before)
-
-    def run(x: Tensor) -> Tensor:
-        with Intercept(dict.fromkeys(_STAIRS, stair)):
-            return model(x)
-
-    return run
+from robench.attacks.losses import spread
+from robench.attacks.replay import Replay
+from robench.attacks.trace import Call, Model, Trace, record
 
 
-def bridged(model: Model) -> Model:
-    """Whatever the model does to an image before its first layer is taken to have the gradient of doing nothing."""
+@dataclass(frozen=True)
+class Surrogate:
+    """By default, the model as it is."""
 
-    def run(x: Tensor) -> Tensor:
-        def attach(call: Model, image: Tensor) -> Tensor:
-            nothing = x - x.detach()
-            if image.requires_grad or len(image) != len(x):
-                return call(image)
-            if image.numel() == x.numel():
-                return call(image + nothing.reshape(image.shape))
-            if image.ndim == 4 and image.shape[1] == x.shape[1]:
-                return call(image + functional.interpolate(nothing, image.shape[2:], mode="bilinear"))
-            return call(image)
+    heads: tuple[int, ...] = ()
+    """Follow the mean of these of the trace's heads, in place of the scores."""
+    logarithm: bool = False
+    """The scores are probabilities."""
+    bpda: bool = False
+    bridged: bool = False
+    detached: bool = False
+    """The model fails on an input that requires a gradient."""
+    lifted: bool = True
+    """False for a random model, whose heads and scores need not come from the same draw."""
 
-        with Intercept(dict.fromkeys(_FIRST_LAYERS, attach)):
-            return model(x.detach())
+    @property
+    def keeps_scores(self) -> bool:
+        return not (self.heads or self.logarithm)
 
-    return run
+    def __call__(self, model: Model) -> Model:
+        def run(x: Tensor) -> Tensor:
+            replayed = x.requires_grad and (self.bpda or self.bridged)
+            if not (self.heads or replayed):
+                return self.on_logit_scale(model(x))
+            trace = record(model, x.detach() if self.detached else x)
+            heads = trace.heads() if self.heads else []
+            # Which calls a model makes may depend on its input.
+            if heads := [heads[index] for index in self.heads if index < len(heads)]:
+                logits = torch.stack([self._logits(trace, head, x, replayed) for head in heads]).mean(0)
+                return deciding_as(trace.scores.tensor, logits) if self.lifted else logits
+            if not replayed:
+                return self.on_logit_scale(trace.scores.tensor)
+            replay = Replay(trace, x, bpda=True, bridged=self.bridged)
+            replay.run(trace.leading_to([trace.scores]))
+            smooth = self.on_logit_scale(replay[trace.scores])
+            return self.on_logit_scale(trace.scores.tensor.detach()) + (smooth - smooth.detach()).nan_to_num(0, 0, 0)
+
+        return run
+
+    def on_logit_scale(self, scores: Tensor) -> Tensor:
+        return scores.float().clamp_min(1e-37).log() if self.logarithm else scores
+
+    def _logits(self, trace: Trace, head: Call, x: Tensor, replayed: bool) -> Tensor:
+        lost_its_gradient = x.requires_grad and not head.outputs[0].tensor.requires_grad
+        if not (replayed or lost_its_gradient or trace.is_overwritten(head)):
+            return as_logits(head.outputs[0].tensor)
+        replay = Replay(trace, x, bpda=replayed, bridged=self.bridged)
+        replay.run(trace.leading_to(head.outputs, head))
+        return as_logits(replay[head.outputs[0]])
 
 
-class _WithSlope(torch.autograd.Function):
-    """`call(before)`, with `slope` for its derivative."""
-
-    @staticmethod
-    def forward(context: Any, before: Tensor, call: Model, slope: Tensor) -> Tensor:
-        context.save_for_backward(slope)
-        return call(before.clone())  # a copy, since it may work in place
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient * context.saved_tensors[0], None, None
+def as_logits(head: Tensor) -> Tensor:
+    """One logit is that of class 1."""
+    logits = head.reshape(len(head), -1).float()
+    return logits if logits.shape[1] > 1 else functional.pad(logits, (1, 0))
 
 
-def _relu_slope(before: Tensor, width: Tensor) -> Tensor:
-    return (before / width.clamp_min(1e-30)).sigmoid_()
-
-
-def _tanh_slope(before: Tensor, width: Tensor) -> Tensor:
-    """Stretched only if the input is large enough to saturate it."""
-    stretch = (2 * width).clamp_min(1)
-    return (before / stretch).cosh_().pow_(-2).div_(stretch)
-
-
-def _sigmoid_slope(before: Tensor, width: Tensor) -> Tensor:
-    return _tanh_slope(before / 2, width / 2) / 4
-
-
-_SLOPES = {"relu": _relu_slope, "tanh": _tanh_slope, "sigmoid": _sigmoid_slope}
-
-
-def softened(model: Model, softness: float, units: Iterable[str] = _SLOPES) -> Model:
-    """A unit that is off or saturated, but need not stay so, passes some gradient, so the attack sees past flat ground.
-
-    `softness` is the width of its bend, as a share of the typical size of its input.
-    """
-
-    def soften(slope: Callable[[Tensor, Tensor], Tensor], call: Model, before: Tensor) -> Tensor:
-        if not before.requires_grad or before.ndim < 2:
-            return call(before)
-        width = softness * before.detach().abs().mean(tuple(range(1, before.ndim)), keepdim=True)
-        return _WithSlope.apply(before, call, slope(before.detach(), width))
-
-    def run(x: Tensor) -> Tensor:
-        with Intercept({name: partial(soften, _SLOPES[name]) for name in units}):
-            return model(x)
-
-    return run
+def deciding_as(scores: Tensor, logits: Tensor) -> Tensor:
+    """`logits`, with the class that `scores` choose lifted just clear of the rest wherever the two disagree."""
+    fixed, choice = logits.detach(), scores.argmax(1, keepdim=True)
+    behind = fixed.amax(1, keepdim=True) - fixed.gather(1, choice)
+    lift = behind + (behind > 0) * 1e-3 * spread(fixed)[:, None]
+    return logits.scatter_add(1, choice, lift).masked_fill(scores.isnan().any(1, keepdim=True), torch.nan)

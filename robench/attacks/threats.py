@@ -14,6 +14,9 @@ from robench.quantities import parse_number
 TINY = 1e-30
 COEFFICIENT_RANGE = 2048 / 255
 
+Radius = float | Tensor
+"""One for all images, or one for each."""
+
 
 def per_image(values: Tensor) -> Tensor:
     """One value an image, shaped to broadcast over its pixels."""
@@ -22,6 +25,12 @@ def per_image(values: Tensor) -> Tensor:
 
 def length(delta: Tensor, order: float = 2) -> Tensor:
     return torch.linalg.vector_norm(delta.flatten(1), order, dim=1)
+
+
+def _clamp(delta: Tensor, radius: Radius) -> Tensor:
+    if isinstance(radius, Tensor):
+        return delta.clamp_(per_image(-radius), per_image(radius))
+    return delta.clamp_(-radius, radius)
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,11 @@ class Ball(Threat):
         """The step of length 1 that gains most along `gradient`."""
 
     @abstractmethod
+    def project_within(self, x: Tensor, origin: Tensor, radius: Radius) -> Tensor:
+        """An image near `x` that is within `radius` of `origin`. May overwrite `x`."""
+
     def project(self, x: Tensor, origin: Tensor) -> Tensor:
-        """An allowed image near `x`. May overwrite `x`."""
+        return self.project_within(x, origin, self.eps)
 
     def noise(self, origin: Tensor) -> Tensor:
         """A random offset of length at most ε."""
@@ -75,8 +87,8 @@ class Linf(Ball):
     def direction(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
 
-    def project(self, x: Tensor, origin: Tensor) -> Tensor:
-        return x.sub_(origin).clamp_(-self.eps, self.eps).add_(origin).clamp_(0, 1)
+    def project_within(self, x: Tensor, origin: Tensor, radius: Radius) -> Tensor:
+        return _clamp(x.sub_(origin), radius).add_(origin).clamp_(0, 1)
 
     def noise(self, origin: Tensor) -> Tensor:
         return torch.empty_like(origin).uniform_(-self.eps, self.eps)
@@ -95,15 +107,15 @@ class L2(Ball):
         gradient = gradient / per_image(gradient.abs().flatten(1).amax(1).clamp_min(TINY))
         return gradient.div_(per_image(length(gradient).clamp_min(TINY)))
 
-    def project(self, x: Tensor, origin: Tensor) -> Tensor:
+    def project_within(self, x: Tensor, origin: Tensor, radius: Radius) -> Tensor:
         """Clipping to [0, 1] frees some of the budget, which goes to the pixels that are not clipped."""
         delta = x.sub_(origin)
-        scale = (self.eps / length(delta).clamp_min(TINY)).clamp_max(1)
+        scale = (radius / length(delta).clamp_min(TINY)).clamp_max(1)
         for _ in range(2):
             wanted = torch.addcmul(origin, delta, per_image(scale))
             clipped = wanted.clamp(0, 1)
             free = length(delta * (wanted - clipped).sign_().abs_().neg_().add_(1))
-            spare = (self.eps**2 - length(clipped.sub_(origin)) ** 2).clamp_min(0)
+            spare = (radius**2 - length(clipped.sub_(origin)) ** 2).clamp_min(0)
             scale = (scale**2 + spare / (free**2).clamp_min(TINY)).sqrt().clamp_max(1)
         return torch.addcmul(origin, delta, per_image(scale)).clamp_(0, 1)
 
@@ -124,15 +136,16 @@ class Dct(Ball):
         blocked = ((x < 2e-3) & (gradient > 0)) | ((x > 1 - 2e-3) & (gradient < 0))
         return super().step(x, gradient.masked_fill(blocked, 0), size, origin)
 
-    def project(self, x: Tensor, origin: Tensor) -> Tensor:
+    def project_within(self, x: Tensor, origin: Tensor, radius: Radius) -> Tensor:
         """Clipping pixels moves coefficients, so the two limits take turns, and what still sticks out is shrunk."""
-        limit = self.eps * COEFFICIENT_RANGE
+        limit = radius * COEFFICIENT_RANGE
         coefficients = block_dct(x - origin)
         for _ in range(3):
-            x = inverse_block_dct(coefficients.clamp_(-limit, limit)).add_(origin).clamp_(0, 1)
+            x = inverse_block_dct(_clamp(coefficients, limit)).add_(origin).clamp_(0, 1)
             coefficients = block_dct(x - origin)
         largest = coefficients.unflatten(1, (BLOCK**2, -1)).abs().amax(1)
-        scale = (limit / largest.clamp_min(TINY)).clamp_max(1).repeat_interleave(BLOCK, 2).repeat_interleave(BLOCK, 3)
+        scale = ((per_image(limit) if isinstance(limit, Tensor) else limit) / largest.clamp_min(TINY)).clamp_max(1)
+        scale = scale.repeat_interleave(BLOCK, 2).repeat_interleave(BLOCK, 3)
         return torch.lerp(origin, x, scale).clamp_(0, 1).contiguous()
 
     def noise(self, origin: Tensor) -> Tensor:

@@ -16,9 +16,7 @@ from robench.attacks.classic import Pgd
 from robench.attacks.descent import Slope, descend
 from robench.attacks.findings import Finding
 from robench.attacks.goal import Goal
-from robench.attacks.intercept import unchanged
 from robench.attacks.job import Attack, Job, Notes
-from robench.attacks.logits import pooled
 from robench.attacks.names import ATTACKS, StepOptions, parse_attacks
 from robench.attacks.probe import Probe
 from robench.attacks.threats import TINY, Ball, Threat, length, per_image, searchable
@@ -32,7 +30,7 @@ SIDE_PER_BLUR_RADIUS = 32
 MOST_UNDERUSED = 0.02
 """The share of examples that may use less than half of ε before the attack is no longer at full strength."""
 
-_MENDED = {Finding.STRAIGHT_THROUGH, Finding.PROBABILITIES, Finding.ODD_SCALE, Finding.ENSEMBLE}
+_MENDED = {Finding.BPDA, Finding.PROBABILITIES, Finding.ODD_SCALE, Finding.ENSEMBLE}
 """Only for robench's own attacks."""
 
 
@@ -87,8 +85,9 @@ class FullStrength(Pgd):
         # Cross-entropy says little where the logits are flat or saturated. The margin does not depend on their scale.
         on_margin = self.on_margin or Finding.ODD_SCALE in probe.traits.findings
         loss = goal.margin if on_margin else goal.cross_entropy
-        view = pooled if Finding.ENSEMBLE in probe.traits.findings else unchanged
-        own = probe.slope(loss, threat, precise=self.steps == 1, view=view)
+        # An average of probabilities has no gradient from its confident members, and that of their logits has.
+        pooled = next((view for view in probe.traits.surrogates if len(view.heads) > 1), probe.views[0])
+        own = probe.through(pooled).slope(loss, threat, precise=self.steps == 1)
 
         def slope(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
             scores, gradient = own(x, rows)

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from robench.results.attack import AttackResult
 
 ATTACKS_HELP = (
-    "sieve, fgsm, pgd, cw, cw-l2, autoattack, autoattack-plus, autoattack-rand, torchattacks:NAME or file.py:function; "
-    "several with commas; parameters as pgd:steps=20. Default: sieve."
+    "sieve, fgsm, pgd, cw, cw-l2, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, fab, square, "
+    "torchattacks:NAME or file.py:function; several with commas; parameters as pgd:steps=20. Default: sieve."
 )
 
 
@@ -30,11 +30,24 @@ def attack(
     attack: Annotated[list[str] | None, option("--attack", ATTACKS_HELP, "ATTACK")] = None,
     steps: options.Steps = None,
     step_size: options.StepSize = None,
-    restarts: Annotated[int | None, option("--restarts", "Tries an image, for pgd and cw. Default: 1.", "N")] = None,
+    restarts: Annotated[int | None, option("--restarts", "Tries per image. Default: 1.", "N")] = None,
     random_start: Annotated[
         bool | None, option("--random-start/--no-random-start", "Where pgd and cw start. Default: at random.")
     ] = None,
     target: Annotated[str | None, option("--target", "Aim at this class: an index, a name or random.", "CLASS")] = None,
+    surrogate: Annotated[
+        str | None, option("--surrogate", "Take gradients from this substitute model; named as --model is.", "MODEL")
+    ] = None,
+    bpda: Annotated[
+        list[str] | None,
+        option("--bpda", "Give this submodule the gradient of the identity, or of NAME=file.py:function.", "NAME"),
+    ] = None,
+    eot_samples: Annotated[
+        int | None, option("--eot-samples", "Draws behind each gradient of a random model. Default: 6.", "N")
+    ] = None,
+    reject_class: Annotated[
+        str | None, option("--reject-class", "The output that means 'rejected', which counts as defended.", "CLASS")
+    ] = None,
     per_class: Annotated[bool, option("--per-class", "Add figures for each class.")] = False,
     calibration: Annotated[bool, option("--calibration", "Add expected calibration error.")] = False,
     fail_under: Annotated[
@@ -72,6 +85,10 @@ def attack(
             restarts=restarts,
             random_start=random_start,
             target=target,
+            surrogate=surrogate,
+            bpda=bpda,
+            eot_samples=eot_samples,
+            reject_class=reject_class,
             per_class=per_class,
             calibration=calibration,
             save_adversarial=save_adversarial,

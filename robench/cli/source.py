@@ -70,7 +70,8 @@ def with_source(command: Callable[..., None], more: dict[str, Any] | None = None
 
 
 def _protect_inputs(arguments: dict[str, Any]) -> None:
-    models = [spec.rpartition(":")[0] or spec for spec in listed(arguments.get("model"))]
+    models = [spec.rpartition(":")[0] or spec for spec in listed([arguments.get("model"), arguments.get("surrogate")])]
+    models += [spec.partition("=")[2].rpartition(":")[0] for spec in listed(arguments.get("bpda"))]
     files = filter(None, map(arguments.get, ("weights", "dataset", "labels", "class_map", "detector", "images")))
     written = ("output", "plot", "save_adversarial", "save_detector")
     outputs = {f"--{name.replace('_', '-')}": arguments.get(name) for name in written}

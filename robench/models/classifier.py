@@ -50,7 +50,9 @@ class Classifier(nn.Module):
         return pixels
 
     def forward(self, pixels: Tensor) -> Tensor:
-        scores = self.network(self.prepare(pixels))
+        # Optimised TorchScript hides its operators from autograd's hooks, and on a GPU from a trace.
+        with torch.jit.optimized_execution(False):
+            scores = self.network(self.prepare(pixels))
         if not isinstance(scores, Tensor):
             outputs = outputs_of(scores)
             scores = outputs[self.output or next(iter(outputs))]

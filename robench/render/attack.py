@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1", "dct": "DCT"}
+CHECKS = "Attack checks"
+"""The verdict's column. It is about the evaluation, and must not read as a judgement of the model."""
 
 
 def verdict_cell(verdict: str) -> Cell:
@@ -45,7 +47,7 @@ def _summary(rows: list[AttackResult]) -> Table:
         columns["Clean ECE"] = lambda row: percent(row.clean_calibration_error)
         columns["Attacked ECE"] = lambda row: percent(row.robust_calibration_error)
     columns |= {
-        "Verdict": lambda row: verdict_cell(row.verdict),
+        CHECKS: lambda row: verdict_cell(row.verdict),
         "Passes": lambda row: f"{row.forward_passes / row.samples:.0f}+{row.backward_passes / row.samples:.0f}",
         "Time": lambda row: f"{row.seconds:.1f} s",
     }
@@ -53,7 +55,7 @@ def _summary(rows: list[AttackResult]) -> Table:
     if first.target is not None:
         title += f", target {first.target}"
     cells = [[column(row) for column in columns.values()] for row in _ranked(rows)]
-    numeric = [header for header in columns if header not in ("Model", "Attack", "ε", "Verdict")]
+    numeric = [header for header in columns if header not in ("Model", "Attack", "ε", CHECKS)]
     return Table(title, list(columns), cells, _notes(rows), numeric)
 
 
@@ -68,14 +70,25 @@ def _ranked(rows: list[AttackResult]) -> list[AttackResult]:
 
 def _notes(rows: list[AttackResult]) -> list[str]:
     notes = [f"{row.model}: {finding}" for row in rows for finding in row.findings]
+    for row in rows:
+        where = row.model if len({one.eps for one in rows}) == 1 else f"{row.model} at ε = {format_eps(row.eps)}"
+        if row.rechecked:
+            notes.append(
+                f"{where}: independent attacks rechecked {row.rechecked:,} of the images that sieve dismissed."
+            )
+        if row.parts:
+            accuracies = ", ".join(f"{percent(accuracy)} after {part}" for part, accuracy in row.parts.items())
+            notes.append(f"{where}: {row.attack} left {accuracies}.")
+    if any(row.verdict == "ok" for row in rows):
+        notes.append('"ok" means that no check doubts the robust accuracy. It does not mean that the model is robust.')
     if any(row.verdict == "suspect" for row in rows):
-        notes.append("A suspect figure may still be too high: the model calls for an attack made for it.")
+        notes.append('"suspect" means that the robust accuracy may be too high, and that another attack may lower it.')
     if rows[0].target is not None:
         notes.append("A targeted attack aims at one class only, so these figures are higher than untargeted ones.")
     elif weak := dict.fromkeys(row.attack for row in rows if row.weak and row.attack != WORST_CASE):
         verb = "is" if len(weak) == 1 else "are"
         notes.append(f"{', '.join(weak)} {verb} usually weaker than the default, sieve, and may overstate robustness.")
-    return [*dict.fromkeys(notes), "Passes are forward+backward, an image."]
+    return [*dict.fromkeys(notes), "Passes are forward+backward, per image."]
 
 
 def _per_class(row: AttackResult) -> Table:

@@ -44,6 +44,10 @@ class AttackResult(Record):
     """The most that any example changed any pixel."""
     median_distance: float | None = None
     """In `norm`, over the images that the attack broke."""
+    rechecked: int | None = None
+    """How many of the images that sieve had dismissed were attacked again by independent methods."""
+    parts: dict[str, float] | None = None
+    """AutoAttack's robust accuracy after each of its parts, in the order in which they ran."""
     target: str | None = None
     target_success_rate: float | None = None
     """Among images that the model got right and that are not of the target class."""
