@@ -94,6 +94,12 @@ def test_an_own_attack_reaches_the_known_optimum(attack, options, eps):
 def test_an_own_attack_cannot_change_what_it_is_judged_by():
     row = attacked("mine.py:careless")
     assert row.robust_correct == row.clean_correct and Finding.OUTSIDE.value in row.findings
+    assert row.verdict == "suspect"
+
+
+def test_an_attack_that_did_nothing_is_no_result():
+    row = attacked("mine.py:step:share=0.01")
+    assert Finding.IDLE.value in row.findings and row.verdict == "suspect"
 
 
 def test_an_own_attack_serves_transfer():

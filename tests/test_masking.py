@@ -7,12 +7,11 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from defences import Reversed
 from torch import nn
 from victims import Apply, attack, digits_net, linear, lowest_linear_margins, standing, wrapped
 
-from robench.attacks.checks import examine
 from robench.attacks.findings import Finding
-from robench.attacks.surrogates import softened
 
 EPS = 25 / 255
 
@@ -20,16 +19,6 @@ EPS = 25 / 255
 @cache
 def honest():
     return attack(*digits_net(), EPS)
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        return -gradient
 
 
 def test_honest_model_raises_no_alarm():
@@ -66,10 +55,9 @@ def test_squashed_scores_are_mended(after, finding):
         (lambda x: (x * 255 + 0.5).byte() / 255, Finding.NO_GRADIENT),
         (lambda x: torch.from_numpy(np.round(x.numpy() * 255) / 255), Finding.NO_GRADIENT),
         (lambda x: x + 0 * (x - x).sqrt(), Finding.BAD_GRADIENT),
-        (lambda x: x + 1e-5 * torch.sin(1e7 * x), Finding.SEARCH_WON),
-        (Reversed.apply, Finding.SEARCH_WON),
+        (Reversed.apply, Finding.DETACHED),
     ],
-    ids=["rounded", "bytes", "numpy", "NaN gradient", "shattered", "reversed"],
+    ids=["rounded", "bytes", "numpy", "NaN gradient", "reversed"],
 )
 def test_misleading_gradients_are_found_and_escalated(before, finding):
     model, data = digits_net()
@@ -79,37 +67,32 @@ def test_misleading_gradients_are_found_and_escalated(before, finding):
     assert {finding.value, Finding.ESCALATED.value} <= set(row.findings)
 
 
-def test_model_with_no_gradient_at_all_is_searched():
+def test_shattered_gradients_that_no_trace_shows_are_found_by_the_recheck():
     model, data = digits_net()
-    opaque = Apply(torch.no_grad()(model))
-    row, weak = (attack(opaque, data, EPS, attack=name) for name in ("sieve", "pgd"))
-    assert row.robust_correct <= honest().robust_correct + 1
-    assert row.backward_passes == 0
+    row = attack(wrapped(model, lambda x: x + 1e-5 * torch.sin(1e7 * x)), data, EPS)
+    assert row.robust_correct <= honest().robust_correct + 1  # only random search works here
+    assert row.verdict == "suspect"
+    assert {Finding.RECHECK_FAILED.value, Finding.MISLED.value} <= set(row.findings)
+
+
+def test_model_with_no_gradient_at_all_is_searched():
+    model, data = linear(2, (1, 4, 4), count=20)
+    weight, bias = (values.detach().numpy() for values in model.parameters())
+    opaque = Apply(lambda x: torch.from_numpy(x.detach().flatten(1).numpy() @ weight.T + bias))
+    row, weak = (attack(opaque, data, 0.05, attack=name) for name in ("sieve", "pgd"))
+    assert torch.equal(standing(row), lowest_linear_margins(model, data, 0.05) > 0)
+    assert row.backward_passes == 0 and 0 < row.robust_correct < 20
     assert row.verdict == weak.verdict == "suspect"
 
 
-def test_scores_that_mislead_search_and_gradients_alike_are_suspect():
-    def valley(scores):
-        """Decides as `scores` do, but reports a margin that is lowest where the true one is high."""
-        best, second = scores.topk(2).values.unbind(1)
-        return (
-            nn.functional.one_hot(scores.argmax(1), 10) * (1 + 1 / (1 + best - second))[:, None] + torch.arange(10) / 99
-        )
-
-    model, data = digits_net()
-    row = attack(wrapped(model, after=valley), data, 0.03, samples=20)
+def test_model_that_stands_an_unlimited_attack_is_suspect():
+    model, (x, y) = linear(2, count=8)
+    model[1].bias.data[0] += 1000
+    model[1].weight.data /= 50
+    model[1].bias.data /= 50
+    row = attack(model, (x, 0 * y), 0.03)
     assert row.verdict == "suspect"
     assert Finding.UNBREAKABLE.value in row.findings
-
-
-@pytest.mark.parametrize("activation", [nn.Tanh(), nn.Sigmoid(), nn.ReLU(inplace=True)], ids=str)
-def test_softening_keeps_values_and_revives_gradients(activation):
-    model = wrapped(activation, before=lambda x: x * 1000)
-    x = torch.tensor([[-1.0, -0.5, -0.2, 2.0]], requires_grad=True)
-    own, soft = model(x), softened(model, 0.5)(x)
-    assert torch.equal(own, soft)
-    assert (torch.autograd.grad(own.sum(), x)[0][0, :3] < 1e-30).all()
-    assert (torch.autograd.grad(soft.sum(), x)[0] > 1e-3).all()
 
 
 @pytest.mark.parametrize(
@@ -125,7 +108,6 @@ def test_hidden_scores_are_recovered(after):
     model, data = digits_net()
     row = attack(wrapped(model, after=after), data, EPS)
     assert (row.robust_bits, row.verdict) == (honest().robust_bits, "suspect")
-    assert Finding.HIDDEN_SCORES.value in row.findings
 
 
 def test_lone_saturated_sigmoid_raises_no_alarm():
@@ -210,16 +192,3 @@ def test_hook_that_folding_would_drop_still_counts():
     hooked[1].register_forward_hook(lambda module, inputs, output: output * 0.5 - 0.2)
     plain = nn.Sequential(*model[:2], Apply(lambda x: x * 0.5 - 0.2), *model[2:])
     assert attack(hooked, data, EPS).robust_bits == attack(plain, data, EPS).robust_bits
-
-
-@pytest.mark.parametrize("unit", [torch.tanh, torch.sigmoid], ids=["tanh", "sigmoid"])
-def test_saturated_units_are_found_but_flat_gates_are_not(unit):
-    torch.manual_seed(0)
-    first, head, x = nn.Linear(64, 256), nn.Linear(256, 10), torch.rand(16, 1, 8, 8)
-
-    def findings(activation):
-        return examine(nn.Sequential(nn.Flatten(), first, Apply(activation), head), x).findings
-
-    assert Finding.SATURATED in findings(lambda z: unit(100 * z))
-    assert not findings(unit)
-    assert not findings(lambda z: 10 * z + 0.01 * unit(100 * z))

@@ -26,6 +26,7 @@ from robench.api.worker import Parcel, Worker
 from robench.attacks import sieve
 from robench.attacks.findings import Finding
 from robench.attacks.goal import Goal
+from robench.attacks.recheck import Recheck
 from robench.data.sources import load_images
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -170,19 +171,20 @@ def test_a_workers_error_reaches_the_user_and_is_not_retried(cli, nearby):
 
 def test_what_one_chunk_finds_escalates_the_others_on_workers_too(nearby, monkeypatch):
     escalated = []
-    monkeypatch.setattr(evaluation, "AUDITED_IMAGES", 40)
-    monkeypatch.setattr(sieve, "_escalate", lambda standings, *_: escalated.append(len(standings.origin)))
-    monkeypatch.setattr(
-        sieve,
-        "audit",
-        lambda rounds: (notes := rounds.standings.job.notes).audits_left and notes.findings.add(Finding.SEARCH_WON),
-    )
+
+    def fails_at_first(standings, count, rank):
+        return Recheck(standings.everyone[:0], held=bool(rank) or not count, search_competes=False)
+
+    monkeypatch.setattr(evaluation, "RECHECKED_AMONG", 40)
+    monkeypatch.setattr(sieve, "descend_again", lambda standings, attempt: escalated.append(attempt))
+    monkeypatch.setattr(sieve, "recheck", fails_at_first)
     nearby()
     alone, shared = (
-        robench.attack("nets.py:Net", dataset="data.npz", eps=0.4, device=on)[0] for on in ("cpu", "cpu,cpu")
+        robench.attack("nets.py:Net", dataset="data.npz", eps=0.05, device=on)[0] for on in ("cpu", "cpu,cpu")
     )
     assert len(escalated) == 3 + 3
-    assert (shared.robust_bits, shared.findings, shared.verdict) == (alone.robust_bits, alone.findings, "suspect")
+    assert (shared.robust_bits, shared.findings) == (alone.robust_bits, alone.findings)
+    assert Finding.RECHECK_FAILED.value in shared.findings
 
 
 def linear():

@@ -89,7 +89,7 @@ class _Target:
         return len(examples.sources) == 1 and self._is_white_box(examples)
 
     def _clean(self) -> Tally:
-        tally = Tally(*torch.zeros(5, len(self.subject.images)))
+        tally = Tally.of(torch.zeros(len(self.subject.images)))
         done = 0
         for x, goal in self.panel.inquiry.batches(self.subject.images):
             self._rule(tally, torch.arange(done, done := done + len(x)), x, goal)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -177,9 +178,8 @@ def _check_gradients(
 
     candidates = [view, *inner]
     if findings & HIDES_GRADIENT:
-        candidates += last_head
-        smoothed = [replace(one, bpda=True, detached=own is None) for one in candidates]
-        candidates += [*smoothed, replace(smoothed[0], bridged=True)]
+        smoothed = partial(replace, bpda=True, detached=own is None)
+        candidates += [*map(smoothed, candidates), *last_head, *map(smoothed, last_head), smoothed(view, bridged=True)]
     kept: dict[Surrogate, Tensor] = {}
     for candidate in dict.fromkeys(candidates):
         gradient = own if candidate == view else gradient_or_none(candidate(model), x, labels)

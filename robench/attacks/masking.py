@@ -37,6 +37,8 @@ def non_differentiable_steps(trace: Trace) -> set[Finding]:
 def _jumps(trace: Trace, calls: list[Call], threshold: Call) -> bool:
     """Whether the scores depend on the outcome with every value exactly on the threshold. A ReLU mask's do not."""
     moving = next(ref for ref in threshold.inputs if ref.from_input)
+    if moving.tensor.shape != threshold.outputs[0].tensor.shape or 0 in moving.tensor.stride():
+        return True  # one value meets several thresholds, as in a thermometer code, and cannot be on them all
     edge = next((one for one in threshold.args[:2] if one is not moving), 0)
     end = calls.index(threshold) + 1
     made = [index for index, call in enumerate(calls[: end - 1]) if moving.key in (ref.key for ref in call.outputs)]
