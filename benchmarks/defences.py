@@ -149,8 +149,9 @@ def main() -> None:
         (row,) = robench.attack(defended, **options)
         draws = 32 if Finding.RANDOM.value in row.findings else 1
         right = [torch.stack([defended(x).argmax(1) == labels for _ in range(draws)]).float().mean(0) for x in images]
+        transfer = float(torch.stack(right).amin(0).sum())
         print(
-            f"{name:24} transfer {float(torch.stack(right).amin(0).sum()):3.0f}  sieve {row.robust_correct:3} {row.verdict:8}",
+            f"{name:24} transfer {transfer:3.0f}  sieve {row.robust_correct:3} {row.verdict:8}",
             f"{row.seconds:5.1f} s",
             *(Finding(sentence).name for sentence in row.findings),
             flush=True,

@@ -38,10 +38,10 @@ class Linear(nn.Module):
 
 
 class Misleading(Linear):
-    """Decides as `Linear` does, but its gradient points the wrong way."""
+    """Decides as `Linear` does, but its gradient is noise, and no trace can show that."""
 
     def forward(self, x):
-        return super().forward(2 * x.detach() - x)
+        return super().forward(x + 1e-6 * torch.sin(1e10 * x))
 
 
 class Rounding(Linear):
