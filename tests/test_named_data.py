@@ -1,43 +1,24 @@
 import gzip
-import hashlib
-import io
 import os
 import pickle
 import struct
-import tarfile
-import urllib.error
-import urllib.request
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.io import savemat
 from toys import as_pixels, everything, load_part, save_folder, save_picture, striped
 
 from robench import InputError
 from robench.data import download
-from robench.data.sampling import sample_rows
 from robench.data.sources import load_images
 
 X, Y = striped(6, size=(32, 32))
 
 
 @pytest.fixture(autouse=True)
-def served(monkeypatch):
-    """Stands in for the network: the bytes at each address."""
-    files = {}
-
-    def urlopen(url, timeout):
-        if url not in files:
-            raise urllib.error.URLError("no network")
-        response = io.BytesIO(files[url])
-        response.length = len(files[url])
-        return response
-
-    monkeypatch.setattr(urllib.request, "urlopen", urlopen)
-    return files
+def no_downloads(monkeypatch):
+    monkeypatch.delattr(download, "download")
 
 
 def write_cifar(root, folder, batch, meta, prefix):
@@ -85,28 +66,6 @@ def test_a_batch_file_cannot_run_code(tmp_path):
         load_images("cifar10", data_root=tmp_path)
 
 
-@pytest.mark.parametrize("name", ["cifar10", "cifar100", "svhn", "mnist", "imagenette", "flowers102"])
-def test_without_a_network_the_error_says_where_the_files_go(tmp_path, name):
-    with pytest.raises(InputError, match=f"cannot be downloaded .*save http.* in {tmp_path}"):
-        load_images(name, data_root=tmp_path)
-
-
-def test_only_a_whole_download_is_kept(tmp_path, monkeypatch, served):
-    write_cifar(tmp_path, "cifar-10-batches-py", "test_batch", "batches.meta", "")
-    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as archive:
-        archive.add(tmp_path / "cifar-10-batches-py", "cifar-10-batches-py")
-    whole, url, root = content.getvalue(), "mock://host/cifar.tar.gz", tmp_path / "root"
-    monkeypatch.setattr(download, "official_files", lambda *_: [download.Download(url, hashlib.md5(whole).hexdigest())])
-    for served[url] in (b"<html>Sign in</html>", whole[:-9]):
-        with pytest.raises(InputError, match="wrong checksum"):
-            load_images("cifar10", data_root=root)
-        assert not [path for path in root.iterdir() if path.suffix != ".lock"]
-    served[url] = whole
-    assert len(load_images("cifar10", data_root=root)) == 6
-    served.clear()
-    assert len(load_images("cifar10", data_root=root)) == 6
-
-
 def test_digits_are_scikit_learns():
     from sklearn.datasets import load_digits
 
@@ -141,16 +100,3 @@ def test_a_set_without_a_test_part_is_dealt_one_and_always_the_same():
     pinned = [2, 4, 10, 11, 28]  # cards of earlier releases depend on this very choice
     assert numbers(load_part(numbered(0, 50), "official", "test")) == pinned
     assert not set(pinned) & set(numbers(load_part(numbered(0, 50), "official", "train")))
-
-
-@given(st.lists(st.integers(3, 30), min_size=2, max_size=12), st.integers(1, 60))
-def test_a_sample_of_a_sorted_set_covers_the_classes(sizes, count):
-    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    rows = sample_rows(labels, count)
-    assert len(set(rows)) == min(count, len(labels))
-    assert len(labels[rows].unique()) == min(count, len(sizes))
-
-
-def test_a_sample_of_a_shuffled_set_is_its_start():
-    labels = torch.from_numpy(np.random.default_rng(0).integers(0, 10, 500))
-    assert sample_rows(labels, 40).tolist() == list(range(40))

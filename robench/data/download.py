@@ -1,19 +1,21 @@
 """Fetches a named data set's official files, with the addresses and checksums that torchvision keeps."""
 
 import hashlib
+import shutil
 import tempfile
-import urllib.request
-from http.client import HTTPException
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+import gdown
 from filelock import FileLock
 
-from robench import progress
+from robench import __version__, progress
 from robench.errors import InputError, blaming, first_line
 from robench.files import check_writable, replacing
 
 TIMEOUT_SECONDS = 8
+RETRIES = 4
 
 
 class Download(NamedTuple):
@@ -56,18 +58,51 @@ def download(name: str, part: str, root: Path) -> None:
 
 def _fetch(name: str, url: str, md5: str, target: Path) -> None:
     by_hand = f"save {url} in {target.parent}, or point --data-root at a copy"
+    unchecked = target.with_name(f".{target.name}.download") / target.name
     try:
-        with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, replacing(target) as scratch:
-            with (
-                scratch.open("wb") as file,
-                progress.task(f"Downloading {target.name}", response.length or 0) as advance,
-            ):
-                while chunk := response.read(2**18):
-                    advance(file.write(chunk))
-            if _md5(scratch) != md5:
-                raise InputError(f"the download of {name} has the wrong checksum: {by_hand}")
-    except (OSError, HTTPException) as error:
-        raise InputError(f"{name} is not here and cannot be downloaded ({first_line(error)}): {by_hand}") from error
+        _transfer(url, unchecked)
+        if sound := _md5(unchecked) == md5:
+            # A copy, since gdown's file is private to its owner and a data root may be shared.
+            with replacing(target) as scratch:
+                shutil.copyfile(unchecked, scratch)
+    except (OSError, gdown.DownloadError) as error:
+        cause = first_line(error)
+        raise InputError(f"{name} is not here and cannot be downloaded ({cause}): try again, or {by_hand}") from error
+    shutil.rmtree(unchecked.parent)
+    if not sound:
+        raise InputError(f"the download of {name} has the wrong checksum: {by_hand}")
+
+
+def _transfer(url: str, file: Path) -> None:
+    """What arrives stays in the folder of `file`, where a later run resumes from it."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        advance: progress.Advance | None = None
+        shown = 0
+
+        def report(received: int, total: int | None) -> None:
+            nonlocal advance, shown
+            advance = advance or stack.enter_context(progress.task(f"Downloading {file.name}", total or 0))
+            advance(received - shown)
+            shown = received
+
+        try:
+            gdown.download(
+                url,
+                str(file),
+                quiet=True,
+                use_cookies=False,
+                user_agent=f"robench/{__version__}",
+                resume=True,
+                retries=RETRIES,
+                timeout=TIMEOUT_SECONDS,
+                progress=report,
+            )
+        except gdown.DownloadError as error:
+            if "byte range" not in str(error):
+                raise
+            shutil.rmtree(file.parent)  # those bytes would fail every later run too
+            raise ConnectionError("the transfer broke off, and the server cannot resume it") from error
 
 
 def _unpack(archive: Path, md5: str) -> None:
