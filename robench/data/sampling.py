@@ -1,9 +1,14 @@
-"""Choices of rows that depend on the labels alone, never on a seed."""
+"""Choices of rows that depend on the data alone, never on a seed."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
+
+from robench.data.images import ImageSet
+from robench.data.shuffling import is_mnist, is_shuffled, labels_are_ordered, ranks_within
+
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def spread_order(labels: Tensor) -> np.ndarray:
@@ -20,22 +25,32 @@ def deal(labels: Tensor, sizes: Sequence[int]) -> list[np.ndarray]:
     return [np.sort(rows) for rows in np.split(spread_order(labels), np.cumsum(sizes))]
 
 
+def subset_rows(images: ImageSet, count: int) -> np.ndarray:
+    """The first `count` rows of a shuffled set, as in published results. Of any other set, a stratified sample."""
+    if count >= len(images) or is_shuffled(images):
+        return np.arange(min(count, len(images)))
+    return _stratified(images.labels.numpy(), count)
+
+
 def sample_rows(labels: Tensor, count: int) -> np.ndarray:
-    """The first `count` rows, as published figures use, unless the set is sorted by class."""
-    classes, ranks, counts = _ranks(labels.numpy())
-    changes = np.count_nonzero(np.diff(classes))
-    changes_if_shuffled = len(labels) * (1 - ((counts / len(labels)) ** 2).sum())
-    in_order = changes < len(counts) and (len(labels) >= 2 * len(counts) or (np.diff(classes) >= 0).all())
-    if not in_order and changes > changes_if_shuffled / 2:
+    """As `subset_rows`, judging by the labels alone."""
+    if count >= len(labels) or is_mnist(labels.numpy()) or not labels_are_ordered(labels.numpy()):
         return np.arange(min(count, len(labels)))
-    # One image of each class, in an order that favours no end of the alphabet, and then in proportion.
-    turns = np.random.RandomState(0).permutation(len(counts))[classes]
-    return np.sort(np.lexsort((turns, ranks / counts[classes]))[:count])
+    return _stratified(labels.numpy(), count)
+
+
+def _stratified(labels: np.ndarray, count: int) -> np.ndarray:
+    """One row of each class, and then the classes in proportion. A larger sample contains every smaller one."""
+    random = np.random.RandomState(0)
+    classes, ranks, counts = _ranks(labels)
+    # The smallest fractional parts of multiples of the golden ratio lie evenly, from a class's first row to its last.
+    order = np.argsort((random.rand(len(counts))[classes] + ranks * GOLDEN_RATIO) % 1, kind="stable")
+    classes, ranks, counts = _ranks(labels[order])
+    turns = random.permutation(len(counts))[classes]  # favours no end of the alphabet
+    return np.sort(order[np.lexsort((turns, ranks / counts[classes]))[:count]])
 
 
 def _ranks(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each row its class, numbered without gaps, and its place within that class; and each class's size."""
     _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    ranks = np.empty(len(labels), np.int64)
-    ranks[np.argsort(classes, kind="stable")] = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return classes, ranks, counts
+    return classes, ranks_within(classes), counts
