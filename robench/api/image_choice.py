@@ -1,7 +1,7 @@
 """Which of a data set's images a model is tested on."""
 
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from robench import progress
 from robench.data.framing import Framing
 from robench.data.images import ImageSet, Parts
 from robench.data.named import DEFAULT, READERS
+from robench.data.parts import names_training
 from robench.data.sources import Data, open_parts, own_part
 from robench.data.splits import DEALT, divide
 from robench.errors import InputError
@@ -28,16 +29,14 @@ def choose_images(given: dict[str, Any], framing: Framing, card: Card | None = N
     """The images, framed for the model, and whether they are the ones that the card's accuracy was measured on."""
     dataset, part = dataset_of(given, card), given.get("part", "test")
     parts = _parts(dataset, given["data_root"], given.get("labels"))
-    if card and part in DEALT and _is_own_data(card, dataset, parts):
-        trained_here = card.recipe is not None or card.split != "official"
-        images = divide(parts, card.split, part) if trained_here else own_part(parts, part)
+    if card and part in DEALT and (own := _own_data(card, dataset, parts)):
+        parts, trained_here = own, card.recipe is not None or card.split != "official"
+        images = divide(parts, card.split, part) if trained_here else _as_asked(parts, given)
         as_on_card = part == "test" and not given.keys() & {"image_size", "crop", "weights"}
         if "all" in parts and trained_here:
             progress.say(f"{card.name} was trained on {images.name}, so only its {part} part is used.")
     else:
-        images, as_on_card = own_part(parts, part), False
-        if "all" in parts and part in ("train", "validation"):
-            progress.say(f"{images.name} is not divided into parts, so all of it stands for --part {part}.")
+        images, as_on_card = _as_asked(parts, given), False
         if card and card.split != "official" and not images.adversarial:
             progress.say(
                 f"{card.name} was trained on 80% of {card.dataset}: any of those among these images flatter it."
@@ -48,20 +47,46 @@ def choose_images(given: dict[str, Any], framing: Framing, card: Card | None = N
     return replace(images, framing=framing).framed(given.get("image_size")), as_on_card
 
 
-def _is_own_data(card: Card, dataset: Data, parts: Parts) -> bool:
-    """A data set that robench divided is known by its contents, since it may have been moved, or added to."""
+def _as_asked(parts: Parts, given: dict[str, Any]) -> ImageSet:
+    part = given.get("part")
+    images = own_part(parts, part or "test")
+    if "all" not in parts:
+        if part in (None, "test") and "test" not in parts:
+            progress.say(f"{images.name} has no labelled test part, so its validation part is used.")
+    elif images.path and names_training(images.path):
+        if part in ("test", "validation"):
+            raise InputError(
+                f"{images.path} is named as training images, so it has no {part} part: "
+                "give other images with --dataset, or test these with --part train"
+            )
+    elif part in ("train", "validation") and not parts["all"]().not_for_testing:
+        progress.say(f"{images.name} is not divided into parts, so all of it stands for --part {part}.")
+    return images
+
+
+def _own_data(card: Card, dataset: Data, parts: Parts) -> Parts | None:
+    """The data that the card was made on, if this is it.
+
+    A data set that robench divided is known by its contents, since it may have been moved, or have gained a test part.
+    """
     same_name = isinstance(dataset, str) and dataset == card.dataset
     if card.held_out is None or card.dataset in READERS:
-        return same_name
-    enough = "all" in parts and len(own_part(parts, "all")) >= len(DEALT)
-    if enough and divide(parts, card.split, "test").framed(card.size, card.channels).fingerprint == card.held_out:
-        return True
+        return parts if same_name else None
+    for name in ("all", "train") if same_name or "all" in parts else ():
+        if name == "all" or name in parts:
+            pool: Parts = {"all": cache(partial(own_part, parts, name))}
+            enough = len(pool["all"]()) >= len(DEALT)
+            if (
+                enough
+                and divide(pool, card.split, "test").framed(card.size, card.channels).fingerprint == card.held_out
+            ):
+                return pool
     if same_name:
         raise InputError(
             f"{dataset} has changed since {card.name} was trained on it, so the held-out images cannot be told from "
             "the rest: give other images, train again, or take all of them knowingly with --part all"
         )
-    return False
+    return None
 
 
 def _parts(dataset: Data, data_root: str, labels: str | None) -> Parts:

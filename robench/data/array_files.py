@@ -19,11 +19,13 @@ from numpy.lib import format as npy
 
 from robench.data.arrays import ArrayStore
 from robench.data.images import ImageSet, Parts
-from robench.data.labels import LABEL_NAMES, PART_NAMES, labelled, part_in
+from robench.data.labels import LABEL_NAMES, labelled
+from robench.data.parts import Opener, arranged, by_columns, by_rows, other_words, part_in
 from robench.errors import InputError, blaming
 
 ADVERSARIAL_COMMENT = b"robench adversarial examples, format 1"
 IMAGE_NAMES = ("x", "images", "image", "imgs", "data", "inputs")
+ROW_NAMES = ("idx", "index", "indices", "rows", "mask")
 
 MAX_BYTES_IN_MEMORY = 2**26
 MAX_LABEL_BYTES = 2**29
@@ -46,6 +48,10 @@ class StoredArray:
         present = (member.file_size if member else path.stat().st_size) - self.header_bytes
         if present < self.nbytes and not self.dtype.hasobject:
             raise InputError(f"{path} is cut short: it has {present:,} of an array's {self.nbytes:,} bytes")
+
+    @property
+    def name(self) -> str:
+        return self.member.filename.removesuffix(".npy") if self.member else self.path.name
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_inflated": None}
@@ -109,15 +115,49 @@ def npz_parts(path: Path) -> Parts:
         adversarial = archive.comment == ADVERSARIAL_COMMENT
     groups: dict[str, dict[str, StoredArray]] = {}
     for member in members:
-        words = re.findall("[a-z0-9]+", member.filename.removesuffix(".npy").lower())
-        key = "_".join(word for word in words if word not in PART_NAMES)
-        groups.setdefault(part_in(member.filename) or "all", {})[key] = StoredArray(path, member)
+        name = member.filename.removesuffix(".npy")
+        groups.setdefault(part_in(name) or "all", {})["_".join(other_words(name))] = StoredArray(path, member)
     pairs = {part: pair for part, arrays in groups.items() if (pair := _pair(arrays))}
     if not pairs:
         found = ", ".join(member.filename.removesuffix(".npy") for member in members) or "none"
         raise InputError(f"{path} needs an array x of images and an array y of labels; its arrays are: {found}")
     every_y = [y for _, y in pairs.values()]
-    return {part: partial(_image_set, x, y, every_y, adversarial) for part, (x, y) in pairs.items()}
+    parts: Parts = {part: partial(_image_set, x, y, every_y, adversarial) for part, (x, y) in pairs.items()}
+    if pairs.keys() == {"all"}:
+        parts = _divided(path, parts["all"], pairs["all"], groups)
+    unlabelled = [
+        array.name
+        for part in sorted(groups.keys() - {"all", "train", *pairs})
+        for array in groups[part].values()
+        if len(array.shape) in (3, 4)
+    ]
+    return arranged(path, parts, unlabelled, [pairs["all"][0].name] if "all" in pairs else [])
+
+
+def _divided(
+    path: Path, opener: Opener, pair: tuple[StoredArray, StoredArray], groups: dict[str, dict[str, StoredArray]]
+) -> Parts:
+    """One array of images may be divided by others: by `split`, by `is_test`, or by `train_idx` and `test_idx`."""
+    count = pair[0].shape[0]
+    lists = [
+        (part, key, array)
+        for part, arrays in groups.items()
+        for key, array in arrays.items()
+        if len(array.shape) == 1 and array not in pair and not array.dtype.hasobject
+    ]
+    rows = {}
+    for part, key, array in lists:
+        if part != "all" and key in ROW_NAMES and array.dtype.kind in "biu":
+            values = array.load(MAX_LABEL_BYTES)
+            rows[part] = np.flatnonzero(values) if key == "mask" or array.dtype == bool else values.astype(np.int64)
+    if rows.keys() == {"train"}:
+        rows["test"] = np.setdiff1d(np.arange(count), rows["train"])
+    elif rows and "train" not in rows:
+        rows["train"] = np.setdiff1d(np.arange(count), np.concatenate(list(rows.values())))
+    if rows:
+        return by_rows(opener, rows)
+    columns = {array.name: array.load(MAX_LABEL_BYTES).tolist() for *_, array in lists if array.shape == (count,)}
+    return by_columns(path, opener, columns)
 
 
 def _pair(arrays: dict[str, StoredArray]) -> tuple[StoredArray, StoredArray] | None:

@@ -1,4 +1,4 @@
-"""A folder with one subfolder a class, perhaps under train/, val/ and test/."""
+"""A folder with one subfolder a class."""
 
 import os
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from robench import progress
-from robench.data.images import ImageSet, Parts
-from robench.data.labels import PART_NAMES, labelled
+from robench.data.images import ImageSet
+from robench.data.labels import labelled
+from robench.data.parts import Group, part_in
 from robench.data.pictures import FileStore
 from robench.errors import blaming
 
@@ -29,21 +30,9 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(visible, key=lambda entry: entry.name)
 
 
-def folder_parts(folder: Path) -> Parts:
-    """Empty if there are no class folders. A part without any is unlabelled, as ImageNet's test images are."""
-    classes = {path: class_names(path) for path in part_folders(folder).values()}
-    paths = {part: path for part, path in part_folders(folder).items() if classes[path]}
-    if not paths:
-        classes, paths = {folder: class_names(folder)}, {"all": folder}
-    names = set().union(*classes.values())
-    if all(name.lower() in PART_NAMES for name in names):
-        return {}
-    return {part: partial(_class_folders, folder.name, path, names) for part, path in paths.items()}
-
-
-def part_folders(folder: Path) -> dict[str, Path]:
-    names = (entry.name for entry in entries(folder) if entry.is_dir())
-    return {PART_NAMES[name.lower()]: folder / name for name in names if name.lower() in PART_NAMES}
+def class_folders(folder: Path, part: str, classes: set[str], within_classes: bool = False) -> Group:
+    """`within_classes` says that each class folder has a subfolder for the part."""
+    return Group(folder.name, part, classes, partial(_class_folders, folder, part if within_classes else None))
 
 
 def class_names(folder: Path) -> set[str]:
@@ -58,10 +47,12 @@ def picture_files(folder: Path) -> list[str]:
     return list(filter(is_picture, _files(folder, "", frozenset())))
 
 
-def _class_folders(name: str, folder: Path, classes: set[str]) -> ImageSet:
+def _class_folders(folder: Path, part: str | None, classes: set[str]) -> ImageSet:
     files, labels, strays = [], [], []
     for file in _files(folder, "", frozenset()):
-        label, slash, _ = file.partition("/")
+        label, slash, rest = file.partition("/")
+        if part and part_in(rest.partition("/")[0]) != part:
+            continue
         if slash and is_picture(file):
             files.append(file)
             labels.append(label)
@@ -69,7 +60,7 @@ def _class_folders(name: str, folder: Path, classes: set[str]) -> ImageSet:
             strays.append(file)
     if strays:
         progress.say(f"Left out of {folder}, as not images in a class folder: {len(strays)} (such as {strays[0]}).")
-    return labelled(name, FileStore(name, folder, files), len(files), labels, classes)
+    return labelled(folder.name, FileStore(folder.name, folder, files), len(files), labels, classes)
 
 
 def _files(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:

@@ -64,6 +64,8 @@ class ImageSet:
     """The file or folder that they come from."""
     rows: np.ndarray | None = None
     """Where each image lies in the store, if that is not simply its index."""
+    not_for_testing: str | None = None
+    """Why they cannot stand in for a test part, if they are or may include training images."""
 
     def __len__(self) -> int:
         return len(self.labels)

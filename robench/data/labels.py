@@ -1,4 +1,4 @@
-"""Labels as people store them: indices, one-hot rows or names. And the names of a data set's parts."""
+"""Labels as people store them: indices, one-hot rows or names."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,20 +12,10 @@ from robench.errors import InputError
 
 MAX_CLASSES = 1_000_000
 
-PART_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "validation"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
 LABEL_NAMES = (
     *("y", "label", "labels", "fine_label", "fine_labels", "target", "targets"),
     *("class", "class_id", "class_name", "category"),
 )
-
-
-def part_in(text: str) -> str | None:
-    """The part that a name such as x_test or validation-00000-of-00004 speaks of."""
-    return next((PART_NAMES[word] for word in re.findall("[a-z]+", text.lower()) if word in PART_NAMES), None)
 
 
 def is_number(text: str) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from robench.data.arrays import from_arrays
-from robench.data.folders import folder_parts
+from robench.data.folders import class_folders, class_names
 from robench.data.images import ImageSet, Parts
 from robench.data.labels import labelled
 from robench.data.pictures import FileStore
@@ -90,9 +90,9 @@ def _svhn(root: Path, part: str) -> ImageSet:
 
 def _imagenette(root: Path, part: str) -> ImageSet:
     for version in ("imagenette2", "imagenette2-320", "imagenette2-160"):
-        parts = folder_parts(root / version) if (root / version).is_dir() else {}
-        if opener := parts.get("train" if part == "train" else "validation"):
-            return opener()
+        folder = root / version / ("train" if part == "train" else "val")
+        if folder.is_dir() and (classes := class_names(folder)):
+            return class_folders(folder, part, classes).open(classes)
     raise FileNotFoundError(root / "imagenette2-320")
 
 

@@ -1,6 +1,7 @@
 """Parquet files as Hugging Face writes them: a column of encoded images and a column of labels."""
 
 import json
+import re
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -12,7 +13,8 @@ from typing import IO, Any
 import numpy as np
 
 from robench.data.images import ImageSet, Parts
-from robench.data.labels import LABEL_NAMES, find_column, labelled, part_in
+from robench.data.labels import LABEL_NAMES, find_column, labelled
+from robench.data.parts import arranged, by_columns, part_in
 from robench.data.pictures import PictureStore, read_picture_file, require_small
 from robench.errors import InputError, blaming
 from robench.extras import import_extra
@@ -65,9 +67,39 @@ def parquet_parts(root: Path, files: Sequence[Path]) -> Parts:
     """`root` is the one file, or the folder that holds them all."""
     groups: dict[str, list[Path]] = {}
     for file in files:
-        part = None if file == root else part_in(file.name) or part_in(str(file.relative_to(root)))
-        groups.setdefault(part or "all", []).append(file)
-    return {part: partial(_image_set, root.name, group, files) for part, group in groups.items()}
+        names = () if file == root else reversed(file.relative_to(root).parts)
+        groups.setdefault(next(filter(None, map(part_in, names)), "all"), []).append(file)
+    unlabelled = []
+    if len(groups) > 1 and "test" in groups and not _has_labels(groups["test"][0]):
+        unlabelled = [groups.pop("test")[0].name]
+    labelled_files = [file for group in groups.values() for file in group]
+    parts: Parts = {part: partial(_image_set, root.name, group, labelled_files) for part, group in groups.items()}
+    if groups.keys() == {"all"}:
+        parts = by_columns(root, parts["all"], _other_columns(groups["all"]))
+    return arranged(root, parts, unlabelled, [file.name for file in groups.get("all", ()) if len(groups) > 1])
+
+
+def _has_labels(path: Path) -> bool:
+    """Hugging Face gives -1 for the labels that a competition keeps secret."""
+    with blaming(f"cannot read the labels of {path}"), _open(path) as file:
+        names = file.schema_arrow.names
+        label = find_column(names, LABEL_NAMES)
+        return label is not None and any(one not in (None, -1) for one in file.read([names[label]])[0].to_pylist())
+
+
+def _other_columns(files: Sequence[Path]) -> dict[str, list[Any]]:
+    """Those that could tell each image's part: text, flags and whole numbers."""
+    with _open(files[0]) as file:
+        schema = file.schema_arrow
+    label = find_column(schema.names, LABEL_NAMES)
+    plain = re.compile(r"(large_)?string|bool|u?int\d+|dictionary<values=(large_)?string.*")
+    names = [field.name for place, field in enumerate(schema) if place != label and plain.fullmatch(str(field.type))]
+    columns: dict[str, list[Any]] = {name: [] for name in names}
+    for path in files if names else ():
+        with blaming(f"cannot read {path}"), _open(path) as file:
+            for name, values in file.read(names).to_pydict().items():
+                columns[name] += values
+    return columns
 
 
 def _open(path: Path) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 
 from robench.data.array_files import npy_parts, npz_parts
 from robench.data.arrays import from_arrays
-from robench.data.folders import class_names, entries, folder_parts, is_picture, part_folders
 from robench.data.images import ImageSet, Parts, joined
+from robench.data.layouts import folder_parts
 from robench.data.named import READERS, known_name, named_parts
 from robench.data.parquet import parquet_parts
 from robench.data.tables import TABLE_SUFFIXES, table_parts
@@ -23,7 +23,6 @@ Data = Any
 
 PARTS = ("train", "validation", "test", "all")
 ADVERSARIAL_TABLE = "adversarial.csv"
-FOLDER_TABLES = ("labels.csv", "metadata.csv")
 
 
 def load_images(dataset: Data, *, split: str = "test", data_root: PathLike | None = None) -> ImageSet:
@@ -35,11 +34,14 @@ def own_part(parts: Parts, part: str) -> ImageSet:
     if part not in PARTS:
         raise unknown_name("part", part, PARTS)
     if part == "all" or "all" in parts:
-        return joined([parts[name]() for name in PARTS if name in parts])
+        images = joined([parts[name]() for name in PARTS if name in parts])
+        if images.not_for_testing and part in ("test", "validation"):
+            raise InputError(images.not_for_testing)
+        return replace(images, not_for_testing=None)
     if part == "test" and part not in parts:
         part = "validation"
     if part not in parts:
-        raise InputError(f"the data set has no {part} part, only {' and '.join(parts)}")
+        raise InputError(f"the data set has no {part} part, only {' and '.join(parts)}: choose with --part")
     return parts[part]()
 
 
@@ -69,8 +71,6 @@ def open_parts(dataset: Data, data_root: PathLike | None = None, labels: PathLik
         return named_parts(key, data_folder(data_root).absolute())
     path = Path(key)
     parts = _folder(path) if path.is_dir() else _file(path, Path(labels).expanduser() if labels else None)
-    if len(parts) == 1 or "all" in parts:
-        parts = {"all": parts.get("all") or next(iter(parts.values()))}
     return {part: partial(_found_at, path, opener) for part, opener in parts.items()}
 
 
@@ -97,31 +97,10 @@ def _file(path: Path, labels: Path | None) -> Parts:
     if suffix == ".parquet":
         return parquet_parts(path, [path])
     if suffix in TABLE_SUFFIXES:
-        return table_parts({"all": path})
+        return table_parts(path)
     raise InputError(f"{path} is not a data set: give a folder, or a .npz, .npy, .csv or .parquet file")
 
 
 def _folder(folder: Path) -> Parts:
-    if (folder / ADVERSARIAL_TABLE).is_file():
-        return table_parts({"all": folder / ADVERSARIAL_TABLE})
-    by_class = folder_parts(folder)
-    # A single subfolder of images is more likely to be what a table lists than to be a class.
-    if by_class and ("all" not in by_class or len(class_names(folder)) > 1):
-        return by_class
-    if files := sorted(file for pattern in ("[!.]*.parquet", "*/[!.]*.parquet") for file in folder.glob(pattern)):
-        return parquet_parts(folder, files)
-    if table := _table_in(folder):
-        return table_parts({"all": table})
-    if tables := {part: table for part, path in part_folders(folder).items() if (table := _table_in(path))}:
-        return table_parts(tables)
-    if by_class:
-        return by_class
-    if any(is_picture(file.name) for file in folder.rglob("[!.]*")):
-        raise InputError(f"{folder} has no class folders: make one a class, or give a CSV of file names and labels")
-    raise InputError(f"{folder} holds no images")
-
-
-def _table_in(folder: Path) -> Path | None:
-    tables = [entry.name for entry in entries(folder) if entry.name.lower().endswith(".csv")]
-    tables = [name for name in tables if name.lower() in FOLDER_TABLES] or tables
-    return folder / tables[0] if len(tables) == 1 else None
+    table = folder / ADVERSARIAL_TABLE
+    return table_parts(table) if table.is_file() else folder_parts(folder)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
+from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from robench.data.arrays import ArrayStore, as_array, from_arrays
@@ -19,6 +21,7 @@ from robench.runtime.seeding import seeded
 
 REPEATS = 12
 TARGETS_CHECKED = 256
+WHOLE_SET_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 
 
 class DatasetStore(Store):
@@ -81,7 +84,29 @@ def _labels(dataset: Any) -> Any:
 
 def from_dataset(dataset: Any) -> ImageSet:
     if isinstance(dataset, DataLoader):
-        dataset = dataset.dataset
+        return _from_loader(dataset)
+    images = _image_set(dataset)
+    # torchvision's sets are the training images unless told otherwise, so giving one is not asking for those.
+    split = getattr(dataset, "split", None) or getattr(dataset, "_split", None)
+    if getattr(dataset, "train", None) is True or str(split).lower() in ("train", "training", "trainval", "extra"):
+        cure = 'make it with train=False or split="test", or test the training images with part="train"'
+        return replace(images, not_for_testing=f"this {images.name} holds training images: {cure}")
+    return images
+
+
+def _from_loader(loader: DataLoader) -> ImageSet:
+    """A sampler may pick the held-out images from among the training images."""
+    images = from_dataset(loader.dataset)
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if isinstance(sampler, WHOLE_SET_SAMPLERS):
+        return images
+    with seeded(0), blaming("the sampler of the DataLoader does not give rows of its data set"):
+        rows = sorted({int(row) for row in islice(sampler, len(images))})
+        require_images(len(rows), "the DataLoader")
+        return images if len(rows) == len(images) else replace(images.subset(rows), not_for_testing=None)
+
+
+def _image_set(dataset: Any) -> ImageSet:
     name = type(dataset).__name__
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(f"the data set must be a name, a path, an (x, y) pair or an indexable Dataset, not {name}")
