@@ -11,6 +11,8 @@ from torch import nn
 import robench
 
 X, Y = mid_grey(40)
+SHUFFLED = np.r_[0, 1 + np.random.RandomState(0).permutation(39)]  # so that a subset is the first images
+X, Y = X[SHUFFLED], Y[SHUFFLED]
 COMMON = {"dataset": as_dataset(X, Y), "eps": 0.1, "steps": 8, "allow_low_accuracy": True}
 
 

@@ -17,7 +17,7 @@ from robench.api.source import settled
 from robench.data.classes import match_classes
 from robench.data.framing import Framing
 from robench.data.images import ImageSet
-from robench.data.sampling import sample_rows
+from robench.data.sampling import subset_rows
 from robench.errors import InputError, unknown_name
 from robench.models.checksum import model_checksum
 from robench.models.classifier import Classifier
@@ -75,7 +75,7 @@ def load_subject(model: Model, *, device: str | torch.device | None = None, **so
         whole, as_on_card = choose_images(given, loaded.framing, card)
         if given.get("samples", 0) > len(whole):
             progress.say(f"{whole.name} has only {len(whole):,} images.")
-        rows = sample_rows(whole.labels, given.get("samples", len(whole)))
+        rows = subset_rows(whole, given.get("samples", len(whole)))
         with working_copy(classifier, where) as twin, true_float32(where), torch.no_grad():
             trial = Trial(twin, where)
             sample, classes = trial.fit(whole.subset(rows), whole.class_count)

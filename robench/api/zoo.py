@@ -6,7 +6,7 @@ import torch
 
 from robench import progress
 from robench.data.named import DEFAULT, READERS
-from robench.data.sources import Data, dataset_key, load_images
+from robench.data.sources import Data, dataset_key, open_parts, own_part
 from robench.errors import InputError
 from robench.files import PathLike
 from robench.models.architectures import Task, is_architecture
@@ -82,7 +82,8 @@ def choose_entry(name: str, dataset: Data = None, *, data_root: PathLike | None 
 
 def _fitting(entries: list[Entry], dataset: Data, data_root: PathLike | None) -> list[Entry]:
     """Those that know these images: that classify most of a few, or else (adversarial images) take their very shape."""
-    images, cpu = load_images(dataset, data_root=data_root), pick_device("cpu")
+    parts, cpu = open_parts(dataset, data_root), pick_device("cpu")
+    images = own_part(parts, "all" if "all" in parts else "test")
     images = images.subset(torch.linspace(0, len(images) - 1, min(IMAGES_TO_TRY, len(images))).long())
 
     def knows(entry: Entry) -> bool:

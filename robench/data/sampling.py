@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from robench.data.images import ImageSet
-from robench.data.shuffling import is_mnist, is_shuffled, labels_are_ordered, ranks_within
+from robench.data.shuffling import is_shuffled, ranks_within
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -30,13 +30,6 @@ def subset_rows(images: ImageSet, count: int) -> np.ndarray:
     if count >= len(images) or is_shuffled(images):
         return np.arange(min(count, len(images)))
     return _stratified(images.labels.numpy(), count)
-
-
-def sample_rows(labels: Tensor, count: int) -> np.ndarray:
-    """As `subset_rows`, judging by the labels alone."""
-    if count >= len(labels) or is_mnist(labels.numpy()) or not labels_are_ordered(labels.numpy()):
-        return np.arange(min(count, len(labels)))
-    return _stratified(labels.numpy(), count)
 
 
 def _stratified(labels: np.ndarray, count: int) -> np.ndarray:
