@@ -19,8 +19,8 @@ DESCENTS = (
     Descent(steps=20, band=0.14, restarts=1, soft_steps=8),
     Descent(steps=30, band=0.07, restarts=1, soft_steps=10, precise=True),
     Descent(steps=50, band=0.025, precise=True),
-    Descent(steps=40, band=0.018, restarts=4, soft_steps=14, precise=True),
-    Descent(steps=80, band=0.01, restarts=1, soft_steps=60, precise=True, softness=(4, 0.03)),
+    Descent(steps=40, band=0.018, restarts=3, soft_steps=14, precise=True),
+    Descent(steps=80, band=0.025, restarts=1, soft_steps=60, precise=True, softness=(4, 0.03)),
 )
 EXTENSION = Descent(steps=60, band=0, precise=True)
 MOST_EXTENSIONS = 4
