@@ -65,7 +65,7 @@ def test_checksum_follows_the_source(tmp_path):
     ("spec", "cause"),
     [
         ("{file}:biuld", "did you mean 'build'"),
-        ("{file}:needs", "with no arguments failed"),
+        ("{file}:needs", "needs:depth=VALUE"),
         ("{file}:nothing", "returned NoneType"),
         ("{file}", ".py:NAME"),
         ("absent.py:build", "does not exist"),

@@ -76,6 +76,8 @@ def _card_and_weights(name: str, subject: Subject, device: torch.device) -> tupl
         interpolation=framing.interpolation,  # type: ignore[arg-type]
         mean=mean and _short(mean),
         std=std and _short(std),
+        channel_order=classifier.channel_order,  # type: ignore[arg-type]
+        layout=classifier.layout,  # type: ignore[arg-type]
         classes=list(classifier.classes or ()) or outputs,
         data_options={key: origin[key] for key in get_args(DataOption) if key in origin},
         weights_format="pt" if whole_file else "safetensors",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robench import progress
 from robench.data.framing import Framing
@@ -17,16 +17,16 @@ from robench.data.images import ImageSet
 from robench.errors import InputError
 from robench.files import PathLike
 from robench.models.architectures import build_architecture, check_architecture, is_architecture
-from robench.models.classifier import Classifier
+from robench.models.classifier import Classifier, Function
 from robench.models.exported import load_model_file
-from robench.models.factories import absolute_spec, build_from_factory, call_factory
+from robench.models.factories import absolute_spec, build_from_factory, call_factory, is_own_code, split_spec
 from robench.models.hubs import HUBS, load_published
 from robench.models.weights import Checkpoint
-from robench.registry import Card
+from robench.registry import Card, store
 from robench.runtime.working_copy import duplicate
 
-Model = PathLike | nn.Module | Callable[[], nn.Module] | None
-"""What `--model` takes, a module, a function that returns one, or None with `arch` and `weights`."""
+Model = PathLike | nn.Module | Callable[[Tensor], Any] | Callable[[], Callable[[Tensor], Any]] | None
+"""What `--model` takes, a module or a function of images, a factory of either, or None with `arch` and `weights`."""
 
 MODEL_SUFFIXES = (".pt", ".pt2", ".pth", ".th", ".ts", ".jit", ".torchscript", ".ckpt", ".safetensors", ".bin", ".tar")
 RESNET18S = ("resnet18", "cifar-resnet18", "preact-resnet18")
@@ -69,13 +69,17 @@ def load_model(model: Model, given: dict[str, Any], images: Callable[[], ImageSe
         loaded = Loaded(spec, classifier, spec, framing, declared=not checkpoint)
     else:
         loaded = _in_memory(model, bool(checkpoint)) if spec is None else _named(spec, given, device)
+        if checkpoint and isinstance(loaded.classifier.network, Function):
+            raise InputError(f"--weights needs a torch.nn.Module to load into, and {loaded.name} is a plain function")
         if checkpoint:
             checkpoint.load_into(loaded.classifier.network)
-    _normalise(loaded, checkpoint, given.get("mean"), given.get("std"))
+    _set_preprocessing(loaded, checkpoint, given)
     return loaded
 
 
 def is_file_name(spec: str) -> bool:
+    if split_spec(spec)[2] and is_own_code(spec):  # the last argument may be a file name
+        return False
     return spec.lower().endswith(MODEL_SUFFIXES) or ("@" not in spec and ":" not in spec[2:] and os.sep in spec)
 
 
@@ -104,13 +108,12 @@ def _built_in(arch: str | None, checkpoint: Checkpoint | None, images: Callable[
 
 def _in_memory(model: Any, will_change: bool) -> Loaded:
     if not callable(model):
-        raise InputError(
-            f"a model is a torch.nn.Module, a function that returns one or a name, not {type(model).__name__}"
-        )
+        raise InputError(f"a model is a torch.nn.Module, a function or a name, not {type(model).__name__}")
     network = call_factory(model, "the factory")
     network = duplicate(network) if will_change else network
     classifier = _as_classifier(network)
-    return Loaded(type(classifier.network).__name__, classifier)
+    named = network.function if isinstance(network, Function) else classifier.network
+    return Loaded(getattr(named, "__name__", type(named).__name__).strip("<>"), classifier)
 
 
 def _as_classifier(network: nn.Module) -> Classifier:
@@ -119,34 +122,32 @@ def _as_classifier(network: nn.Module) -> Classifier:
         return _as_classifier(network.module)
     if isinstance(compiled := getattr(network, "_orig_mod", None), nn.Module):
         return _as_classifier(compiled)
-    return network.normalising(*network.normalisation) if isinstance(network, Classifier) else Classifier(network)
+    return network.preprocessing_with() if isinstance(network, Classifier) else Classifier(network)
 
 
 def _named(spec: str, given: dict[str, Any], device: torch.device) -> Loaded:
-    is_code = spec.endswith(".py") or spec.rpartition(":")[0].endswith(".py")
+    is_code = spec.endswith(".py") or split_spec(spec)[0].endswith(".py")
     if is_file_name(spec) and not is_code and "@" not in spec:
         path = Path(spec).expanduser().resolve()
-        network, framing = load_model_file(path, device)
+        network, framing = load_model_file(path, device, given.get("layout", "nchw"))
         return Loaded(spec, Classifier(network), str(path), framing)
     if is_code or ":" in spec:
         network, code = build_from_factory(spec)
         return Loaded(spec, _as_classifier(network), absolute_spec(spec), code=code)
     from robench.api.zoo import load_entry
 
+    if spec.partition("=")[0].isidentifier() and "=" in spec and spec.partition("@")[0] not in store.names():
+        raise InputError(f"no model is called {spec}. A factory's arguments have colons between them, not commas")
     card, classifier = load_entry(spec, given.get("dataset"), data_root=given["data_root"], device=device)
     framing = Framing(card.size, card.channels, card.crop, card.interpolation)
     return Loaded(card.name, classifier, f"{card.name}@{card.dataset}", framing, card, declared=True)
 
 
-def _normalise(
-    loaded: Loaded, checkpoint: Checkpoint | None, mean: list[float] | None, std: list[float] | None
-) -> None:
-    """There is only ever one normalisation: the user's, else the checkpoint's, else the model's own."""
-    own_mean, own_std = loaded.classifier.normalisation
-    if checkpoint and checkpoint.normalisation:
-        own_mean, own_std = checkpoint.normalisation
-        if not (mean and std):
-            progress.say(f"Taking the normalisation that is saved in {checkpoint.path.name}.")
-    elif not (mean or std):
-        return
-    loaded.classifier, loaded.declared = loaded.classifier.normalising(mean or own_mean, std or own_std), False
+def _set_preprocessing(loaded: Loaded, checkpoint: Checkpoint | None, given: dict[str, Any]) -> None:
+    """Each setting is applied only once: the user's, else the checkpoint's, else the model's own."""
+    changes = {key: given[key] for key in loaded.classifier.preprocessing if key in given}
+    if checkpoint and checkpoint.normalisation and not changes.keys() >= {"mean", "std"}:
+        progress.say(f"Taking the normalisation that is saved in {checkpoint.path.name}.")
+        changes = dict(zip(("mean", "std"), checkpoint.normalisation, strict=True)) | changes
+    if changes:
+        loaded.classifier, loaded.declared = loaded.classifier.preprocessing_with(**changes), False

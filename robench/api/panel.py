@@ -153,7 +153,7 @@ class Panel:
 
 
 def _around(network: nn.Module, classifier: Classifier) -> Classifier:
-    twin = classifier.normalising(*classifier.normalisation)
+    twin = classifier.preprocessing_with()
     twin.network = network
     return twin
 

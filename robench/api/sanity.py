@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -51,13 +51,26 @@ class Trial:
                 return choice, self._find_scores(choice, class_count)
             except InputError as error:
                 failures.append(error)
+        if self.model.layout == "nchw":
+            channels_last = replace(self, model=self.model.preprocessing_with(layout="nhwc"))
+            if channels_last._takes(images, class_count):
+                raise InputError("the model takes N×H×W×C input, not N×C×H×W: add --layout nhwc") from failures[0]
         raise failures[0]
+
+    def _takes(self, images: ImageSet, class_count: int) -> bool:
+        try:
+            with progress.shown(False):
+                return self._find_scores(images, class_count) >= class_count
+        except InputError:
+            return False
 
     def _find_scores(self, images: ImageSet, class_count: int) -> int:
         x = images.read(torch.arange(2) % len(images)).to(self.device)
         for option, values in zip(("mean", "std"), self.model.normalisation, strict=True):
             if values and len(values) not in (1, x.shape[1]):
                 raise InputError(f"--{option} has {len(values)} values, but the images have {x.shape[1]} channels")
+        if self.model.channel_order == "bgr" and x.shape[1] != 3:
+            raise InputError(f"--channel-order bgr needs 3 channels, but the images have {x.shape[1]}")
         cannot = f"the model cannot take the {'×'.join(map(str, images.shape))} images of {images.name}"
         outputs = self._outputs(self.model.prepare(x), f"{cannot}: check --dataset and --image-size")
         widths = {name: out[0].numel() for name, out in outputs.items() if out.shape[:1] == (len(x),)}

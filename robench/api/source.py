@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args
 
 from robench import progress
 from robench.data.classes import ClassMap, read_class_map
@@ -14,6 +14,7 @@ from robench.errors import InputError, unknown_name
 from robench.files import PathLike, data_folder
 from robench.models.factories import absolute_spec
 from robench.quantities import listed, parse_number, parse_share, require_positive
+from robench.registry.card import ChannelOrder, Layout
 
 Numbers = str | float | Sequence[float]
 
@@ -26,6 +27,8 @@ class Source(TypedDict, total=False):
     arch: str | None
     mean: Numbers | None
     std: Numbers | None
+    channel_order: str | None
+    layout: str | None
     dataset: Data
     data_root: PathLike | None
     labels: PathLike | None
@@ -49,6 +52,8 @@ def settled(source: Source) -> dict[str, Any]:
         "samples": lambda count: positive_count(count, "samples"),
         "mean": _mean,
         "std": _std,
+        "channel_order": lambda order: _one_of(order, "--channel-order", get_args(ChannelOrder)),
+        "layout": lambda layout: _one_of(layout, "--layout", get_args(Layout)),
         "image_size": lambda size: list(parse_size(size)),
         "crop": lambda crop: 0.0 if str(crop).lower() == "none" else _crop(crop),
         "class_map": read_class_map,
@@ -76,6 +81,12 @@ def positive_count(value: Any, name: str) -> int:
 
 def _absolute(path: PathLike) -> str:
     return str(Path(path).expanduser().absolute())
+
+
+def _one_of(value: object, option: str, choices: Sequence[str]) -> str:
+    if (text := str(value).strip().lower()) not in choices:
+        raise InputError(f"{option} must be {' or '.join(choices)}, not {value!r}")
+    return text
 
 
 def _numbers(values: Any, what: str) -> list[float]:

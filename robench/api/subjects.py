@@ -21,6 +21,7 @@ from robench.data.sampling import sample_rows
 from robench.errors import InputError, unknown_name
 from robench.models.checksum import model_checksum
 from robench.models.classifier import Classifier
+from robench.models.factories import factory_hint
 from robench.registry import Card
 from robench.results.provenance import weights_digest
 from robench.runtime.device import pick_device, true_float32
@@ -78,7 +79,10 @@ def load_subject(model: Model, *, device: str | torch.device | None = None, **so
         rows = sample_rows(whole.labels, given.get("samples", len(whole)))
         with working_copy(classifier, where) as twin, true_float32(where), torch.no_grad():
             trial = Trial(twin, where)
-            sample, classes = trial.fit(whole.subset(rows), whole.class_count)
+            try:
+                sample, classes = trial.fit(whole.subset(rows), whole.class_count)
+            except InputError as error:
+                raise InputError(f"{error}{factory_hint(classifier.network, loaded.name)}") from error
             classifier.output, classifier.single_probability = twin.output, twin.single_probability
             whole = replace(whole, framing=sample.framing)
             images = match_classes(whole, classes, classifier.classes, given.get("class_map")).subset(rows)

@@ -43,7 +43,7 @@ def _loaded(entry: Entry, device: torch.device) -> tuple[Card, Classifier]:
 def classifier_of(card: Card, weights: bytes, file: Path, device: torch.device) -> Classifier:
     """`weights` are the contents of `file`."""
     if card.weights_format == "pt":
-        return as_classifier(load_model_file(file, device)[0], card).eval()
+        return as_classifier(load_model_file(file, device, card.layout)[0], card).eval()
     if is_architecture(card.architecture):
         return restore(card, weights)
     with seeded(0):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,6 +28,8 @@ OPTIONS: dict[str, Any] = {
     "arch": _text("--arch", "Instead of --model: the architecture that --weights fit.", "ARCH"),
     "mean": options.Mean,
     "std": options.Std,
+    "channel_order": _text("--channel-order", "rgb, or bgr if the model, --mean and --std have blue first.", "ORDER"),
+    "layout": _text("--layout", "nchw, or nhwc if the model takes channels last.", "LAYOUT"),
     "dataset": options.Dataset,
     "data_root": options.DataRoot,
     "labels": options.Labels,
@@ -70,8 +73,9 @@ def with_source(command: Callable[..., None], more: dict[str, Any] | None = None
 
 
 def _protect_inputs(arguments: dict[str, Any]) -> None:
-    models = [spec.rpartition(":")[0] or spec for spec in listed([arguments.get("model"), arguments.get("surrogate")])]
-    models += [spec.partition("=")[2].rpartition(":")[0] for spec in listed(arguments.get("bpda"))]
+    specs = listed([arguments.get("model"), arguments.get("surrogate")])
+    specs += [spec.partition("=")[2] for spec in listed(arguments.get("bpda"))]
+    models = [re.sub(r"(?<=\.py):.*", "", spec) for spec in specs]
     files = filter(None, map(arguments.get, ("weights", "dataset", "labels", "class_map", "detector", "images")))
     written = ("output", "plot", "save_adversarial", "save_detector")
     outputs = {f"--{name.replace('_', '-')}": arguments.get(name) for name in written}

@@ -1,6 +1,6 @@
 """The one shape of model that the rest of robench sees."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,13 @@ TINY = 1e-30
 
 
 class Classifier(nn.Module):
-    """Maps pixels in [0, 1] to one score a class, for two classes or more. Resizing and normalisation happen inside."""
+    """Maps pixels in [0, 1] to one score a class, for two classes or more. Preprocessing happens inside."""
 
     mean: Tensor | None
     std: Tensor | None
+    channel_order = "rgb"
+    """Of the network's input, and so of `mean` and `std`."""
+    layout = "nchw"
 
     def __init__(
         self,
@@ -27,6 +30,8 @@ class Classifier(nn.Module):
         std: Sequence[float] | None = None,
         size: tuple[int, int] | None = None,
         classes: Sequence[str] | None = None,
+        channel_order: str = "rgb",
+        layout: str = "nchw",
     ) -> None:
         super().__init__()
         self.network = network
@@ -38,16 +43,21 @@ class Classifier(nn.Module):
         """Whether a single output is the probability of class 1, not its logit."""
         for name, values in (("mean", mean), ("std", std)):
             self.register_buffer(name, None if values is None else torch.tensor(values).float().view(-1, 1, 1), False)
+        # Attributes go into the checksum, which must stay as it is in stored results of models that have the defaults.
+        if (channel_order, layout) != (self.channel_order, self.layout):
+            self.channel_order, self.layout = channel_order, layout
 
     def prepare(self, pixels: Tensor) -> Tensor:
         """What the network itself is given."""
         if self.size and pixels.shape[-2:] != self.size:
             pixels = resize(pixels, self.size)
+        if self.channel_order == "bgr":
+            pixels = pixels.flip(1)
         if self.mean is not None:
             pixels = pixels - self.mean
         if self.std is not None:
             pixels = pixels / self.std
-        return pixels
+        return pixels.permute(0, 2, 3, 1).contiguous() if self.layout == "nhwc" else pixels
 
     def forward(self, pixels: Tensor) -> Tensor:
         # Optimised TorchScript hides its operators from autograd's hooks, and on a GPU from a trace.
@@ -66,14 +76,35 @@ class Classifier(nn.Module):
 
     def normalising(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> "Classifier":
         """A classifier around the same network, with this normalisation in place of its own."""
-        twin = Classifier(self.network, mean=mean, std=std, size=self.size, classes=self.classes)
+        return self.preprocessing_with(mean=mean, std=std)
+
+    def preprocessing_with(self, **changes: Any) -> "Classifier":
+        """A classifier around the same network, with these entries of `preprocessing` replaced."""
+        twin = Classifier(self.network, size=self.size, classes=self.classes, **self.preprocessing | changes)
         twin.output, twin.single_probability = self.output, self.single_probability
         return twin
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """By the names of the options that set it."""
+        mean, std = self.normalisation
+        return {"mean": mean, "std": std, "channel_order": self.channel_order, "layout": self.layout}
 
     @property
     def normalisation(self) -> tuple[list[float] | None, list[float] | None]:
         mean, std = (None if values is None else values.flatten().tolist() for values in (self.mean, self.std))
         return mean, std
+
+
+class Function(nn.Module):
+    """A model that is a plain callable, as a module."""
+
+    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Any:
+        return self.function(x)
 
 
 def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:

@@ -19,7 +19,7 @@ from robench.models.checkpoints import read_checkpoint, require_file
 _TRAINING_FLAGS = ("training", "train")
 
 
-def load_model_file(path: Path, device: torch.device) -> tuple[nn.Module, Framing]:
+def load_model_file(path: Path, device: torch.device, layout: str) -> tuple[nn.Module, Framing]:
     """The model, and the input that it was exported for, as far as the file says."""
     require_file(path, "the model file")
     with blaming(f"cannot load the model in {path}"), warnings.catch_warnings(action="ignore"):
@@ -30,7 +30,7 @@ def load_model_file(path: Path, device: torch.device) -> tuple[nn.Module, Framin
                     return _torchscript(path, device), Framing()
                 if names & {"archive_format", "serialized_exported_program.json"}:
                     _refuse_pickled_code(path, archive)
-                    return _exported(path, device)
+                    return _exported(path, device, layout)
     read_checkpoint(path)
     raise InputError(f"{path} holds only weights: add --arch NAME, or use --model file.py:factory --weights {path}")
 
@@ -78,7 +78,7 @@ def _is_plain(name: str, archive: zipfile.ZipFile) -> bool:
     return True
 
 
-def _exported(path: Path, device: torch.device) -> tuple[nn.Module, Framing]:
+def _exported(path: Path, device: torch.device, layout: str) -> tuple[nn.Module, Framing]:
     from torch.export.passes import move_to_device_pass
 
     with path.open("rb") as file:
@@ -89,8 +89,11 @@ def _exported(path: Path, device: torch.device) -> tuple[nn.Module, Framing]:
             raise _saved_while_training(path)
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     if len(inputs) != 1 or inputs[0].ndim != 4:
-        raise InputError(f"{path} must take one input, a batch of images of shape N×C×H×W")
-    batch, channels, height, width = (side if isinstance(side, int) else None for side in inputs[0].shape)
+        raise InputError(f"{path} must take one input, a batch of images of shape N×C×H×W or N×H×W×C")
+    sides = {axis: side if isinstance(side, int) else None for axis, side in zip(layout, inputs[0].shape, strict=True)}
+    batch, channels, height, width = (sides[axis] for axis in "nchw")
+    if layout == "nchw" and width in (1, 3) and channels not in (1, 3):
+        raise InputError(f"{path} takes N×H×W×C input: add --layout nhwc")
     graph = program.module(check_guards=False)
     graph.validate_inputs = False  # type: ignore[assignment]
     return Exported(graph, batch), Framing((height, width) if height and width else None, channels)

@@ -1,10 +1,16 @@
-"""The user's own code, and the models that it builds: `file.py:factory` or `package.module:factory`."""
+"""The user's own code, and the models that it builds: `file.py:factory` or `package.module:factory`.
 
+Keyword arguments may follow, as in `file.py:factory:depth=28:width=10`.
+"""
+
+import ast
 import hashlib
 import inspect
+import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from importlib import import_module, invalidate_caches
 from operator import attrgetter
 from pathlib import Path
@@ -16,6 +22,10 @@ from torch import nn
 from robench.errors import InputError, blaming, unknown_name
 from robench.models.checkpoints import require_file
 from robench.models.checksum import is_installed
+from robench.models.classifier import Function
+from robench.quantities import parse_number
+
+_BEFORE_ARGUMENT = r"(?=\s*[^\W\d][\w-]*\s*=)"
 
 # What the last factory file imported from beside itself. Another project's `models.py` must not be mistaken for it.
 _neighbours: set[str] = set()
@@ -28,9 +38,51 @@ def is_own_code(spec: str) -> bool:
     return where.endswith(".py") or ("." in where and name.replace(".", "_").isidentifier())
 
 
+def split_spec(spec: str) -> tuple[str, str, list[str]]:
+    """The file or module, the name in it, and each `key=value`. Paths and values may hold colons."""
+    head, *pairs = re.split(f":{_BEFORE_ARGUMENT}", spec)
+    where, _, name = head.rpartition(":")
+    return where, name, pairs
+
+
 def absolute_spec(spec: str) -> str:
-    where, _, name = spec.rpartition(":")
-    return f"{Path(where).expanduser().resolve()}:{name}" if where.endswith(".py") else spec
+    where = split_spec(spec)[0]
+    return f"{Path(where).expanduser().resolve()}{spec.removeprefix(where)}" if where.endswith(".py") else spec
+
+
+def parse_arguments(pairs: list[str]) -> dict[str, Any]:
+    """Each value is a Python literal, a fraction, or else text."""
+    arguments = {}
+    for pair in pairs:
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not equals or re.search(f",{_BEFORE_ARGUMENT}", text):
+            raise InputError(f"arguments are written name=value, with colons between them, not {pair!r}")
+        if (key := key.replace("-", "_")) in arguments:
+            raise InputError(f"the argument {key} is given twice")
+        arguments[key] = _value(text)
+    return arguments
+
+
+def _value(text: str) -> Any:
+    with suppress(ValueError, SyntaxError, TypeError):
+        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
+    if text.startswith(("(", "[", "{")):
+        raise InputError(f"cannot read the argument {text} as a Python value")
+    with suppress(InputError):
+        return parse_number(text, "")
+    return text
+
+
+def _with_arguments(found: Any, name: str, arguments: dict[str, Any]) -> Any:
+    if not arguments:
+        return found
+    if isinstance(found, nn.Module) or not callable(found):
+        raise InputError(f"{name} is not a function or a class, so it takes no arguments")
+    parameters = _parameters(found)
+    unknown = [key for key in arguments if key not in parameters]
+    if unknown and not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        raise unknown_name(f"argument of {name}", unknown[0], parameters)
+    return partial(found, **arguments)
 
 
 def build_from_factory(spec: str, task: object = None) -> tuple[nn.Module, str]:
@@ -40,9 +92,11 @@ def build_from_factory(spec: str, task: object = None) -> tuple[nn.Module, str]:
 
 def use_own_code(spec: str, use: Callable[[Any], Any] = lambda found: found) -> tuple[Any, str]:
     """What `use` makes of the object that `spec` names, and a digest of the source files that were run."""
-    where, _, name = absolute_spec(spec).rpartition(":")
-    if spec.endswith(".py") or ".py:" in where:
-        raise InputError(f"say which function of the file to use, and nothing more: {spec.partition('.py')[0]}.py:NAME")
+    where, name, pairs = split_spec(absolute_spec(spec))
+    if name.endswith(".py") or ".py:" in where:
+        start = f"{spec.partition('.py')[0]}.py:NAME"
+        raise InputError(f"say which function of the file to use as {start}, or with arguments as {start}:KEY=VALUE")
+    arguments = parse_arguments(pairs)
     file = Path(where) if where.endswith(".py") else None
     if file:
         require_file(file, "the file")
@@ -55,29 +109,62 @@ def use_own_code(spec: str, use: Callable[[Any], Any] = lambda found: found) -> 
         with _as_a_script(where, folders):
             with blaming(f"cannot import {where}"):
                 module = _run(file) if file else import_module(where)
-            made = use(_attribute(module, name))
+            made = use(_with_arguments(_attribute(module, name), name, arguments))
     finally:
         sources = {key: path for key in set(sys.modules) - before if (path := _own_source(key, folders))}
         _neighbours.update(set(map(_top, sources)) - before)
     paths = {*sources.values(), *([Path(module.__file__)] if module.__file__ else [])}
     digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths)
-    return made, f"{name}{digests}"
+    return made, f"{name}{sorted(arguments.items()) or ''}{digests}"
 
 
 def call_factory(factory: Any, name: str, task: object = None) -> nn.Module:
+    """`factory` may also be the model itself: a module, or a function of the images."""
     if isinstance(factory, nn.Module):
         return factory
-    arguments = {"task": task} if task and _requires_task(factory) else {}
-    with blaming(f"calling {name} with {task if arguments else 'no arguments'} failed"):
+    required = _required(factory)
+    if len(required) == 1 and required != ["task"] and not isinstance(getattr(factory, "func", factory), type):
+        return Function(factory)
+    arguments = {"task": task} if task and "task" in required else {}
+    if missing := [key for key in required if key not in arguments]:
+        raise InputError(f"{name} needs arguments: {_how_to_give(name, missing)}")
+    with blaming(f"calling {name} with {task} failed" if arguments else f"calling {name} failed"):
         network = factory(**arguments)
-    if not isinstance(network, nn.Module):
-        raise InputError(f"{name} returned {type(network).__name__}, not a torch.nn.Module")
-    return network
+    if isinstance(network, type) or not callable(network):
+        raise InputError(f"{name} returned {type(network).__name__}, not a torch.nn.Module or a function of images")
+    return network if isinstance(network, nn.Module) else Function(network)
 
 
-def _requires_task(factory: Any) -> bool:
-    parameter = inspect.signature(factory).parameters.get("task") if callable(factory) else None
-    return parameter is not None and parameter.default is parameter.empty
+def factory_hint(network: nn.Module, name: str) -> str:
+    """For when `network` fails: a factory with one required argument cannot be told from a function of the images."""
+    if not isinstance(network, Function) or len(required := _required(network.function)) != 1:
+        return ""
+    return (
+        f". The images were passed as `{required[0]}`. If that is a factory's argument, {_how_to_give(name, required)}"
+    )
+
+
+def _how_to_give(name: str, keys: list[str]) -> str:
+    if ":" in name:
+        return f"write {name}{''.join(f':{key}=VALUE' for key in keys)}"
+    return f"give {', '.join(keys)} with functools.partial"
+
+
+def _required(function: Any) -> list[str]:
+    return [
+        key
+        for key, one in _parameters(function).items()
+        if one.default is one.empty and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+    ]
+
+
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    if not callable(function):
+        return {}
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # compiled functions, such as TorchScript's, have no signature
+        return inspect.signature(lambda images: None).parameters
 
 
 def _attribute(module: ModuleType, name: str) -> Any:

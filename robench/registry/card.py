@@ -19,6 +19,8 @@ LAST = "-last"
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Split = Literal["official", "80/10/10"]
+ChannelOrder = Literal["rgb", "bgr"]
+Layout = Literal["nchw", "nhwc"]
 DataOption = Literal["labels", "part", "class_map"]
 
 _NAME = re.compile(r"\w[\w.+=-]{0,79}(?<!\.)")
@@ -79,6 +81,8 @@ class Card(Document):
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     mean: list[float] | None = None
     std: list[PositiveFloat] | None = None
+    channel_order: ChannelOrder = "rgb"
+    layout: Layout = "nchw"
     classes: list[str] | PositiveInt
     """Their names, or else their number."""
     recipe: dict[str, Any] | None = None
