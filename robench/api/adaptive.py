@@ -83,7 +83,7 @@ def _surrogate(subject: Subject, model: Model, reject: int | None, device: torch
             loaded = load_model(model, data, lambda: subject.images, device)
             surrogate = loaded.classifier
             if not loaded.declared and surrogate.normalisation == (None, None):
-                surrogate = surrogate.normalising(*subject.classifier.normalisation)
+                surrogate = surrogate.preprocessing_with(**subject.classifier.preprocessing)
             surrogate.size = surrogate.size or loaded.framing.size
             with working_copy(surrogate, device) as twin, true_float32(device), torch.no_grad():
                 _, classes = Trial(twin, device).fit(subject.images, subject.class_count)

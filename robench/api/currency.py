@@ -11,7 +11,7 @@ from robench.results.provenance import Provenance, weights_digest
 from robench.results.transfer import TransferResult
 
 _WHAT_MAKES_A_MODEL = (
-    *("model", "arch", "weights", "weights_key", "mean", "std", "reject_class"),
+    *("model", "arch", "weights", "weights_key", "mean", "std", "channel_order", "layout", "reject_class"),
     *("dataset", "image_size", "crop"),
 )
 

@@ -50,6 +50,8 @@ class ModelEntry(Framed):
     arch: str | None = None
     mean: str | list[str] | None = None
     std: str | list[str] | None = None
+    channel_order: str | None = None
+    layout: str | None = None
     surrogate: str | None = None
     bpda: Several[str] | None = None
     eot_samples: Count | None = None

@@ -171,7 +171,7 @@ class SuitePlan:
             raise InputError(f"{value} is neither a named data set nor in {self.folder} or {data_folder(data_root)}")
         if key == "bpda":
             return {name: self._located("model", one, None) for name, one in parse_bpda(value).items()}
-        if key in ("model", "surrogate") and (value.rpartition(":")[0].endswith(".py") or is_file_name(value)):
+        if key in ("model", "surrogate") and (".py:" in value or is_file_name(value)):
             return str(self._beside(value))
         if key == "class_map" and isinstance(value, str) and value.lower().endswith((".json", ".csv", ".tsv", ".txt")):
             return self._beside(value)

@@ -28,7 +28,8 @@ def fresh_network(card: Card) -> Network:
 
 
 def as_classifier(network: nn.Module, card: Card) -> Classifier:
-    return Classifier(network, mean=card.mean, std=card.std, size=card.size, classes=card.class_names)
+    preprocessing = card.model_dump(include={"mean", "std", "channel_order", "layout"})
+    return Classifier(network, size=card.size, classes=card.class_names, **preprocessing)
 
 
 def restore(card: Card, weights: bytes) -> Classifier:

@@ -51,6 +51,8 @@ def details(entry: Registered) -> Table:
         "Input": _shape(entry),
         "Mean": entry.mean,
         "Deviation": entry.std,
+        "Channel order": None if entry.channel_order == "rgb" else entry.channel_order,
+        "Layout": None if entry.layout == "nchw" else entry.layout,
         "Classes": entry.classes,
         "Recipe": entry.recipe,
         "Seed": entry.seed,

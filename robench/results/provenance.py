@@ -25,4 +25,5 @@ def weights_digest(origin: Mapping[str, Any], card: Card | None) -> str | None:
             return hashlib.file_digest(content, "sha256").hexdigest()
     if card is None:
         return None
-    return hashlib.sha256(repr((card.checksum, card.mean, card.std, card.size)).encode()).hexdigest()
+    unusual = card.model_dump(include={"channel_order", "layout"}, exclude_defaults=True).values()
+    return hashlib.sha256(repr((card.checksum, card.mean, card.std, card.size, *unusual)).encode()).hexdigest()
