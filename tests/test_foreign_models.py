@@ -1,4 +1,5 @@
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,8 +8,10 @@ from PIL import Image
 from torch import nn
 from toys import accuracy, everything, save_picture, stripe_reader, striped
 
+import robench
 from robench import InputError
 from robench.api.subjects import load_subject
+from robench.data.framing import Framing
 from robench.runtime.working_copy import working_copy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
@@ -123,9 +126,9 @@ def test_a_model_captured_in_training_mode_is_refused(tmp_path, name):
 
 @pytest.fixture
 def photo(tmp_path):
-    """A folder with one English springer, ImageNet's class 217."""
+    """A folder with one English springer, ImageNet's class 217. Its shape makes the rounding of a crop matter."""
     small = np.random.default_rng(0).integers(0, 255, (15, 20, 3), np.uint8)
-    picture = Image.fromarray(small).resize((400, 300), Image.Resampling.BICUBIC)
+    picture = Image.fromarray(small).resize((412, 300), Image.Resampling.BICUBIC)
     save_picture(tmp_path / "photos/n02102040/a.png", picture)
     return picture
 
@@ -143,6 +146,7 @@ def test_timm(tmp_path, photo):
     subject = load_subject("timm:test_convnext.r160_in1k", weights=tmp_path / "w.pth", dataset=tmp_path / "photos")
     assert_preprocessed_as(subject, timm.data.create_transform(**timm.data.resolve_model_data_config(network))(photo))
     assert subject.images.labels.tolist() == [217]
+    assert subject.images.framing == Framing((160, 160), 3, 0.95, "bicubic")  # as in results that are already stored
     assert subject.images.classes[217].startswith("English springer")
 
 
@@ -155,6 +159,62 @@ def test_torchvision(tmp_path, photo, monkeypatch):
     assert_preprocessed_as(subject, models.SqueezeNet1_1_Weights.DEFAULT.transforms()(photo))
     assert subject.images.classes[subject.images.labels[0]] == "English springer"
     assert torch.equal(subject.classifier.network.features[0].weight, state["features.0.weight"])
+
+
+@pytest.mark.parametrize(("mode", "share"), [("squash", 0.9), ("center", 1.15)])
+def test_timms_other_crops_also_once_registered(tmp_path, photo, monkeypatch, mode, share):
+    import timm
+
+    name = "test_convnext.r160_in1k"
+    monkeypatch.setattr(
+        timm, "create_model", partial(timm.create_model, pretrained_cfg_overlay={"crop_mode": mode, "crop_pct": share})
+    )
+    network = timm.create_model(name)
+    torch.save(network.state_dict(), tmp_path / "w.pth")
+    source = {"weights": tmp_path / "w.pth", "dataset": tmp_path / "photos"}
+    robench.add_model("mine", f"timm:{name}", **source)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    assert_preprocessed_as(load_subject("mine"), transform(photo))
+    stretched = everything(load_subject("mine", crop="none").images)[0].permute(1, 2, 0).numpy() * 255
+    assert np.abs(stretched - photo.resize((160, 160), Image.Resampling.BICUBIC)).max() < 2.1
+
+
+def test_googlenet_with_a_checkpoint_is_what_torchvision_builds_for_its_own(tmp_path, photo, monkeypatch):
+    from torchvision import models
+
+    state = models.googlenet(init_weights=False).state_dict()
+    monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *_, **__: state)
+    theirs, x = models.googlenet(weights="DEFAULT").eval(), 100 * torch.randn(1, 3, 32, 32)
+    for saved in (state, theirs.state_dict()):  # with auxiliary heads, and without
+        torch.save(saved, tmp_path / "w.pth")
+        subject = load_subject(
+            "torchvision:googlenet", weights=tmp_path / "w.pth", dataset=tmp_path / "photos", image_size=32
+        )
+        assert torch.equal(subject.classifier.network.eval()(x), theirs(x))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("DeiT", {"size": 64, "crop_size": 56}),
+        ("Levit", {"size": {"shortest_edge": 56}, "crop_size": 56}),
+        ("Perceiver", {"size": 56, "crop_size": 64}),
+        ("MobileViT", {"size": {"shortest_edge": 64}, "crop_size": 56}),
+        ("ViT", {"size": 56}),
+    ],
+)
+def test_hugging_face_scores_are_the_librarys(tmp_path, photo, kind, settings):
+    import transformers
+
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    network = transformers.ResNetForImageClassification(config).eval()
+    processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
+    network.save_pretrained(tmp_path / "model")
+    processor.save_pretrained(tmp_path / "model")
+    subject = load_subject(f"hf:{tmp_path}/model", dataset=(np.array(photo)[None], [1]))
+    expected = network(**processor(photo, return_tensors="pt")).logits
+    assert torch.allclose(subject.classifier(everything(subject.images)), expected, atol=1e-5)
+    assert (subject.images.framing == Framing((56, 56), 3, 0)) == (kind == "ViT")
 
 
 def test_hugging_face(tmp_path, photo, capsys):

@@ -10,7 +10,7 @@ from torch import Tensor
 from robench.api.model_loading import Model
 from robench.api.models import describe
 from robench.api.subjects import Source, Subject, load_subject
-from robench.api.zoo import choose_entry, classifier_of
+from robench.api.zoo import choose_entry, model_of
 from robench.errors import InputError
 from robench.models.architectures import Network, is_architecture
 from robench.models.classifier import Classifier
@@ -74,6 +74,7 @@ def _card_and_weights(name: str, subject: Subject, device: torch.device) -> tupl
         channels=subject.images.shape[0],
         crop=framing.crop,
         interpolation=framing.interpolation,  # type: ignore[arg-type]
+        hub_transform=framing != framing.plain(),
         mean=mean and _short(mean),
         std=std and _short(std),
         channel_order=classifier.channel_order,  # type: ignore[arg-type]
@@ -95,7 +96,7 @@ def _require_same_scores(card: Card, weights: bytes, subject: Subject, device: t
     """What is registered must be the model that was measured."""
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, f"weights.{card.weights_format}")).write_bytes(weights)
-        rebuilt = classifier_of(card, weights, file, device)
+        rebuilt = model_of(card, weights, file, device)[0]
     rebuilt.output, rebuilt.single_probability = subject.classifier.output, subject.classifier.single_probability
     original, again = (_scores(classifier, subject, device) for classifier in (subject.classifier, rebuilt))
     if not torch.allclose(original, again, rtol=1e-3, atol=1e-3 * original.abs().max().item()):

@@ -46,6 +46,8 @@ class Loaded:
     """Whether the normalisation came with the model, so that there is no reason to doubt it."""
     code: str = ""
     """A digest of the source files that built it."""
+    own_preprocessing: dict[str, Any] = field(default_factory=dict)
+    """What it would have if no option were given."""
 
 
 def load_model(model: Model, given: dict[str, Any], images: Callable[[], ImageSet], device: torch.device) -> Loaded:
@@ -74,6 +76,8 @@ def load_model(model: Model, given: dict[str, Any], images: Callable[[], ImageSe
         if checkpoint:
             checkpoint.load_into(loaded.classifier.network)
     _set_preprocessing(loaded, checkpoint, given)
+    if "crop" in given or tuple(given.get("image_size", ())) not in ((), loaded.framing.size):
+        loaded.framing = loaded.framing.plain()
     return loaded
 
 
@@ -134,20 +138,21 @@ def _named(spec: str, given: dict[str, Any], device: torch.device) -> Loaded:
     if is_code or ":" in spec:
         network, code = build_from_factory(spec)
         return Loaded(spec, _as_classifier(network), absolute_spec(spec), code=code)
-    from robench.api.zoo import load_entry
+    from robench.api.zoo import load_registered
 
     if spec.partition("=")[0].isidentifier() and "=" in spec and spec.partition("@")[0] not in store.names():
         raise InputError(f"no model is called {spec}. A factory's arguments have colons between them, not commas")
-    card, classifier = load_entry(spec, given.get("dataset"), data_root=given["data_root"], device=device)
-    framing = Framing(card.size, card.channels, card.crop, card.interpolation)
+    card, classifier, framing = load_registered(spec, given.get("dataset"), data_root=given["data_root"], device=device)
     return Loaded(card.name, classifier, f"{card.name}@{card.dataset}", framing, card, declared=True)
 
 
 def _set_preprocessing(loaded: Loaded, checkpoint: Checkpoint | None, given: dict[str, Any]) -> None:
     """Each setting is applied only once: the user's, else the checkpoint's, else the model's own."""
     changes = {key: given[key] for key in loaded.classifier.preprocessing if key in given}
-    if checkpoint and checkpoint.normalisation and not changes.keys() >= {"mean", "std"}:
-        progress.say(f"Taking the normalisation that is saved in {checkpoint.path.name}.")
-        changes = dict(zip(("mean", "std"), checkpoint.normalisation, strict=True)) | changes
+    if checkpoint and checkpoint.normalisation:
+        loaded.classifier, loaded.declared = loaded.classifier.normalising(*checkpoint.normalisation), False
+        if not changes.keys() >= {"mean", "std"}:
+            progress.say(f"Taking the normalisation that is saved in {checkpoint.path.name}.")
+    loaded.own_preprocessing = loaded.classifier.preprocessing
     if changes:
         loaded.classifier, loaded.declared = loaded.classifier.preprocessing_with(**changes), False

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from robench import progress
+from robench.data.framing import Framing
 from robench.data.named import DEFAULT, READERS
 from robench.data.sources import Data, dataset_key, load_images
 from robench.errors import InputError
@@ -29,29 +30,38 @@ IMAGES_TO_TRY = 64
 def load_entry(
     name: str, dataset: Data = None, *, data_root: PathLike | None = None, device: str | torch.device | None = None
 ) -> tuple[Card, Classifier]:
-    """The card and its classifier. A quick zoo entry is trained on `device` at first use, and then kept."""
+    """The card and its classifier."""
+    return load_registered(name, dataset, data_root=data_root, device=device)[:2]
+
+
+def load_registered(
+    name: str, dataset: Data = None, *, data_root: PathLike | None = None, device: str | torch.device | None = None
+) -> tuple[Card, Classifier, Framing]:
+    """With the input that it takes. A quick zoo entry is trained on `device` at first use, and then kept."""
     entry, where = choose_entry(name, dataset, data_root=data_root), pick_device(device)
     return _loaded(entry if entry.weights else _built(entry.card, data_root, where), where)
 
 
-def _loaded(entry: Entry, device: torch.device) -> tuple[Card, Classifier]:
+def _loaded(entry: Entry, device: torch.device) -> tuple[Card, Classifier, Framing]:
     entry, weights = store.read_weights(entry)
     assert entry.weights
-    return entry.card, classifier_of(entry.card, weights, entry.weights, device)
+    return entry.card, *model_of(entry.card, weights, entry.weights, device)
 
 
-def classifier_of(card: Card, weights: bytes, file: Path, device: torch.device) -> Classifier:
+def model_of(card: Card, weights: bytes, file: Path, device: torch.device) -> tuple[Classifier, Framing]:
     """`weights` are the contents of `file`."""
+    framing = Framing(card.size, card.channels, card.crop, card.interpolation)
     if card.weights_format == "pt":
-        return as_classifier(load_model_file(file, device, card.layout)[0], card).eval()
+        return as_classifier(load_model_file(file, device, card.layout)[0], card).eval(), framing
     if is_architecture(card.architecture):
-        return restore(card, weights)
+        return restore(card, weights), framing
     with seeded(0):
         if card.architecture.partition(":")[0] in HUBS:
-            return as_classifier(load_published(card.architecture, Checkpoint(file))[0].network, card).eval()
+            published, its_framing = load_published(card.architecture, Checkpoint(file))
+            return as_classifier(published.network, card).eval(), its_framing if card.hub_transform else framing
         network = build_from_factory(card.architecture, Task(card.class_count, card.channels, card.size))[0]
     network = duplicate(network.network if isinstance(network, Classifier) else network)
-    return as_classifier(with_weights(network, card, weights), card).eval()
+    return as_classifier(with_weights(network, card, weights), card).eval(), framing
 
 
 def choose_entry(name: str, dataset: Data = None, *, data_root: PathLike | None = None) -> Entry:
@@ -88,7 +98,7 @@ def _fitting(entries: list[Entry], dataset: Data, data_root: PathLike | None) ->
     def knows(entry: Entry) -> bool:
         if entry.weights is None or images.shape[0] not in (1, entry.card.channels):
             return False
-        card, classifier = _loaded(entry, cpu)
+        card, classifier, _ = _loaded(entry, cpu)
         return clean_accuracy(classifier, images.framed(card.size, card.channels), cpu) > 0.5
 
     return list(filter(knows, entries)) or [e for e in entries if (e.card.channels, *e.card.size) == images.shape]

@@ -27,23 +27,32 @@ class Framing:
     """The share of the shorter side that the central crop keeps. 0 stretches the whole image instead."""
     interpolation: str = "bilinear"
 
+    @property
+    def method(self) -> str:
+        """How images are resized. Fingerprints hold this, so it must never change."""
+        return f"{self.crop:.6f} {self.interpolation}"
+
+    def plain(self) -> "Framing":
+        """With nothing but these four fields, which can be stored and changed."""
+        return self
+
     def apply(self, images: np.ndarray) -> np.ndarray:
         """N×H×W×C to the same. An image that has the size already is untouched, so saved examples read back exactly."""
         if self.channels == 1 and images.shape[3] == 3:
             grey = (images @ LUMA)[..., None]
             images = grey.round().astype(np.uint8) if images.dtype == np.uint8 else grey.clip(0, 1)
         if self.size and images.shape[1:3] != self.size:
-            images = self._resized(images, self.size)
+            images = self.resized(images, self.size)
         if self.channels and images.shape[3] not in (1, self.channels):
             raise InputError(f"the images have {images.shape[3]} channels, but the model takes {self.channels}")
         return np.broadcast_to(images, (*images.shape[:3], self.channels or images.shape[3]))
 
-    def _resized(self, images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    def resized(self, images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         scaled = size
         if self.crop:
             # Most of a long strip is cropped away in the end, and enlarging it first could take gigabytes.
             longest = min(images.shape[1:3]) * MAX_ELONGATION * -(-max(size) // min(size))
-            images = _centre(images, (min(images.shape[1], longest), min(images.shape[2], longest)))
+            images = centre(images, (min(images.shape[1], longest), min(images.shape[2], longest)))
             height, width = images.shape[1:3]
             tall, wide = (int(side / self.crop + 1e-6) for side in size)
             scaled = (max(tall, wide * height // width), max(wide, tall * width // height))
@@ -51,10 +60,10 @@ class Framing:
         batch = functional.interpolate(batch, scaled, mode=self.interpolation, antialias=True)
         if batch.is_floating_point():
             batch.clamp_(0, 1)
-        return _centre(batch.permute(0, 2, 3, 1).numpy(), size)
+        return centre(batch.permute(0, 2, 3, 1).numpy(), size)
 
 
-def _centre(images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def centre(images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     top, left = (round((have - want) / 2) for have, want in zip(images.shape[1:3], size, strict=True))
     return images[:, top : top + size[0], left : left + size[1]]
 

@@ -1,8 +1,10 @@
 """Published models, with their own preprocessing and class names: `timm:NAME`, `hf:REPO` and `torchvision:NAME`."""
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +15,12 @@ from robench.data.framing import Framing
 from robench.errors import InputError, blaming, unknown_name
 from robench.extras import import_extra
 from robench.models.classifier import Classifier
+from robench.models.hub_transforms import hub_framing
 from robench.models.weights import Checkpoint
 
 Published = tuple[Classifier, Framing]
+
+_GEOMETRY = ("do_resize", "size", "resample", "do_center_crop", "crop_size", "crop_pct")
 
 
 def load_published(spec: str, checkpoint: Checkpoint | None) -> Published:
@@ -49,9 +54,12 @@ def _timm(name: str, checkpoint: Checkpoint | None) -> Published:
         values if len(values) == channels else [sum(values) / len(values)] for values in (config["mean"], config["std"])
     )
     crop = 0 if config["crop_mode"] == "squash" else min(config["crop_pct"], 1)
+    nearest = Framing((height, width), channels, crop, _interpolation(config["interpolation"]))
+    transform = timm.data.create_transform(**config | {"mean": mean, "std": std})
+    settings = [config[key] for key in ("crop_mode", "crop_pct", "interpolation")]
     return (
         Classifier(network, mean=mean, std=std, classes=_timm_classes(timm, network)),
-        Framing((height, width), channels, crop, _interpolation(config["interpolation"])),
+        hub_framing(nearest, f"timm {settings}", transform, mean, std),
     )
 
 
@@ -77,18 +85,24 @@ def _torchvision(name: str, checkpoint: Checkpoint | None) -> Published:
     if (weights := versions.get(version.upper() or "DEFAULT")) is None:
         raise unknown_name(f"version of {name}", version, versions)
     names: list[str] = weights.meta["categories"]
+    steps = weights.transforms()
+    side = steps.crop_size[0]
+    # What torchvision sets only when it loads the published weights itself. Auxiliary heads serve only in training.
+    settings: dict[str, Any] = {"image_size": side} if name.startswith("vit_") else {}
+    if name in ("googlenet", "inception_v3"):
+        settings = {"transform_input": True, "aux_logits": False, "init_weights": False}
 
     def build(classes: int | None = None, channels: int | None = None) -> nn.Module:
         nonlocal names
         names = [] if classes else names
-        return models.get_model(name, num_classes=classes or len(names))
+        return models.get_model(name, num_classes=classes or len(names), **settings)
 
     network = checkpoint.built(build) if checkpoint else models.get_model(name, weights=weights, progress=False)
-    steps = weights.transforms()
-    side = steps.crop_size[0]
+    nearest = Framing((side, side), 3, min(side / steps.resize_size[0], 1), _interpolation(steps.interpolation.value))
+    method = f"torchvision {steps.resize_size} {steps.interpolation.value}"
     return (
         Classifier(network, mean=steps.mean, std=steps.std, classes=names or None),
-        Framing((side, side), 3, min(side / steps.resize_size[0], 1), _interpolation(steps.interpolation.value)),
+        hub_framing(nearest, method, steps, steps.mean, steps.std),
     )
 
 
@@ -111,23 +125,28 @@ def _hugging_face(repo: str, checkpoint: Checkpoint | None) -> Published:
     names = [network.config.id2label[index] for index in range(network.config.num_labels)]
     # Processors scale pixels in many ways, so the scaling is read off what becomes of black and white.
     mode = "L" if getattr(network.config, "num_channels", 3) == 1 else "RGB"
-    pictures = [Image.new(mode, (256, 256), colour) for colour in ("black", "white")]
-    pixels = processor(images=pictures, return_tensors="pt")["pixel_values"].to(torch.float64)
+    transform = partial(_processed, processor)
+    pixels = torch.stack([transform(Image.new(mode, (256, 256), colour)) for colour in ("black", "white")]).double()
     _, channels, height, width = pixels.shape
     black, white = pixels[:, :, height // 2, width // 2]
     if getattr(processor, "do_flip_channel_order", False):
-        network, black, white = nn.Sequential(_BlueFirst(), network), black.flip(0), white.flip(0)
-    std = 1 / (white - black)
-    resample = getattr(processor, "resample", None) or Image.Resampling.BILINEAR
+        network = nn.Sequential(_BlueFirst(), network)
+    scale = 1 / (white - black)
+    mean, std = (-black * scale).tolist(), scale.tolist()
+    resample = Image.Resampling(getattr(processor, "resample", None) or Image.Resampling.BILINEAR)
+    nearest = Framing((height, width), channels, _hugging_face_crop(processor, height), _interpolation(resample.name))
+    saved = json.loads(processor.to_json_string())
+    settings = [saved.get(key) for key in _GEOMETRY]
     return (
-        Classifier(network, mean=(-black * std).tolist(), std=std.tolist(), classes=names if len(names) > 1 else None),
-        Framing(
-            (height, width),
-            channels,
-            _hugging_face_crop(processor, height),
-            _interpolation(Image.Resampling(resample).name),
-        ),
+        Classifier(network, mean=mean, std=std, classes=names if len(names) > 1 else None),
+        hub_framing(nearest, f"hf {type(processor).__name__.partition('Image')[0]} {settings}", transform, mean, std),
     )
+
+
+def _processed(processor: Any, picture: Image.Image) -> Tensor:
+    """With red first."""
+    pixels = processor(images=picture, return_tensors="pt")["pixel_values"][0]
+    return pixels.flip(0) if getattr(processor, "do_flip_channel_order", False) else pixels
 
 
 def _hugging_face_crop(processor: Any, side: int) -> float:

@@ -15,9 +15,10 @@ from robench.models.checkpoints import State, read_checkpoint
 
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|wa)(?![a-z])", re.IGNORECASE)
-# TRADES' unused block, the copy inside Madry's attacker, counters, and what Lightning saves of losses and metrics.
+# TRADES' unused block, the copy inside Madry's attacker, Inception's auxiliary heads, counters, and what Lightning
+# saves of losses and metrics.
 _UNUSED = re.compile(
-    r"(?<![^.])(sub_block1|attacker|criterion|loss|loss_fn|\w*metrics?)\."
+    r"(?<![^.])(sub_block1|attacker|aux[12]|AuxLogits|criterion|loss|loss_fn|\w*metrics?)\."
     r"|(num_batches_tracked|n_averaged|total_ops|total_params)$"
 )
 _NOT_NEEDED = re.compile(r"(?<![^.])sub_block1\.|num_batches_tracked$")

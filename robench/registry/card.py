@@ -79,6 +79,8 @@ class Card(Document):
     crop: Share = 1
     """The share of the shorter side that resizing keeps. 0 stretches the whole image."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    hub_transform: bool = False
+    """Whether the architecture's own library resizes the images, in a way that those two cannot describe."""
     mean: list[float] | None = None
     std: list[PositiveFloat] | None = None
     channel_order: ChannelOrder = "rgb"
