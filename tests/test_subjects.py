@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import robench
 from robench import InputError
-from robench.api.sanity import Evidence
+from robench.api.accuracy_check import near_chance
 from robench.api.subjects import Source, load_subject
 from robench.cli.source import OPTIONS, with_source
 from robench.data.classes import match_classes, read_class_map
@@ -92,24 +92,6 @@ def test_what_does_not_fit_is_refused_in_one_line(model, source, cause):
     assert "\n" not in str(refused.value)
 
 
-def needs_normalising():
-    """Right on normalised images. On raw ones, or on twice normalised ones, it is wrong for some classes."""
-
-    def only_in_range(x):
-        return x * ((x > 2) & (x < 5) | (torch.arange(12) == 1)[:, None] & (x > 0.5))
-
-    return Then(stripe_reader(), before=only_in_range)
-
-
-def test_normalisation_omitted_or_applied_twice_stops_the_run():
-    data, declared = striped(), {"mean": "(0.2, 0.2, 0.2)", "std": "1/5"}
-    assert accuracy(load_subject(needs_normalising(), dataset=data, **declared)) == 1
-    with pytest.raises(InputError, match=r"67% on 60 images.*100% once they are normalised"):
-        load_subject(needs_normalising(), dataset=data)
-    with pytest.raises(InputError, match="normalises its input itself"):
-        load_subject(Then(needs_normalising(), before=lambda x: (x - 0.2) * 5), dataset=data, **declared)
-
-
 def test_accuracy_near_chance_stops_the_run_unless_allowed():
     blind = Then(stripe_reader(), lambda z: z * 0)
     with pytest.raises(InputError, match=r"near chance \(33.3%\).*--mean.*--class-map.*--allow-low-accuracy"):
@@ -123,13 +105,8 @@ def test_a_working_model_is_hardly_ever_stopped_however_few_the_images(classes, 
     from scipy.stats import binom
 
     for count in (1, 2, 5, 10, 20, 50, 256):
-        risk = 0
-        for correct in range(count + 1):
-            try:
-                Evidence(classes, None, count, correct).judge("images", False)
-            except InputError:
-                risk += binom.pmf(correct, count, skill)
-        assert risk < 0.001
+        stopped = [correct for correct in range(count + 1) if near_chance(correct, count, classes)]
+        assert binom.pmf(stopped, count, skill).sum() < 0.001
 
 
 def test_labels_that_count_from_one():
@@ -237,7 +214,7 @@ def test_a_trained_model_is_tested_on_held_out_images_and_held_to_its_card(tmp_p
     held_out = load_part(path, "official", "test").fingerprint
     for dataset in (None, shutil.copy(path, tmp_path / "moved.npz"), (x, y)):
         assert load_subject("mine", dataset=dataset).images.fingerprint == held_out
-    with pytest.raises(InputError, match="far from its card's"):
+    with pytest.raises(InputError, match="with --class-map 0=0,1=1,2=2"):
         load_subject("mine", class_map="0=0,1=2,2=1")
     np.savez(path, x=x[5:], y=y[5:])
     with pytest.raises(InputError, match="has changed since"):

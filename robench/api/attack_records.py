@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from robench import __version__
+from robench.api.accuracy_check import require_cards_accuracy
 from robench.api.evaluation import Evaluation, Plan
 from robench.api.subjects import Subject
 from robench.attacks.chunk import Tally
@@ -34,6 +35,8 @@ class Recorder:
     def rows(self, attack: str, weak: bool, evaluation: Evaluation, one: Attack | None = None) -> list[AttackResult]:
         """One for each ε. `one` is the attack, unless these are the worst case of several."""
         images, clean = self.subject.images, evaluation.clean
+        if self.subject.held_to:
+            require_cards_accuracy(self.subject.held_to, clean.correct, images.name)
         shared: dict[str, Any] = {
             "model": self.subject.name,
             "dataset": images.name,

@@ -72,6 +72,8 @@ class Panel:
             classifier = Classifier(
                 nn.Sequential(_Reframe(subject.images.shape), classifier), classes=classifier.classes
             )
+        if subject.images.framing != self.images.full_framing():
+            subject = replace(subject, held_to=None)
         return replace(subject, name=self.names[index], classifier=classifier, images=self.images)
 
     @contextmanager

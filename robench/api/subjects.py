@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from robench import progress
+from robench.api.accuracy_check import AccuracyCheck, takes_any_range
 from robench.api.image_choice import choose_images, dataset_of, verify_once
 from robench.api.model_loading import Model as Model
 from robench.api.model_loading import load_model
@@ -46,6 +47,8 @@ class Subject:
     """How many images the checks passed through the model."""
     card: Card | None = None
     weights_digest: str | None = None
+    held_to: Card | None = None
+    """The card, if its clean accuracy is what these images should give."""
     adaptive: nn.Module | None = None
     """The classifier with the user's own gradients and EOT samples, if any were given."""
     reject_class: int | None = None
@@ -77,6 +80,9 @@ def load_subject(model: Model, *, device: str | torch.device | None = None, **so
         if given.get("samples", 0) > len(whole):
             progress.say(f"{whole.name} has only {len(whole):,} images.")
         rows = sample_rows(whole.labels, given.get("samples", len(whole)))
+        checked = not (whole.adversarial or given.get("allow_low_accuracy"))
+        any_range = checked and not loaded.declared and takes_any_range(classifier, whole.subset(rows), where)
+        expected = card if checked and as_on_card and card and card.clean_accuracy is not None else None
         with working_copy(classifier, where) as twin, true_float32(where), torch.no_grad():
             trial = Trial(twin, where)
             try:
@@ -85,15 +91,14 @@ def load_subject(model: Model, *, device: str | torch.device | None = None, **so
                 raise InputError(f"{error}{factory_hint(classifier.network, loaded.name)}") from error
             classifier.output, classifier.single_probability = twin.output, twin.single_probability
             whole = replace(whole, framing=sample.framing)
-            images = match_classes(whole, classes, classifier.classes, given.get("class_map")).subset(rows)
+            matched = match_classes(whole, classes, classifier.classes, given.get("class_map"))
+            images = matched.subset(rows)
             verify_once(images)
-            if not (images.adversarial or given.get("allow_low_accuracy")):
-                trial.check_accuracy(
-                    images, classes, card if as_on_card else None, doubt_normalisation=not loaded.declared
-                )
+            if checked:
+                check = AccuracyCheck(trial, whole, matched.labels, rows, classes)
+                check.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
     dataset = dataset_of(given, card)
     origin = {"model": loaded.spec} | given | {"dataset": dataset if isinstance(dataset, str) else None}
     checksum = model_checksum(classifier, loaded.code, images.framing)
-    return Subject(
-        loaded.name, classifier, images, checksum, origin, classes, trial.passes, card, weights_digest(origin, card)
-    )
+    digest = weights_digest(origin, card)
+    return Subject(loaded.name, classifier, images, checksum, origin, classes, trial.passes, card, digest, expected)

@@ -31,11 +31,9 @@ def match_classes(
     """`class_map` is as `read_class_map` returns it."""
     if model_names and all(re.fullmatch(r"(LABEL_)?\d+", name) for name in model_names):
         model_names = None
-    present = {
-        label: images.classes[label] if images.classes else str(label) for label in images.labels.unique().tolist()
-    }
+    present = present_classes(images)
     if class_map:
-        indices = _mapped(present, class_map, model_names)
+        indices = mapped_classes(present, class_map, model_names)
     elif images.classes:
         indices = _by_name(images, present, outputs, model_names)
     else:
@@ -47,6 +45,11 @@ def match_classes(
     table = torch.zeros(max(present) + 1, dtype=torch.int64)
     table[list(indices)] = torch.tensor(list(indices.values()))
     return replace(images, labels=table[images.labels], classes=list(model_names or ()) or None, numbered=True)
+
+
+def present_classes(images: ImageSet) -> dict[int, str]:
+    """The name of each label that occurs."""
+    return {label: images.classes[label] if images.classes else str(label) for label in images.labels.unique().tolist()}
 
 
 def _require_within(name: str, present: dict[int, str], indices: dict[int, int], outputs: int) -> None:
@@ -119,7 +122,7 @@ def _imagenet_names() -> list[str]:
     return ResNet18_Weights.IMAGENET1K_V1.meta["categories"]
 
 
-def _mapped(
+def mapped_classes(
     present: dict[int, str], class_map: str | dict[str, str], model_names: Sequence[str] | None
 ) -> dict[int, int]:
     if class_map == "1-based":
