@@ -1,12 +1,27 @@
 """Mistakes that the user can mend."""
 
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
+
+from robench.own_code import is_installed
 
 
 class InputError(ValueError):
     """Bad usage or input. The command line prints it as one line and exits with status 2."""
+
+
+class ModelError(InputError):
+    """The model itself raised an exception, which `cause` quotes."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"the model failed ({self.cause})"
 
 
 class OutputError(OSError):
@@ -22,8 +37,17 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def first_line(error: BaseException) -> str:
-    """Someone else's exception, short enough to quote in a message."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}".removesuffix(": ")
+    """Someone else's exception, short enough to quote in a message, with its place in the user's own code."""
+    # TorchScript puts the cause last, after a listing of the model's code.
+    line = (str(error).strip().splitlines() or [""])[-1 if "TorchScript" in str(error) else 0]
+    places = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    return f"{type(error).__name__}: {line}".removesuffix(": ") + own_place(places)
+
+
+def own_place(places: Iterable[tuple[str, int]]) -> str:
+    """The last of these files and lines that is the user's own, to end a message with."""
+    own = [(file, number) for file, number in places if Path(file).is_file() and not is_installed(file)]
+    return f", at line {own[-1][1]} of {Path(own[-1][0]).name}" if own else ""
 
 
 @contextmanager

@@ -90,7 +90,7 @@ def test_wrong_labels_and_wrong_preprocessing_together():
 @pytest.mark.parametrize(("noise", "most_passes"), [(0, 70), (0.1, 600), (0.25, 900)])
 def test_a_right_setup_passes_cheaply_however_weak_the_model(noise, most_passes):
     subject = load_subject(Nearest(mean=MEAN, std=STD), dataset=colours(noise=noise), mean=MEAN, std=STD)
-    assert subject.check_passes <= most_passes
+    assert subject.check_passes.forward <= most_passes
 
 
 @pytest.mark.parametrize(("given", "other", "majority"), [(0.5, 0.5, 0), (0.54, 0.58, 0), (0.1, 0.2, 0), (0.7, 0, 0.9)])

@@ -151,9 +151,9 @@ def test_random_model_gets_its_mean_accuracy(before, tmp_path):
     assert Finding.RANDOM.value in row.findings
 
 
-def test_batch_dependence_is_found_and_each_image_runs_alone():
+def test_slight_batch_dependence_is_found_and_each_image_runs_alone():
     model, data = linear(count=12)
-    row = attack(wrapped(model, lambda x: x + 0.1 * (x - x.mean(0))), data, 0.015, attack="cw", steps=10)
+    row = attack(wrapped(model, lambda x: x + 0.02 * (x - x.mean(0))), data, 0.015, attack="cw", steps=10)
     assert torch.equal(standing(row), lowest_linear_margins(model, data, 0.015) > 0)
     assert row.verdict == "suspect"
     assert Finding.BATCH_DEPENDENT.value in row.findings

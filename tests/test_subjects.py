@@ -172,7 +172,7 @@ def test_the_callers_model_and_random_state_are_untouched():
         return tensors, flags, random.getstate(), np.random.get_state()[1].tolist()
 
     before = state()
-    assert load_subject(model, dataset=striped()).check_passes == sum(calls)
+    assert load_subject(model, dataset=striped()).check_passes.forward == sum(calls)
     assert state() == before
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from robench.api.model_loading import Model, load_model
-from robench.api.sanity import Trial
+from robench.api.sanity import on_trial
 from robench.api.source import positive_count
 from robench.api.subjects import Subject
 from robench.attacks.adaptive import Adaptive
@@ -17,9 +17,7 @@ from robench.models.checksum import model_checksum
 from robench.models.classifier import Classifier
 from robench.models.factories import absolute_spec, use_own_code
 from robench.quantities import listed
-from robench.runtime.device import true_float32
 from robench.runtime.seeding import seeded
-from robench.runtime.working_copy import working_copy
 
 IDENTITY = "identity"
 
@@ -85,9 +83,8 @@ def _surrogate(subject: Subject, model: Model, reject: int | None, device: torch
             if not loaded.declared and surrogate.normalisation == (None, None):
                 surrogate = surrogate.preprocessing_with(**subject.classifier.preprocessing)
             surrogate.size = surrogate.size or loaded.framing.size
-            with working_copy(surrogate, device) as twin, true_float32(device), torch.no_grad():
-                _, classes = Trial(twin, device).fit(subject.images, subject.class_count)
-                surrogate.output, surrogate.single_probability = twin.output, twin.single_probability
+            with on_trial(surrogate, subject.images, device) as trial:
+                _, classes = trial.fit(subject.images, subject.class_count)
     except InputError as error:
         raise InputError(f"--surrogate: {error}") from error
     if classes != subject.class_count and not classes == reject == subject.class_count - 1:

@@ -98,6 +98,7 @@ def _require_same_scores(card: Card, weights: bytes, subject: Subject, device: t
         (file := Path(folder, f"weights.{card.weights_format}")).write_bytes(weights)
         rebuilt = model_of(card, weights, file, device)[0]
     rebuilt.output, rebuilt.single_probability = subject.classifier.output, subject.classifier.single_probability
+    rebuilt.handling = subject.classifier.handling
     original, again = (_scores(classifier, subject, device) for classifier in (subject.classifier, rebuilt))
     if not torch.allclose(original, again, rtol=1e-3, atol=1e-3 * original.abs().max().item()):
         raise InputError(

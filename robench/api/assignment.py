@@ -112,7 +112,7 @@ class Session:
             runner = stack.enter_context(
                 self.site.runner(subject, assignment.settings.batch_size, assignment.plan.threats)
             )
-            runner.setup += Cost(subject.check_passes)
+            runner.setup += Cost(subject.check_passes.forward, subject.check_passes.backward)
             journal = self._journal(assignment, runner, keeps_examples=bool(saving))
             evaluations = [evaluate(subject.name, one, assignment.plan, runner, journal, saving) for one in attacks]
         rows = _rows(assignment, evaluations, runner)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from robench import progress
 from robench.data.framing import Framing
 from robench.data.images import ImageSet
-from robench.errors import InputError
+from robench.errors import InputError, blaming
 from robench.files import PathLike
 from robench.models.architectures import build_architecture, check_architecture, is_architecture
 from robench.models.classifier import Classifier, Function
@@ -23,7 +23,8 @@ from robench.models.factories import absolute_spec, build_from_factory, call_fac
 from robench.models.hubs import HUBS, load_published
 from robench.models.weights import Checkpoint
 from robench.registry import Card, store
-from robench.runtime.working_copy import duplicate
+from robench.runtime.copying import duplicate
+from robench.runtime.references import modules_in
 
 Model = PathLike | nn.Module | Callable[[Tensor], Any] | Callable[[], Callable[[Tensor], Any]] | None
 """What `--model` takes, a module or a function of images, a factory of either, or None with `arch` and `weights`."""
@@ -114,10 +115,19 @@ def _in_memory(model: Any, will_change: bool) -> Loaded:
     if not callable(model):
         raise InputError(f"a model is a torch.nn.Module, a function or a name, not {type(model).__name__}")
     network = call_factory(model, "the factory")
-    network = duplicate(network) if will_change else network
+    network = _own_copy(network) if will_change else network
     classifier = _as_classifier(network)
     named = network.function if isinstance(network, Function) else classifier.network
     return Loaded(getattr(named, "__name__", type(named).__name__).strip("<>"), classifier)
+
+
+def _own_copy(network: nn.Module) -> nn.Module:
+    """One that uses no weights of the caller's, or else those would be evaluated in place of the given ones."""
+    with blaming("the model cannot be copied, so load its weights yourself"):
+        twin = duplicate(network)
+    if {*map(id, modules_in(twin))} & {*map(id, network.modules())}:
+        raise InputError("a copy of the model would still use the original, so load its weights yourself")
+    return twin
 
 
 def _as_classifier(network: nn.Module) -> Classifier:

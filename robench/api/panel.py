@@ -115,7 +115,7 @@ class Panel:
 
     def _admit(self, model: Model, room: float) -> None:
         subject = load_subject(model, device=self.inquiry.device, **self.inquiry.source)
-        self._passes.append(Passes(subject.check_passes))
+        self._passes.append(subject.check_passes)
         if self.members:
             self._require_alike(subject)
         else:

@@ -1,7 +1,7 @@
 """Pairs a model with the images that it is to be tested on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Unpack
 
 import torch
@@ -12,9 +12,10 @@ from robench.api.accuracy_check import AccuracyCheck, takes_any_range
 from robench.api.image_choice import choose_images, dataset_of, verify_once
 from robench.api.model_loading import Model as Model
 from robench.api.model_loading import load_model
-from robench.api.sanity import Trial
+from robench.api.sanity import on_trial
 from robench.api.source import Source as Source
 from robench.api.source import settled
+from robench.attacks.probe import Passes
 from robench.data.classes import match_classes
 from robench.data.framing import Framing
 from robench.data.images import ImageSet
@@ -25,9 +26,8 @@ from robench.models.classifier import Classifier
 from robench.models.factories import factory_hint
 from robench.registry import Card
 from robench.results.provenance import weights_digest
-from robench.runtime.device import pick_device, true_float32
+from robench.runtime.device import pick_device
 from robench.runtime.seeding import seeded
-from robench.runtime.working_copy import working_copy
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Subject:
     """The arguments of `load_subject` that load all this again, as JSON. A model or data set in memory is None."""
     class_count: int
     """How many scores the model gives."""
-    check_passes: int = 0
+    check_passes: Passes = field(default_factory=Passes)
     """How many images the checks passed through the model."""
     card: Card | None = None
     weights_digest: str | None = None
@@ -83,13 +83,11 @@ def load_subject(model: Model, *, device: str | torch.device | None = None, **so
         checked = not (whole.adversarial or given.get("allow_low_accuracy"))
         any_range = checked and not loaded.declared and takes_any_range(classifier, whole.subset(rows), where)
         expected = card if checked and as_on_card and card and card.clean_accuracy is not None else None
-        with working_copy(classifier, where) as twin, true_float32(where), torch.no_grad():
-            trial = Trial(twin, where)
+        with on_trial(classifier, whole.subset(rows), where) as trial:
             try:
                 sample, classes = trial.fit(whole.subset(rows), whole.class_count)
             except InputError as error:
                 raise InputError(f"{error}{factory_hint(classifier.network, loaded.name)}") from error
-            classifier.output, classifier.single_probability = twin.output, twin.single_probability
             whole = replace(whole, framing=sample.framing)
             matched = match_classes(whole, classes, classifier.classes, given.get("class_map"))
             images = matched.subset(rows)

@@ -18,7 +18,7 @@ from robench.api.subjects import Subject
 from robench.attacks.chunk import Chunk, ChunkResult, Cost, attack_chunk
 from robench.attacks.threats import Threat
 from robench.errors import InputError, blaming, first_line
-from robench.models.checksum import is_installed
+from robench.own_code import is_installed
 from robench.runtime.device import pick_device
 from robench.runtime.working_copy import working_copy
 

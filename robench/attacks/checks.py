@@ -1,6 +1,9 @@
 """The checks that precede every attack: a few images, the same whatever the seed, say how the model can be attacked."""
 
+import re
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
@@ -16,6 +19,7 @@ from robench.attacks.replay import Replay
 from robench.attacks.softening import softened
 from robench.attacks.surrogates import Surrogate, as_logits
 from robench.attacks.trace import Model, Trace, record
+from robench.errors import InputError, first_line, own_place
 from robench.runtime.batching import Batcher, is_out_of_memory
 from robench.runtime.seeding import seeded
 
@@ -37,6 +41,9 @@ class Traits:
     findings: set[Finding] = field(default_factory=set)
     noise: float = 0.0
     """For a random model, the standard deviation of a margin from one draw to the next."""
+    batch_effect: float = 0.0
+    """How far its logits move when an image is run alone, as a share of their spread."""
+    backward_error: str | None = None
     logits: Surrogate = field(default_factory=Surrogate)
     """The view that puts the model's scores on the scale of logits."""
     surrogates: list[Surrogate] = field(default_factory=list)
@@ -141,6 +148,8 @@ def _check_outputs(traits: Traits, logits_of: Model, model: Model, x: Tensor, sc
         traits.noise = float(margins.var(0).nanmean().sqrt())
     elif len(x) > 1 and not agree(both(x[1::2]), whole[1::2], 2e-3):
         traits.findings.add(Finding.BATCH_DEPENDENT)
+        alone = Batcher(1).map(logits_of, x)
+        traits.batch_effect = float((alone - logits).nan_to_num(0, 0, 0).square().mean().sqrt() / spread(logits).mean())
 
 
 def gradient_or_none(model: Model, x: Tensor, labels: Tensor) -> Tensor | None:
@@ -151,6 +160,39 @@ def gradient_or_none(model: Model, x: Tensor, labels: Tensor) -> Tensor | None:
 
     with seeded(0):
         return _or_none(lambda: Batcher(len(x)).map(gradient, x, labels))
+
+
+def backward_error(model: Model, x: Tensor) -> str | None:
+    """What goes wrong in a backward pass, and where. An operator that has no derivative is no fault."""
+    try:
+        _backward(model, x)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        if isinstance(error, NotImplementedError) or re.search("derivative .*not implemented", str(error)):
+            return None
+        # Anomaly mode names the line of the forward pass that the failing step belongs to.
+        with (
+            warnings.catch_warnings(record=True, action="always") as caught,
+            suppress(Exception),
+            torch.autograd.set_detect_anomaly(True, check_nan=False),
+        ):
+            _backward(model, x)
+        places = re.findall(r'File "(.+)", line (\d+)', "".join(str(one.message) for one in caught))
+        line = first_line(error)
+        return line if ", at line " in line else line + own_place((file, int(number)) for file, number in places)
+    return None
+
+
+def _backward(model: Model, x: Tensor) -> None:
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        try:
+            scores = model(x)
+        except InputError:  # as NumPy makes it fail on an input that requires a gradient
+            return
+        if scores.requires_grad:
+            torch.autograd.grad(scores.sum(), x, allow_unused=True)
 
 
 def is_informative(gradient: Tensor | None) -> bool:
@@ -170,6 +212,7 @@ def _check_gradients(
     own = gradient_or_none(view(model), x, labels)
     if own is None:
         findings.add(Finding.NO_GRADIENT)
+        traits.backward_error = backward_error(model, x[:TRACED_IMAGES])
     elif not own.isfinite().all():
         findings.add(Finding.BAD_GRADIENT)
     elif not is_informative(own):

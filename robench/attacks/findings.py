@@ -11,6 +11,7 @@ class Finding(Enum):
     CUT_SHORT = "The attack was still breaking images in its last steps, so more --steps would lower this figure."
     RANDOM = "The model's output is random, so gradients and accuracy were averaged over fresh draws."
     BATCH_DEPENDENT = "The model's output depends on the other images in a batch, so each image was run alone."
+    STATEFUL = "The model's scores depend on its earlier calls, so its state was reset after each call."
     ROUNDING = "The model rounds values that depend on its input, which hides their gradient."
     THRESHOLD = "The model's scores jump where values cross a threshold, and the gradient does not show that."
     ARGMAX = "The model's scores depend on an argmax or a ranking, and the gradient does not show that."
@@ -65,6 +66,7 @@ SUSPECT = MISLEADING | {
     *OF_THE_ATTACK,
     Finding.RANDOM,
     Finding.BATCH_DEPENDENT,
+    Finding.STATEFUL,
     Finding.MISLED,
     Finding.UNSETTLED,
     Finding.BLINDED,

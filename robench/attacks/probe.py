@@ -21,9 +21,12 @@ from robench.errors import InputError, blaming
 from robench.runtime import tuning
 from robench.runtime.batching import Batcher, fitting_batch_size
 from robench.runtime.device import half_precision, true_float32
+from robench.runtime.handling import handlings_in
 
 EOT_SAMPLES = 6
 SCORE_DRAWS = 12
+BATCH_EFFECT_ALLOWED = 0.05
+"""Up to this, as with dynamic quantisation, an image alone meets all but the same model."""
 HALF_ERROR_ALLOWED = 0.035
 """As a share of what one full step gains. Beyond it, 16-bit rounding would decide which lanes go on."""
 
@@ -79,6 +82,13 @@ class Probe:
         self.batcher = Batcher(batch_size or len(sample))
         with true_float32(self.device):
             self.traits = traits or checks.examine(self.unmodified, sample, self.batcher)
+            if self.traits.batch_effect > BATCH_EFFECT_ALLOWED:
+                raise InputError(
+                    "the model's scores depend on the other images in a batch, as with batch norm that has no running "
+                    "statistics, so one image has no robustness of its own: --batch-size 1 evaluates each image alone"
+                )
+            if any(handling.state_matters for handling in handlings_in(self.unmodified)):
+                self.traits.findings.add(Finding.STATEFUL)
             given = adaptive.views(self.traits.logits) if adaptive else []
             for view in given:
                 self._require_gradient(view)
@@ -148,6 +158,10 @@ class Probe:
 
     def slope(self, loss: Loss, threat: Ball, *, precise: bool = False, softness: float = 0) -> Slope:
         """Gradients of `loss`, in 16 bits where that is safe unless `precise`."""
+        if self.traits.backward_error and not self.follows_user:
+            raise InputError(
+                f"the model's backward pass fails ({self.traits.backward_error}): fix it, or give --bpda or --surrogate"
+            )
         model = self.differentiable(self._steering(threat, precise))
         once = slope_of(softened(model, softness) if softness else model, loss)
 

@@ -1,11 +1,8 @@
 """A digest of everything that decides what a model computes: tensors, settings and the user's own code."""
 
 import hashlib
-import os
-import sysconfig
 from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -13,17 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_LIBRARIES = (
-    *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")),
-    str(Path(torch.__file__).parents[1]),
-    f"{Path(__file__).parents[1]}{os.sep}",
-)
+from robench.own_code import is_installed
+from robench.runtime.handling import Handling
+
 _PLAIN = (bool, int, float, str, bytes, type(None), np.generic, torch.dtype)
-
-
-def is_installed(file: str) -> bool:
-    """Whether the file belongs to Python, to a library or to robench, and so is not the user's own."""
-    return file.startswith(_LIBRARIES) or "site-packages" in file
 
 
 def model_checksum(model: nn.Module, *more: object) -> str:
@@ -75,6 +65,8 @@ def _parts(value: Any) -> list[Any]:
             for key, item in vars(value).items()
         }
         settings.pop("training", None)
+        if isinstance(settings.get("handling"), Handling):
+            del settings["handling"]
         return [type(value), settings]
     if isinstance(value, Mapping):
         return list(value.items())

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robench.errors import InputError
+from robench.errors import InputError, ModelError, first_line
+from robench.runtime.batching import is_out_of_memory
+from robench.runtime.handling import Handling
 
 # Keeps the logit of a saturated probability finite.
 TINY = 1e-30
@@ -37,6 +39,7 @@ class Classifier(nn.Module):
         self.network = network
         self.size = size
         self.classes = classes
+        self.handling = Handling()
         self.output: str | None = None
         """Which of several outputs holds the scores, by its name in `outputs_of`. By default the first."""
         self.single_probability = False
@@ -59,13 +62,20 @@ class Classifier(nn.Module):
             pixels = pixels / self.std
         return pixels.permute(0, 2, 3, 1).contiguous() if self.layout == "nhwc" else pixels
 
+    def outputs(self, inputs: Tensor) -> dict[str, Tensor]:
+        """All that the network returns for what `prepare` made."""
+        if self.training:
+            return outputs_of(self.network(inputs))
+        try:
+            return self.handling.call(self.network, inputs, outputs_of)
+        except Exception as error:
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            raise ModelError(first_line(error)) from error
+
     def forward(self, pixels: Tensor) -> Tensor:
-        # Optimised TorchScript hides its operators from autograd's hooks, and on a GPU from a trace.
-        with torch.jit.optimized_execution(False):
-            scores = self.network(self.prepare(pixels))
-        if not isinstance(scores, Tensor):
-            outputs = outputs_of(scores)
-            scores = outputs[self.output or next(iter(outputs))]
+        outputs = self.outputs(self.prepare(pixels))
+        scores = outputs[self.output or next(iter(outputs))]
         if scores.ndim != 2:
             scores = scores.reshape(len(pixels), -1)
         if scores.shape[1] > 1:
@@ -82,6 +92,7 @@ class Classifier(nn.Module):
         """A classifier around the same network, with these entries of `preprocessing` replaced."""
         twin = Classifier(self.network, size=self.size, classes=self.classes, **self.preprocessing | changes)
         twin.output, twin.single_probability = self.output, self.single_probability
+        twin.handling, twin.training = self.handling, self.training
         return twin
 
     @property

@@ -21,8 +21,8 @@ from torch import nn
 
 from robench.errors import InputError, blaming, unknown_name
 from robench.models.checkpoints import require_file
-from robench.models.checksum import is_installed
 from robench.models.classifier import Function
+from robench.own_code import is_installed
 from robench.quantities import parse_number
 
 _BEFORE_ARGUMENT = r"(?=\s*[^\W\d][\w-]*\s*=)"

@@ -13,7 +13,7 @@ from torch.fx.experimental.optimization import fuse
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from robench.runtime.convolutions import rewrite_convolutions
-from robench.runtime.working_copy import duplicate
+from robench.runtime.copying import duplicate
 
 MOST_PIXELS_FOR_PLAIN_ATTENTION = 384**2
 """Its memory grows with the square of the pixels, and the fused kernel's does not."""

@@ -1,48 +1,41 @@
 """Running someone's model without changing it."""
 
-import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from robench.errors import InputError, first_line
+from robench.errors import InputError
+from robench.runtime.copying import duplicate
+from robench.runtime.handling import handlings_in
+from robench.runtime.references import modules_in, outermost
+from robench.runtime.state import preserved
 
 M = TypeVar("M", bound=nn.Module)
 
 
 @contextmanager
 def working_copy(model: M, device: torch.device) -> Iterator[M]:
-    """Yields `model` in evaluation mode and float32 on `device`, and leaves the caller's as it was."""
-    try:
-        twin = duplicate(model)
-    except Exception as error:
-        if any(t.device != device or (t.is_floating_point() and t.dtype != torch.float32) for t in _tensors(model)):
-            raise InputError(
-                f"the model cannot be copied ({first_line(error)}), so move it to {device} in float32 yourself"
-            ) from error
-        twin = model
-    else:
-        for parameter in twin.parameters():
-            parameter.requires_grad_(False)
-        twin.to(device, torch.float32)
-    modes = [(module, module.training) for module in twin.modules() if hasattr(module, "training")]
-    try:
-        yield twin.eval()
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-def duplicate(model: M) -> M:
-    """A deep copy, even of layers such as weight norm that keep a computed tensor, which `deepcopy` refuses."""
-    computed = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
-    with torch.no_grad():  # or the copies of TorchScript's parameters are computed tensors too
-        return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed if not value.is_leaf})
-
-
-def _tensors(model: nn.Module) -> Iterator[Tensor]:
-    return chain(model.parameters(), model.buffers())
+    """Yields `model` in evaluation mode on `device`. What cannot be copied is borrowed, and put back afterwards."""
+    handlings, twin = handlings_in(model), model
+    if all(handling.copied for handling in handlings):
+        with suppress(Exception):
+            twin = duplicate(model)
+    theirs, modules = {id(module) for module in modules_in(model)}, modules_in(twin)
+    borrowed = [module for module in modules if id(module) in theirs]
+    float32 = all(handling.float32 for handling in handlings)
+    frozen = not any(handling.takes_gradients for handling in handlings)
+    with preserved(borrowed):
+        # The model itself comes last, so that its own train() has the last word.
+        for module in reversed(outermost(modules)):
+            if id(module) not in theirs:
+                module.to(device, torch.float32 if float32 else None)
+                for parameter in module.parameters() if frozen else ():
+                    parameter.requires_grad_(False)
+            elif twin is model and any(parameter.device != device for parameter in module.parameters()):
+                raise InputError(f"the model cannot be copied, so move it to {device} yourself")
+            with suppress(NotImplementedError):  # the mode of an exported graph is fixed
+                module.eval()
+        yield twin

@@ -1,0 +1,161 @@
+"""Finds, by running both, how a working copy can be made to compute what the user's own model computes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robench.attacks.checks import backward_error
+from robench.attacks.probe import Counted, Passes
+from robench.errors import InputError
+from robench.models.classifier import Classifier
+from robench.own_code import is_installed
+from robench.runtime.device import true_float32
+from robench.runtime.handling import Handling
+from robench.runtime.references import modules_in, reachable
+from robench.runtime.seeding import seeded
+from robench.runtime.working_copy import working_copy
+
+TOLERANCE = 1e-4
+"""As a share of the size of the highest and the median score, which a masked class cannot inflate."""
+STOCK = ("robench.models.architectures.", "torchvision.models.", "timm.models.", "transformers.models.")
+
+Model = Callable[[Tensor], Tensor]
+Change = dict[str, Any]
+
+AS_IT_IS: Change = {"copied": False, "float32": False}
+FOR_THE_ORIGINAL: list[Change] = [
+    {},
+    {"takes_gradients": True},
+    {"batches": "only one"},
+    {"batches": "only one", "takes_gradients": True},
+]
+FOR_THE_SAME_SCORES: list[Change] = [{}, {"float32": False}, AS_IT_IS]
+FOR_A_GRADIENT: list[Change] = [{"skips_checkpoints": True}, {"takes_gradients": True}, {"resets": True}]
+
+
+def find_handling(classifier: Classifier, inputs: Sequence[Tensor], device: torch.device, passes: Passes) -> Handling:
+    """`inputs` are two images, in each form that the model may take. If it takes none, this is the default."""
+    if _is_stock(classifier):
+        return Handling()
+    # Where the original lies, so that only the copying can make a difference.
+    home = next((tensor.device for tensor in _weights(classifier)), device)
+    for x, change in product(inputs, FOR_THE_ORIGINAL):
+        trial = _Trial(classifier, x.to(home), passes)
+        if (expected := trial.scores(Handling(**AS_IT_IS, **change))) is not None:
+            return trial.completed(trial.matching(Handling(**change), expected))
+    # The original fails on float32 pixels where it lies, as a 16-bit model does. Its copy is then all there is.
+    for x, change in product(inputs, FOR_THE_ORIGINAL):
+        trial = _Trial(classifier, x.to(device), passes)
+        if trial.scores(Handling(**change)) is not None:
+            return trial.completed(Handling(**change))
+    return Handling()
+
+
+def _weights(classifier: Classifier) -> list[Tensor]:
+    parameters = (one for module in modules_in(classifier.network) for one in module.parameters(False))
+    return [one for one in parameters if one.is_floating_point()]
+
+
+def _is_stock(classifier: Classifier) -> bool:
+    """A library's own architecture, which no code of the user's has a hand in, needs no trial."""
+    functions = (value for value in reachable(classifier.network) if isinstance(value, FunctionType))
+    is_known = type(classifier.network).__module__.startswith(STOCK)
+    return is_known and all(is_installed(function.__code__.co_filename) for function in functions)
+
+
+@dataclass
+class _Trial:
+    classifier: Classifier
+    x: Tensor
+    passes: Passes
+
+    def matching(self, handling: Handling, expected: Tensor) -> Handling:
+        """The first way to copy the model that gives the original's scores."""
+        precision = max((torch.finfo(tensor.dtype).eps for tensor in _weights(self.classifier)), default=0)
+        *copies, original = (replace(handling, **change) for change in FOR_THE_SAME_SCORES)
+        for candidate in copies:
+            if _agree(self.scores(candidate), expected, max(TOLERANCE, 8 * precision)):
+                return candidate
+        # A model whose randomness no seed fixes differs from itself too.
+        is_random = not _agree(self.scores(original), expected)
+        return next((one for one in copies if is_random and self.scores(one) is not None), original)
+
+    def completed(self, handling: Handling) -> Handling:
+        """With what it takes to call the model again, on one image, and for a gradient."""
+        pair, again, alone = self._calls(handling)
+        if not (_agree(again, pair) and _agree(alone, pair[:1])):
+            handling = self._for_any_calls(handling, pair, again, alone)
+        if self._backward_fails(handling):
+            candidates = (replace(handling, **change) for change in FOR_A_GRADIENT)
+            return next((one for one in candidates if not self._backward_fails(one)), handling)
+        return handling
+
+    def _for_any_calls(self, handling: Handling, pair: Tensor, again: Tensor | None, alone: Tensor | None) -> Handling:
+        """Keeps each change that mends a call. None does for a model that is random or depends on its batch."""
+        resetting = replace(handling, resets=True, state_matters=again is not None and not _agree(again, pair))
+        _, again_after_reset, alone_after_reset = self._calls(resetting)
+        if _mends(again_after_reset, again, pair) or _mends(alone_after_reset, alone, pair[:1]):
+            handling, alone = resetting, alone_after_reset
+        padding = replace(handling, batches="not one")
+        if handling.batches == "any" and _mends(self._calls(padding)[2], alone, pair[:1]):
+            return padding
+        return handling
+
+    def scores(self, handling: Handling) -> Tensor | None:
+        with suppress(InputError), self._model(handling) as model:
+            return _or_none(model, self.x[:2])
+        return None
+
+    def _calls(self, handling: Handling) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        with self._model(handling) as model:
+            pair, again, alone = (_or_none(model, self.x[:count]) for count in (2, 2, 1))
+        return torch.empty(0) if pair is None else pair, again, alone
+
+    def _backward_fails(self, handling: Handling) -> bool:
+        """Twice, since a model may keep a part of the first graph."""
+        with self._model(handling) as model:
+            return any(backward_error(model, self.x[:1]) for _ in range(2))
+
+    @contextmanager
+    def _model(self, handling: Handling) -> Iterator[Model]:
+        classifier = self.classifier.preprocessing_with().to(self.x.device)
+        classifier.handling = handling
+        with working_copy(classifier, self.x.device) as twin, true_float32(self.x.device), torch.no_grad():
+            yield Counted(_AllOutputs(twin), self.passes)
+
+
+class _AllOutputs(torch.nn.Module):
+    """Side by side, since it is not yet known which of them holds the scores."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs = self.classifier.outputs(self.classifier.prepare(x)).values()
+        if not (rows := [one.reshape(len(x), -1).float() for one in outputs if len(x) in (1, *one.shape[:1])]):
+            raise InputError("the model does not return one row of scores for each image")
+        return torch.cat(rows, 1)
+
+
+def _or_none(model: Model, x: Tensor) -> Tensor | None:
+    with suppress(InputError), seeded(0):
+        return model(x)
+    return None
+
+
+def _agree(scores: Tensor | None, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
+    if scores is None or scores.shape != expected.shape:
+        return False
+    size = expected.amax(1).nan_to_num(0, 0, 0).abs().max() + expected.nanmedian().nan_to_num(0, 0, 0).abs()
+    return torch.allclose(scores, expected, tolerance, tolerance * float(size), equal_nan=True)
+
+
+def _mends(after: Tensor | None, before: Tensor | None, expected: Tensor) -> bool:
+    return (after is not None and before is None) or (_agree(after, expected) and not _agree(before, expected))
