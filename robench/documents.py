@@ -1,9 +1,10 @@
-"""Reads the YAML files that people write (cards, recipes, suites) into checked models."""
+"""Reads the YAML files that people write (cards, recipes, suites) into checked models, within stated limits."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -16,10 +17,13 @@ from robench.files import PathLike
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
-"""Counted with every alias written out."""
+"""All three hold with every alias written out."""
+MAX_JSON_BYTES = 32 << 20
 
 Keys = tuple[str | int, ...]
 D = TypeVar("D", bound=BaseModel)
+MayBeEmpty = Callable[[Keys, bool], bool]
+"""Whether the value at these keys may be empty, given whether it is blank rather than spelt out as null, [] or {}."""
 
 _LOADER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -45,6 +49,8 @@ class Parsed:
     values: Mapping[str, Any]
     source: str
     lines: Mapping[Keys, int] = field(default_factory=dict)
+    empty: Mapping[Keys, bool] = field(default_factory=dict)
+    """Where values are empty, and whether each is blank."""
 
     def mistake(self, keys: Keys, problem: str) -> InputError:
         """An error that points at `keys`, as in `suite.yaml, line 7: gates[0].floor: ...`."""
@@ -61,6 +67,11 @@ class Parsed:
             yield
         except InputError as error:
             raise self.mistake(self.written(keys), f"{context}{error}") from error
+
+    def require_values(self, may_be_empty: MayBeEmpty) -> None:
+        for keys, blank in self.empty.items():
+            if keys and not may_be_empty(keys, blank):
+                raise self.mistake(keys, "is empty: give it a value, or leave it out")
 
     def validate(self, model: type[D]) -> D:
         try:
@@ -89,14 +100,21 @@ class Parsed:
         return keys
 
 
-def parse_document(path: PathLike) -> Parsed:
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MB")
+def anywhere(keys: Keys, blank: bool) -> bool:
+    return True
+
+
+def nowhere(keys: Keys, blank: bool) -> bool:
+    return False
+
+
+def unless_blank(keys: Keys, blank: bool) -> bool:
+    return not blank
+
+
+def parse_document(path: PathLike, may_be_empty: MayBeEmpty = unless_blank) -> Parsed:
+    """A key without a value is most often a slip or an unset template variable, so it never just means the default."""
+    content = _content(path, MAX_BYTES)
     builder = _Builder(str(path), yaml.parse(content, _LOADER))
     try:
         documents = [values for values in builder.documents() if values is not None]
@@ -107,11 +125,58 @@ def parse_document(path: PathLike) -> Parsed:
         raise InputError(f"{path} is not UTF-8 text: {str(error).partition(chr(10))[0]}") from error
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise InputError(f"{path} must hold one mapping of `key: value` lines")
-    return Parsed(documents[0], str(path), builder.lines)
+    parsed = Parsed(documents[0], str(path), builder.lines, builder.empty)
+    parsed.require_values(may_be_empty)
+    return parsed
+
+
+def texts_in(path: PathLike) -> set[str]:
+    """Every text in a document, or the words of one that cannot be parsed."""
+    with suppress(InputError):
+        return set(_texts(parse_document(path, anywhere).values))
+    with suppress(InputError):
+        text = re.sub(r"(?m)(^|\s)#.*", "", _content(path, MAX_BYTES).decode(errors="replace"))
+        return set(re.split(r"""[\s,\[\]{}"']+""", text, maxsplit=MAX_VALUES))
+    return set()
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def check_json_limits(path: PathLike, max_bytes: int = MAX_JSON_BYTES) -> None:
+    """For a JSON file that a user gives, before it is parsed."""
+    outside_strings = re.sub(rb'(?s)"(?:[^"\\]++|\\.)*+"?', b"", _content(path, max_bytes))
+    brackets = re.sub(rb"[^][{}]+", b"", outside_strings)
+    if any(depth > MAX_DEPTH for depth in accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)):
+        raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def _content(path: PathLike, max_bytes: int) -> bytes:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > max_bytes:
+        raise InputError(f"{path} is larger than the limit of {max_bytes >> 20} MB")
+    return content
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True, default_flow_style=None, width=118)
+
+
+@dataclass(frozen=True)
+class _Anchor:
+    value: Any
+    count: int
+    characters: int
+    depth: int
 
 
 class _Builder:
@@ -120,22 +185,26 @@ class _Builder:
     def __init__(self, source: str, events: Iterator[Any]) -> None:
         self.source, self.events = source, events
         self.lines: dict[Keys, int] = {}
-        self.anchors: dict[str, tuple[Any, int]] = {}
-        self.count = 0
+        self.empty: dict[Keys, bool] = {}
+        self.anchors: dict[str, _Anchor] = {}
+        self.count = self.characters = self.deepest = 0
 
     def documents(self) -> Iterator[Any]:
         return (self._value(event, ()) for event in self.events if isinstance(event, yaml.NodeEvent))
 
     def _value(self, event: Any, keys: Keys) -> Any:
-        before = self.count
         self.lines.setdefault(keys, event.start_mark.line + 1)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise self._mistake(event, f"the alias *{event.anchor} has no anchor that ends before it")
-            value, size = self.anchors[str(event.anchor)]
-            self._spend(event, size, keys)
-            return value
-        self._spend(event, 1, keys)
+            anchor = self.anchors[str(event.anchor)]
+            self._spend(event, anchor.count, anchor.characters, len(keys) + anchor.depth)
+            return anchor.value
+        count, characters, deepest = self.count, self.characters, self.deepest
+        self.deepest = 0
+        text = event.value if isinstance(event, yaml.ScalarEvent) else None
+        # Text with commas may be read as a list.
+        self._spend(event, 1 + (text or "").count(","), len(text or ""), len(keys))
         if event.tag and event.tag != "tag:yaml.org,2002:str":
             raise self._mistake(event, f"tags such as {event.tag} are not allowed")
         if isinstance(event, yaml.ScalarEvent):
@@ -144,8 +213,12 @@ class _Builder:
             value = [self._value(item, (*keys, index)) for index, item in enumerate(self._members())]
         else:
             value = self._mapping(keys)
+        if (blank := text is not None and not text.strip()) or value in (None, [], {}):
+            self.empty[keys] = blank
         if event.anchor:
-            self.anchors[event.anchor] = value, self.count - before
+            size = self.count - count, self.characters - characters, self.deepest - len(keys)
+            self.anchors[event.anchor] = _Anchor(value, *size)
+        self.deepest = max(self.deepest, deepest)
         return value
 
     def _mapping(self, keys: Keys) -> dict[str, Any]:
@@ -155,24 +228,29 @@ class _Builder:
                 raise self._mistake(key, "a key must be plain text")
             if key.value in mapping:
                 raise self._mistake(key, f"{key.value!r} is already set on line {self.lines[*keys, key.value]}")
+            self._spend(key, 0, len(key.value), len(keys))
             self.lines[*keys, key.value] = key.start_mark.line + 1  # type: ignore[union-attr]
             mapping[key.value] = self._value(next(self.events), (*keys, key.value))
-        merged = mapping.pop("<<", [])
-        for other in merged if isinstance(merged, list) else [merged]:
+        merged, inherited = mapping.pop("<<", []), {}
+        for other in reversed(merged) if isinstance(merged, list) else [merged]:
             if not isinstance(other, dict):
                 raise Parsed({}, self.source, self.lines).mistake((*keys, "<<"), "only mappings can be merged")
-            mapping = other | mapping
-        return mapping
+            inherited.update(other)
+        return inherited | mapping
 
     def _members(self) -> Iterator[Any]:
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
             yield event
 
-    def _spend(self, event: Any, values: int, keys: Keys) -> None:
+    def _spend(self, event: Any, values: int, characters: int, depth: int) -> None:
         self.count += values
+        self.characters += characters
+        self.deepest = max(self.deepest, depth)
+        if self.characters > MAX_BYTES:
+            raise self._mistake(event, f"larger than the limit of {MAX_BYTES >> 20} MB, with aliases written out")
         if self.count > MAX_VALUES:
             raise self._mistake(event, f"more than the limit of {MAX_VALUES:,} values, with aliases written out")
-        if len(keys) > MAX_DEPTH:
+        if depth > MAX_DEPTH:
             raise self._mistake(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
 
     def _mistake(self, event: Any, problem: str) -> InputError:

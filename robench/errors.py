@@ -13,6 +13,17 @@ class OutputError(OSError):
     """The work is done, but some of it could not be written. The command line exits with status 4."""
 
 
+@contextmanager
+def writing(what: object, advice: str = "") -> Iterator[None]:
+    """Reports a full disk, or any other failure to write, by what was being written."""
+    try:
+        yield
+    except OutputError:
+        raise
+    except OSError as error:
+        raise OutputError(f"cannot write {what}: {error.strerror or error}{advice}") from error
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     choices = {choice.lower(): choice for choice in sorted(known)}
     if close := get_close_matches(name.lower(), choices, n=1):

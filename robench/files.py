@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from robench.errors import InputError
+from robench.outputs import check_reserved, is_stream
 
 PathLike = str | os.PathLike[str]
 
@@ -27,7 +28,7 @@ def check_writable(path: PathLike) -> Path:
     target = Path(path).expanduser()
     if target.is_dir():
         raise InputError(f"cannot write {target}: it is a folder")
-    if _is_stream(target):
+    if is_stream(target):
         return target
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -42,7 +43,7 @@ def check_writable(path: PathLike) -> Path:
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yields a scratch path that becomes `path` only once it is whole."""
     target = Path(path).expanduser()
-    if _is_stream(target):
+    if is_stream(target):
         yield target
         return
     target = target.resolve()
@@ -52,6 +53,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
+        check_reserved(target)
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
@@ -82,8 +84,3 @@ def remove_abandoned_scratch(parent: Path) -> None:
 def write_text(path: PathLike, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
-
-
-def _is_stream(path: Path) -> bool:
-    """Pipes and devices such as /dev/null must be written to, never replaced."""
-    return path.exists() and not path.is_file()

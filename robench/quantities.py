@@ -30,6 +30,31 @@ def parse_share(value: str | float, what: str) -> float:
     return round(share, 12)
 
 
+def parse_floor(value: str | float, what: str) -> float:
+    """A share. Whoever writes a bare 1 may mean 1%."""
+    if str(value).strip() == "1":
+        raise InputError(f"{what} 1 is ambiguous: write 1% or 100%")
+    return parse_share(value, what)
+
+
+def parse_tolerance(value: str | float) -> float:
+    """A drop in accuracy. A bare 0.5 may mean half a point, and to read it as 50 points would turn a gate off."""
+    text = str(value).strip()
+    if "%" not in text and "/" not in text and (number := parse_number(text, "the tolerance")) >= 0.1:
+        raise InputError(
+            f"the tolerance {text} is ambiguous: write it with %, where {number:g}% is {points(number / 100)}"
+        )
+    if (share := parse_share(text, "the tolerance")) == 1:
+        raise InputError(f"with a tolerance of {text} the gate could never fail")
+    return share
+
+
+def points(share: float) -> str:
+    """A difference between accuracies."""
+    number = f"{share * 100:g}"
+    return "1 point" if number == "1" else f"{number} points"
+
+
 def listed(value: Any) -> list[Any]:
     """One value, a list of values, or text with commas, as a flat list."""
     if isinstance(value, str):
@@ -48,7 +73,6 @@ def require_positive(**counts: float | None) -> None:
 
 
 def format_eps(eps: float) -> str:
-    """8/255 where that is what it is, else the decimal."""
-    steps = eps * 255
-    whole = abs(steps - round(steps)) < 1e-9
-    return f"{round(steps)}/255" if whole and round(eps, 4) != eps else f"{eps:g}"
+    """8/255 or 0.5/255 where that is what it is, unless the decimal is short."""
+    steps = round(eps * 255, 4)
+    return f"{steps:g}/255" if math.isclose(steps, eps * 255, rel_tol=1e-9) and round(eps, 8) != eps else f"{eps:g}"

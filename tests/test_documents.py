@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robench.documents import MAX_BYTES, Document, parse_document, to_yaml
+from robench.documents import MAX_BYTES, Document, anywhere, check_json_limits, parse_document, to_yaml
 from robench.errors import InputError
+from robench.training.recipe import load_recipe
 
 
 class Gate(Document):
@@ -45,7 +46,7 @@ def test_aliases_and_merges(read):
 def test_what_is_written_reads_back(tmp_path_factory, name):
     path = tmp_path_factory.mktemp("yaml") / "s.yaml"
     path.write_text(to_yaml({"name": name}), encoding="utf-8")
-    assert parse_document(path).validate(Suite).name == name
+    assert parse_document(path, anywhere).validate(Suite).name == name
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
@@ -70,9 +71,38 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("name: \0", "not UTF-8 text"),
         pytest.param(BOMB, "limit of 200,000 values", id="bomb"),
         pytest.param("name: " + "[" * 200 + "]" * 200, "nested deeper", id="deep"),
+        pytest.param("a: &a " + "[" * 20 + "]" * 20 + "\nb: " + "[" * 20 + "*a" + "]" * 20, "nested", id="deep alias"),
+        pytest.param(f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 50}]", "4 MB, with aliases", id="long alias"),
+        pytest.param("name: " + "1," * 200_000, "limit of 200,000 values", id="commas"),
+        ("name: a\ngates:\n", "line 2: gates: is empty"),
         pytest.param("#" * (MAX_BYTES + 1), "larger than", id="large"),
     ],
 )
 def test_mistakes_give_key_and_line(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize("line", ["base:", 'base: ""', "base:  # trades", "step_size:"])
+def test_a_blank_key_of_a_recipe_is_refused(tmp_path, line):
+    (tmp_path / "mine.yaml").write_text(f"epochs: 3\n{line}\n")
+    with pytest.raises(InputError, match=r"line 2: \w+: is empty"):
+        load_recipe(tmp_path / "mine.yaml")
+
+
+def test_null_undoes_a_setting_of_the_base(tmp_path):
+    (tmp_path / "first.yaml").write_text("method: trades\nstep_size: 1/255\n")
+    (tmp_path / "mine.yaml").write_text("base: first.yaml\nstep_size: null\n")
+    recipe = load_recipe(tmp_path / "mine.yaml")
+    assert (recipe.method, recipe.step_size) == ("trades", None)
+
+
+def test_json_has_limits_too(tmp_path):
+    path = tmp_path / "given.json"
+    path.write_text('{"name": "\\"' + "[" * 100 + '", "rows": ' + "[" * 31 + "]" * 31 + "}")
+    check_json_limits(path)
+    with pytest.raises(InputError, match="larger than"):
+        check_json_limits(path, 100)
+    path.write_text("[" * 33 + "]" * 33)
+    with pytest.raises(InputError, match="nested deeper than the limit of 32"):
+        check_json_limits(path)

@@ -179,6 +179,7 @@ def figure(bits):
         interval=wilson_interval(bits.sum(), len(bits)),
         robust_bits=pack_bits(bits),
         verdict="ok",
+        weak=False,
     )
 
 
@@ -200,6 +201,24 @@ def test_the_regression_test_is_paired_and_one_sided(kept, lost, gained, toleran
     assert ruling.p_value == pytest.approx(binom.sf(lost - 1, lost + gained, 0.5))
 
 
+@pytest.mark.parametrize(("typed", "stated"), [("0", "0 points"), ("1%", "1 point"), ("0.02", "2 points")])
+def test_the_outcome_states_the_tolerance(cli, typed, stated):
+    baseline(cli)
+    (gate,) = robench.run(suite(f"{{baseline: base.json, tolerance: {typed}}}")).gates
+    assert f"tolerance {stated})" in gate.reason
+
+
+@pytest.mark.parametrize(
+    ("attacks", "named"), [("fgsm", "fgsm"), ("fgsm, pgd:steps=3", "fgsm and pgd:steps=3"), ("fgsm, sieve", None)]
+)
+def test_junit_says_when_only_weak_attacks_ran(cli, attacks, named):
+    head = HEAD.replace("pgd:steps=3", attacks).replace("data.npz", "data.npz\n  samples: 20")
+    assert cli("run", suite("{floor: 1%}, {floor: 1%, accuracy: clean}", head), *REPORTS).status == 0
+    robust, clean = ([case.get("name"), case.findtext("system-out")] for case in junit().iter("testcase"))
+    assert all(f"{named} alone" in text if named else "alone" not in text for text in robust)
+    assert "alone" not in str(clean)
+
+
 MISTAKES = [
     ("attacks:", "atacks:", "line 8: atacks: unknown key 'atacks': did you mean 'attacks'?"),
     ("  dataset: data.npz", "  dataset: data.npz\n  sample: 5", "line 6: data.sample: unknown key 'sample': did you"),
@@ -216,6 +235,15 @@ MISTAKES = [
     ("eps: 0.02", "eps: 0.02\n  - 2/100", "line 8: threats[1]: linf at 0.02 is listed already"),
     ("steps=3]", "steps=3,\n  sive]", "line 9: attacks[1]: unknown attack 'sive'"),
     ("{floor: 1%}", "{floor: 45}", "line 9: gates[0].floor: the share 45 is ambiguous"),
+    ("{floor: 1%}", "{floor: 1}", "gates[0].floor: the share 1 is ambiguous: write 1% or 100%"),
+    ("{floor: 1%}", "{baseline: b.json, tolerance: 1}", "gates[0].tolerance: the tolerance 1 is ambiguous"),
+    ("{floor: 1%}", "{baseline: b.json, tolerance: 0.5}", "where 0.5% is 0.5 points"),
+    ("{floor: 1%}", "{baseline: b.json, tolerance: 100%}", "could never fail"),
+    ("{floor: 1%}", "{floor: 1%, baseline: }", "line 9: gates[0].baseline: is empty"),
+    ("data:", "    weights:\ndata:", "line 4: models[0].weights: is empty"),
+    ("data:", "    std: null\ndata:", "line 4: models[0].std: is empty"),
+    ("dataset: data.npz", 'dataset: ""', "line 5: data.dataset: is empty"),
+    ("  dataset: data.npz", "  -", "line 5: data[0]: is empty"),
     ("{floor: 1%}", "{flor: 1%}", "line 9: gates[0].flor: unknown key 'flor': did you mean 'floor'?"),
     ("{floor: 1%}", "{model: net}", "line 9: gates[0]: a gate has either a floor or a baseline"),
     ("{floor: 1%}", "{floor: 1%, alpha: 0.1}", "alpha is for a gate with a baseline"),

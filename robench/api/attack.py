@@ -1,6 +1,7 @@
 """`robench.attack`: how much of a model's accuracy is left under attack."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Unpack
 
 from robench.api.adaptive import AdaptiveOptions, adapted
@@ -8,6 +9,7 @@ from robench.api.assignment import Assignment, Settings, parse_threats, session
 from robench.api.site import Devices
 from robench.api.subjects import Model, Source, load_subject
 from robench.attacks.names import StepOptions
+from robench.data.saving import reserved_for_examples
 from robench.errors import InputError
 from robench.files import PathLike
 from robench.quantities import listed
@@ -47,7 +49,8 @@ def attack(
     settings = Settings(threats, listed(attack), tuning, target, per_class, calibration, batch_size, seed)
     if save_adversarial and len(models) * len(threats) > 1:
         raise InputError("--save-adversarial holds one example an image: give one model and one --eps")
-    with session(device, ray, store) as work:
+    guard = reserved_for_examples(save_adversarial) if save_adversarial else nullcontext()
+    with guard, session(device, ray, store) as work:
         where = work.site.device
         subjects = (adapted(load_subject(one, device=where, **source), adaptive, where) for one in models)
         assignments = [Assignment(subject, settings, where) for subject in subjects]

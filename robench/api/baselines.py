@@ -8,6 +8,7 @@ from robench.api.assignment import Assignment
 from robench.attacks.job import Attack
 from robench.attacks.names import StepOptions, parse_attacks
 from robench.attacks.threats import Threat
+from robench.documents import check_json_limits
 from robench.errors import InputError, unknown_name
 from robench.quantities import format_eps
 from robench.results.attack import WORST_CASE, AttackResult
@@ -23,6 +24,7 @@ class Baseline:
     def __init__(self, path: Path, model: str | None) -> None:
         if not path.exists():
             raise InputError(f"{path} does not exist: {RENEW}")
+        check_json_limits(path)
         self.path, self.model = path, model
         self.rows = [row for row in read_records(path, AttackResult) if row.target is None]
         if not self.rows:

@@ -1,6 +1,7 @@
 """`robench.detect` and `robench.apply_detector`: telling attacked images from clean ones by their frequencies."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -26,9 +27,10 @@ from robench.data.folders import picture_files
 from robench.data.images import ImageSet, require_images, runs
 from robench.data.pictures import FileStore
 from robench.data.sampling import deal
-from robench.errors import InputError
+from robench.errors import InputError, writing
 from robench.extras import import_quickly
 from robench.files import PathLike, check_writable
+from robench.outputs import Kind, matching, reserved
 from robench.quantities import format_eps, listed
 from robench.results.detection import DetectionResult, FileVerdict, Histogram, UnseenAttack
 from robench.results.statistics import wilson_interval
@@ -37,6 +39,7 @@ FEWEST_IMAGES = 20
 PLOTTED = ("clean", "attacked", "noise")
 COEFFICIENT_EDGES = np.linspace(-16.25, 16.25, 66)
 PIXEL_EDGES = np.linspace(-0.5, 255.5, 65)
+DETECTOR = Kind("a detector", matching(r'(?s)\s*\{.*"fitted_on":.*"nodes":'))
 
 
 def detect(
@@ -62,14 +65,16 @@ def detect(
             raise InputError("--save-detector holds one detector: give one model, one --attack and one --eps")
         check_writable(save_detector)
     results = []
-    with inquiry.running():
+    guard = reserved("--save-detector", save_detector, DETECTOR) if save_detector else nullcontext()
+    with guard, inquiry.running():
         for subject in inquiry.subjects(model, FEWEST_IMAGES, "fitting and testing a detector"):
             with probing(subject, inquiry.device, inquiry.batch_size) as probe:
                 for trial, others in zip(inquiry.trials, unseen, strict=True):
                     detector, result = _fit_and_test(inquiry, subject, probe, trial, others)
                     results.append(result)
-    if save_detector:
-        detector.save(save_detector)
+        if save_detector:
+            with writing(save_detector):
+                detector.save(save_detector)
     return results
 
 

@@ -1,6 +1,7 @@
 """`robench.run`: all that a suite file asks for, and its gates."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
@@ -8,11 +9,12 @@ from robench import progress
 from robench.api.assignment import session
 from robench.api.site import Devices
 from robench.api.suite_plan import Check, Job, SuitePlan
-from robench.errors import InputError, OutputError
+from robench.errors import InputError, writing
 from robench.files import PathLike, check_writable, write_text
+from robench.outputs import RESULTS, reserved
 from robench.quantities import format_eps, listed
 from robench.results.attack import AttackResult, headline_rows
-from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult
+from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult, attacks_of
 from robench.results.record import to_json
 from robench.studies.location import require_study, study_path
 
@@ -46,7 +48,9 @@ def run(
     if update_baselines and not plan.baseline_paths:
         raise InputError(f"--update-baselines has nothing to write: no gate of {suite} has a baseline")
     to_update = [check_writable(path) for path in plan.baseline_paths if update_baselines]
-    with session(device, ray, store) as work:
+    with ExitStack() as guards, session(device, ray, store) as work:
+        for path in to_update:
+            guards.enter_context(reserved("--update-baselines", path, RESULTS))
         jobs = plan.jobs(work.site.device)
         if dry_run:
             figures = sum(len(job.assignment.settings.threats) for job in jobs)
@@ -78,15 +82,15 @@ def _rule(check: Check, row: AttackResult, allow_suspect: bool) -> GateResult:
         assert entry.floor is not None
         ruling = gate.floor(row, entry.floor, entry.bound)
     threat = f", {row.norm} {format_eps(row.eps)}" if entry.accuracy == "robust" else ""
-    return GateResult(gate=entry.label, subject=f"{row.model} on {row.dataset}{threat}", **asdict(ruling))
+    # Of a test that passed, CI shows only the name.
+    weak = f" ({attacks_of(row)} alone)" if entry.accuracy == "robust" and row.weak else ""
+    return GateResult(gate=entry.label + weak, subject=f"{row.model} on {row.dataset}{threat}", **asdict(ruling))
 
 
 def _update(path: PathLike, result: SuiteResult) -> None:
     if result.gates and not result.passed:
         progress.say(f"Left {path} as it was, since a floor did not pass.")
         return
-    try:
+    with writing(path, "; the same command finishes the work"):
         write_text(path, to_json(result.results))
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}; the same command finishes the work") from error
     progress.say(f"Wrote the baseline {path}.")

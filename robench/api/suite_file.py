@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from robench.documents import D, Document, Parsed, parse_document
+from robench.documents import D, Document, MayBeEmpty, Parsed, anywhere, nowhere, parse_document
 from robench.files import PathLike
-from robench.quantities import listed, parse_number, parse_share
+from robench.quantities import listed, parse_floor, parse_number, parse_share, parse_tolerance
 from robench.results.gates import Accuracy, Bound
 
 FORMAT = 1
@@ -29,6 +29,8 @@ def _standing_for(key: str) -> BeforeValidator:
 Several = Annotated[list[T], BeforeValidator(_as_list)]
 """A list, one value, or text with commas."""
 Share = Annotated[float, BeforeValidator(lambda value: parse_share(value, "the share"))]
+Floor = Annotated[float, BeforeValidator(lambda value: parse_floor(value, "the share"))]
+Tolerance = Annotated[float, BeforeValidator(parse_tolerance)]
 Radius = Annotated[float, BeforeValidator(lambda value: parse_number(value, "eps"))]
 Count = Annotated[int, Field(gt=0)]
 
@@ -82,12 +84,12 @@ class ThreatEntry(Document):
 class GateEntry(Document):
     name: str | None = None
     accuracy: Accuracy = "robust"
-    floor: Share | None = None
+    floor: Floor | None = None
     bound: Bound = "estimate"
     baseline: str | None = None
     baseline_model: str | None = None
     alpha: Annotated[Share, Field(gt=0, le=0.5)] = 0.05
-    tolerance: Share = 0
+    tolerance: Tolerance = 0
     allow_suspect: bool = False
 
     # Which figures it applies to. By default all.
@@ -126,9 +128,10 @@ class SuiteFile(Document):
     seed: int = 0
 
 
-def read_suite(path: PathLike, kind: type[D]) -> tuple[D, Parsed]:
-    parsed = parse_document(path)
+def read_suite(path: PathLike, kind: type[D], may_be_empty: MayBeEmpty = nowhere) -> tuple[D, Parsed]:
+    parsed = parse_document(path, anywhere)
     # First, since a later format's keys would all look like mistakes.
     if (written := parsed.values.get("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise parsed.mistake(("format",), f"this release reads format {FORMAT}, not {written!r}: upgrade robench")
+    parsed.require_values(may_be_empty)
     return parsed.validate(kind), parsed

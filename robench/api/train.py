@@ -48,6 +48,8 @@ def train(
     """
     started = time.perf_counter()
     require_positive(samples=samples)
+    if recipe == "":
+        raise InputError("--recipe is empty: give a name from `robench recipes`, or a file")
     if model:
         card = choose_entry(model, dataset, data_root=data_root).card
         arch, name, recipe = arch or card.architecture, name or card.name, recipe or recipe_of(card)

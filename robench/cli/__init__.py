@@ -1,6 +1,7 @@
 """The command line: one module a command, each of which parses, calls the API and renders."""
 
 import atexit
+import errno
 import gc
 import os
 import sys
@@ -11,6 +12,8 @@ import typer
 
 from robench import __version__, progress
 from robench.cli import attack, detect, explain, leaderboard, models, run, spectrum, train, transfer_matrix
+from robench.cli.output import spell_out_symbols
+from robench.cli.reports import guarding_reports
 from robench.cli.signals import stopping_cleanly
 from robench.errors import InputError, OutputError, first_line
 
@@ -53,14 +56,17 @@ def robench(
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         _spare_the_collector()
+    spell_out_symbols()
     try:
-        with progress.shown(), stopping_cleanly():
+        with progress.shown(), stopping_cleanly(), guarding_reports(sys.argv[1:] if arguments is None else arguments):
             app(arguments, prog_name="robench")
     except InputError as error:
         _fail(str(error), BAD_INPUT)
     except OutputError as error:
         _fail(str(error), OTHER_FAILURE)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _fail(f"cannot write {error.filename or 'a file'}: {error.strerror}", OTHER_FAILURE)
         _fail(f"{first_line(error)} (ROBENCH_DEBUG=1 shows where)", OTHER_FAILURE)
 
 

@@ -9,7 +9,7 @@ from robench.cli import options
 from robench.cli.options import option
 from robench.cli.output import Destination
 from robench.cli.source import Source, with_source
-from robench.quantities import format_eps, parse_share
+from robench.quantities import format_eps, parse_floor
 
 if TYPE_CHECKING:
     from robench.results.attack import AttackResult
@@ -66,7 +66,7 @@ def attack(
     seed: options.Seed = 0,
 ) -> None:
     """Measure how much accuracy is left under attack."""
-    floor = None if fail_under is None else parse_share(fail_under, "--fail-under")
+    floor = None if fail_under is None else parse_floor(fail_under, "--fail-under")
     destination = Destination(form, output, plot)
 
     from robench.api.assignment import ExamplesNotSaved

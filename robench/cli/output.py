@@ -1,5 +1,7 @@
 """Where a command's result goes."""
 
+import codecs
+import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from robench.errors import InputError, OutputError
+from robench.errors import InputError, OutputError, writing
 from robench.files import PathLike, check_writable, write_text
 from robench.render import formats, plots
 from robench.render.table import Table
@@ -17,8 +19,37 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 
+SPELT_OUT = {"ε": "eps", "∞": "inf", "α": "alpha", "β": "beta", "≥": ">=", "±": "+-", "×": "x", "−": "-", "–": "-"}
+
+
+def spell_out_symbols() -> None:
+    """Where a standard stream cannot encode them, as a pipe on Windows cannot."""
+    codecs.register_error("spell_out", _spell_out)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="spell_out")
+
+
+def _spell_out(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    symbol = error.object[error.start]
+    return SPELT_OUT.get(symbol, ascii(symbol)[1:-1]), error.start + 1
+
+
+def _as_printed(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, sys.stdout.errors or "strict").decode(encoding)
+
+
+def _print_as_saved(text: str, stream: TextIO) -> None:
+    """In UTF-8, so that a redirected result is the file that --output would write."""
+    if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+        stream.reconfigure(encoding="utf-8", errors=stream.errors)
+    stream.write(text)
+
+
 class Destination:
-    """Made before the work starts, so that a bad format or path costs nothing."""
+    """Made before the work starts, so that a bad format or path costs nothing. `guarding_reports` guards the paths."""
 
     def __init__(self, form: str | None, output: Path | None, plot: Path | None = None) -> None:
         if output and output.suffix.lower() in plots.PLOT_SUFFIXES:
@@ -36,6 +67,9 @@ class Destination:
     ) -> None:
         """`page` makes the HTML, if that is to hold more than the tables."""
 
+        if self.form == "table" and not self.output:
+            tables = [table.rewritten(_as_printed) for table in tables]  # before the columns are measured
+
         def text() -> str:
             return page() if page and self.form == "html" else formats.render(records, tables, self.form)
 
@@ -45,13 +79,13 @@ class Destination:
             from robench.render.terminal import show
 
             show(tables)
-        else:
+        elif self.form == "table":
             sys.stdout.write(text())
+        else:
+            _print_as_saved(text(), sys.stdout)
         if self.plot and draw:
-            try:
+            with writing(self.plot):
                 plots.save_figure(draw(), self.plot)
-            except OSError as error:
-                raise OutputError(f"cannot write {self.plot}: {error.strerror}") from error
 
 
 def require_apart(outputs: Mapping[str, PathLike | None], inputs: Iterable[PathLike]) -> None:
@@ -72,7 +106,7 @@ def _real(path: PathLike) -> str:
 def own_stream(path: PathLike) -> TextIO | None:
     """Where a name such as /dev/stdout leads. That may be a log, which must be added to and not replaced."""
     for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             if os.path.samestat(Path(path).stat(), os.fstat(descriptor)):
                 return stream
     return None
@@ -81,10 +115,13 @@ def own_stream(path: PathLike) -> TextIO | None:
 def write_or_print(path: Path, text: str) -> None:
     """A disk that has filled up during the run must not cost its result."""
     if stream := own_stream(path):
-        stream.write(text)
+        _print_as_saved(text, stream)
         return
     try:
         write_text(path, text)
     except OSError as error:
-        sys.stdout.write(text)
+        _print_as_saved(text, sys.stdout)
         raise OutputError(f"cannot write {path}: {error.strerror}, so it went to standard output") from error
+    except InputError as refusal:
+        _print_as_saved(text, sys.stdout)
+        raise OutputError(f"{refusal}. It went to standard output") from refusal

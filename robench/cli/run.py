@@ -1,8 +1,6 @@
 """`robench run`."""
 
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,18 +9,15 @@ import typer
 from robench import progress
 from robench.cli import options
 from robench.cli.options import option
-from robench.cli.output import Destination, own_stream, require_apart, write_or_print
-from robench.errors import InputError, OutputError, blaming, first_line
-from robench.files import check_writable, home, write_text
+from robench.cli.output import Destination, write_or_print
+from robench.cli.reports import mark_unfinished
+from robench.errors import InputError, first_line, writing
+from robench.files import check_writable, home
 from robench.render import suite as render
 from robench.studies.location import require_study, study_path
 
 if TYPE_CHECKING:
-    from robench.results.gates import SuiteResult
     from robench.results.report import StudyReport
-
-SCANNED_BYTES = 2**16
-REPORT_FILES = ("report.html", "report.md", "results.json")
 
 
 def run(
@@ -46,12 +41,8 @@ def run(
     ray: options.Ray = None,
 ) -> None:
     """Run a suite of gates, or a study of a paper."""
-    pages = {f"--report's {name}": report / name for name in REPORT_FILES if report}
-    require_apart(
-        {"--junit": junit, "--summary": summary, "--output": output, **pages}, [suite, *_files_named_in(suite)]
-    )
-    reports = Reports(suite.stem, junit, summary)
     try:
+        junit, summary = junit and check_writable(junit), summary and check_writable(summary)
         destination = Destination(form, output)
         study = study_path(suite)
         if study and (junit or summary):
@@ -73,8 +64,7 @@ def run(
             ray=ray,
         )
     except Exception as error:
-        with suppress(InputError):
-            reports.mark_unfinished(str(error) if isinstance(error, InputError) else first_line(error))
+        mark_unfinished(junit, summary, suite.stem, str(error) if isinstance(error, InputError) else first_line(error))
         raise
     if study:
         _emit_study(result, destination, report, only)
@@ -82,7 +72,9 @@ def run(
         return
     # One file that cannot be written holds back no other.
     with ExitStack() as writes:
-        reports.write(result, writes)
+        for path, draw in ((junit, render.junit), (summary, render.summary)):
+            if path:
+                writes.callback(write_or_print, path, draw(result))
         destination.emit(result.results, render.suite_tables(result))
     for line in result.explain().splitlines():
         progress.say(line)
@@ -102,42 +94,6 @@ def _emit_study(result: "StudyReport", destination: Destination, folder: Path | 
         or home() / "studies" / "reports" / as_typed(f"{result.name} {result.size or 'report'} {only or ''}")[:100]
     )
     destination.emit(result.results, pages.tables, page=pages.html)
-    try:
+    with writing(f"the report in {folder}"):
         pages.write(folder)
-    except OSError as error:
-        raise OutputError(f"cannot write the report in {folder}: {error.strerror}") from error
     progress.say(f"The report, with its pictures, is {folder / 'report.html'}")
-
-
-def _files_named_in(suite: Path) -> Iterator[Path]:
-    """Baselines, weights and the like. The reports are written before the suite is checked, so it is only scanned."""
-    import yaml
-
-    with suppress(OSError, ValueError, yaml.YAMLError), suite.expanduser().open("rb") as file:
-        for token in yaml.scan(file.read(SCANNED_BYTES)):
-            if isinstance(token, yaml.ScalarToken) and os.path.isfile(path := suite.parent / token.value):  # noqa: PTH113
-                yield path
-
-
-class Reports:
-    """The files that CI reads. From the first moment they report a failure, so that a killed run leaves no old pass."""
-
-    def __init__(self, name: str, junit: Path | None, summary: Path | None) -> None:
-        for path in (junit, summary):
-            if path and not own_stream(path):
-                with suppress(OSError):  # this works even on a full disk, where nothing can be written
-                    os.truncate(path.expanduser(), 0)
-        self.name = name
-        self.junit, self.summary = junit and check_writable(junit), summary and check_writable(summary)
-        self.mark_unfinished("The run did not finish, so no gate has passed.")
-
-    def mark_unfinished(self, reason: str) -> None:
-        for path, draw in ((self.junit, render.unfinished_junit), (self.summary, render.unfinished_summary)):
-            if path and not own_stream(path):
-                with blaming(f"cannot write {path}"):
-                    write_text(path, draw(self.name, reason))
-
-    def write(self, result: "SuiteResult", writes: ExitStack) -> None:
-        for path, draw in ((self.junit, render.junit), (self.summary, render.summary)):
-            if path:
-                writes.callback(write_or_print, path, draw(result))

@@ -7,8 +7,8 @@ import typer
 
 from robench.cli import options
 from robench.cli.options import option
-from robench.cli.output import Destination, require_apart
-from robench.errors import unknown_name
+from robench.cli.output import Destination
+from robench.errors import unknown_name, writing
 
 
 def train(
@@ -45,7 +45,6 @@ def train(
 ) -> None:
     """Train a model and register it. Run the same command again to resume."""
     given = locals()
-    require_apart({"--output": output, "--plot": plot}, filter(None, (recipe, dataset, labels)))
     destination = Destination(form, output, plot)
 
     from robench.api.train import train as run
@@ -71,7 +70,8 @@ def train(
     )
     if is_first_process():
         destination.emit([result], [summary(result)], lambda: curves(result))
-        plots.save_figure(curves(result), Path(result.folder) / "curves.png")
+        with writing(picture := Path(result.folder) / "curves.png"):
+            plots.save_figure(curves(result), picture)
 
 
 def recipes(name: Annotated[str | None, typer.Argument(help="A built-in recipe.", metavar="[NAME]")] = None) -> None:

@@ -5,7 +5,7 @@ import shutil
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from robench.data.sources import ADVERSARIAL_TABLE
 from robench.data.tables import read_table
 from robench.errors import InputError
 from robench.files import PathLike, check_writable, remove_abandoned_scratch, replacing, scratch_folder
+from robench.outputs import Kind, Output, check_reserved, reserved
 
 TABLE_HEADER = ["file", "label", "format"]
 TABLE_FORMAT = 1
@@ -95,17 +96,27 @@ class PngWriter(Writer):
         with (self.folder / ADVERSARIAL_TABLE).open("w", encoding="utf-8", newline="") as file:
             rows = ([self._name(row), label, TABLE_FORMAT] for row, label in enumerate(self.labels))
             csv.writer(file).writerows([TABLE_HEADER, *rows])
-        _require_only_our_files(target)
+        check_reserved(target)
         if target.exists():
             target.rename(self.scratch / "old")
         self.folder.rename(target)
+
+
+def reserved_for_examples(path: PathLike) -> AbstractContextManager[Output]:
+    if _is_for_arrays(path):
+        return reserved("--save-adversarial", path, Kind("a file of robench's examples", _is_our_archive))
+    return reserved("--save-adversarial", path, Kind("a folder of robench's examples", _is_our_folder))
+
+
+def _is_for_arrays(path: PathLike) -> bool:
+    return Path(path).expanduser().resolve().suffix.lower() == ".npz"
 
 
 @contextmanager
 def adversarial_writer(path: PathLike, images: ImageSet) -> Iterator[Writer]:
     """A name that ends in .npz gets arrays, any other a folder of PNGs. It appears only if every row was written."""
     target = Path(path).expanduser().resolve()
-    as_arrays = target.suffix.lower() == ".npz"
+    as_arrays = _is_for_arrays(target)
     _require_apart_from_input(target, images)
     if as_arrays:
         check_writable(target)
@@ -116,7 +127,7 @@ def adversarial_writer(path: PathLike, images: ImageSet) -> Iterator[Writer]:
     needed = len(images) * int(np.prod(images.shape)) * (8 if as_arrays else 1)
     if needed > (free := shutil.disk_usage(target.parent).free):
         raise InputError(f"cannot write {target}: it needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
-    with scratch_folder(target.parent) as scratch:
+    with reserved_for_examples(path), scratch_folder(target.parent) as scratch:
         writer = (ArrayWriter if as_arrays else PngWriter)(images, scratch)
         yield writer
         if not writer.written.all():
@@ -139,11 +150,16 @@ def _check_png_folder(target: Path, images: ImageSet) -> None:
         raise InputError(f"--save-adversarial {target} cannot be replaced: name a new folder inside it")
     if images.shape[0] not in (1, 3):
         raise InputError(f"a PNG cannot hold {images.shape[0]} channels: save to a .npz file")
-    _require_only_our_files(target)
     check_writable(target.with_name(f".{target.name}.trial"))
 
 
-def _require_only_our_files(folder: Path) -> None:
+def _is_our_archive(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return archive.comment == ADVERSARIAL_COMMENT and archive.namelist() == ["x.npy", "y.npy"]
+    return False
+
+
+def _is_our_folder(folder: Path) -> bool:
     """An earlier run's folder is replaced, unless someone has put something else in it."""
     table = folder / ADVERSARIAL_TABLE
     rows = [row for _, row in read_table(table)] if table.is_file() else []
@@ -151,3 +167,4 @@ def _require_only_our_files(folder: Path) -> None:
     for file in folder.rglob("*"):
         if not file.is_dir() and file.relative_to(folder).as_posix() not in ours:
             raise InputError(f"--save-adversarial {folder} holds other files, such as {file.name}: choose a new folder")
+    return folder.is_dir()

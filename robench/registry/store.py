@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Literal
 
 from robench import progress
-from robench.documents import parse_document, to_yaml
-from robench.errors import InputError, unknown_name
+from robench.documents import anywhere, parse_document, to_yaml
+from robench.errors import InputError, unknown_name, writing
 from robench.files import check_writable, home, replacing, write_text
 from robench.registry.card import FORMAT, Card, check_name, dataset_key, is_name
 
@@ -86,7 +86,7 @@ def _cards(pattern: str) -> list[tuple[Shelf, Path]]:
 
 
 def _read(path: Path, shelf: Shelf) -> Entry:
-    parsed = parse_document(path)
+    parsed = parse_document(path, anywhere)
     # The version alone first: a later format may have keys that this release would call mistakes.
     if parsed.values.get("format", FORMAT) != FORMAT:
         raise parsed.mistake(("format",), f"this release reads cards of format {FORMAT} only: upgrade robench")
@@ -125,7 +125,7 @@ def save_entry(card: Card, weights: bytes, *, shelf: Shelf = "user", replace: bo
     card = card.model_copy(update={"checksum": hashlib.sha256(weights).hexdigest()})
     entry = Entry(card, shelf, card_path(card.name, card.dataset, shelf))
     assert entry.weights
-    with locked(_shelves()[shelf] / ".lock"):
+    with writing(f"{card.name} to {entry.path.parent}"), locked(_shelves()[shelf] / ".lock"):
         if shelf == "user":
             check_free(card.name, card.dataset, replace=replace, run=card.run)
         spare = set() if entry.weights.exists() else {entry.weights}

@@ -5,6 +5,7 @@ import html
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,7 +25,9 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "–": "--"}
     | {"ε": r"$\varepsilon$", "∞": r"$\infty$", "×": r"$\times$", "±": r"$\pm$", "α": r"$\alpha$", "β": r"$\beta$"}
-    | {"−": "$-$"}
+    | {"−": "$-$", "≥": r"$\geq$", "≤": r"$\leq$", "≈": r"$\approx$"}
+    | {"λ": r"$\lambda$", "Δ": r"$\Delta$"}
+    | {letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "γδζηθκμνξπρστφχψω"}
 )
 
 
@@ -95,6 +98,8 @@ def _latex(table: Table) -> str:
 
     notes = "".join(f"\\par {escape(note)}\n" for note in table.notes)
     grid = _grid(table, "latex_raw", escape)
+    # tabulate gives a table without rows no columns, which LaTeX refuses.
+    grid = grid.replace(r"\begin{tabular}{}", rf"\begin{{tabular}}{{{'l' * len(table.headers)}}}", 1)
     return f"\\begin{{table}}\n\\centering\n\\caption{{{escape(table.title)}}}\n{grid}\n{notes}\\end{{table}}\n"
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from robench.errors import InputError
 from robench.files import PathLike, check_writable, replacing
 from robench.progress import printable
+from robench.render.kinds import CREATOR
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,4 +33,4 @@ def literal(text: str) -> str:
 
 def save_figure(figure: "Figure", path: PathLike) -> None:
     with replacing(path) as scratch:
-        figure.savefig(scratch, format=Path(path).suffix.lower().lstrip("."))
+        figure.savefig(scratch, format=Path(path).suffix.lower().lstrip("."), metadata={"Creator": CREATOR})

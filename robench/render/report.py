@@ -1,16 +1,19 @@
 """A study's report as tables, as one HTML page, and as a folder."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from robench.files import PathLike, write_text
+from robench.outputs import reserved
 from robench.quantities import format_eps
 from robench.registry.card import slug
 from robench.render import report_figures
 from robench.render.attack import NORM_NAMES
 from robench.render.formats import markdown_text, render
+from robench.render.kinds import PLOT, REPORT
 from robench.render.page import illustrated_page
 from robench.render.plots import save_figure
 from robench.render.table import Cell, Table
@@ -53,17 +56,23 @@ class Pages:
 
     def write(self, folder: PathLike) -> None:
         """`report.html`, `report.md` with its pictures, and `results.json`."""
-        folder, names = Path(folder), (f"{n}-{slug(one.name)[:40]}.png" for n, (one, _) in enumerate(self._drawn, 1))
-        text = [f"# {markdown_text(self.title)}\n"]
+        folder = Path(folder)
+        names = [f"{n}-{slug(one.name)[:40]}.png" for n, (one, _) in enumerate(self._drawn, 1)]
+        text, pictures = [f"# {markdown_text(self.title)}\n"], {}
         for part in self._parts:
             if isinstance(part, Table):
                 text.append(render([], [part], "markdown"))
             else:
-                save_figure(part, folder / (name := next(names)))
+                pictures[name := names[len(pictures)]] = part
                 text.append(f"![A plot of the table above]({name})\n")
-        write_text(folder / "results.json", to_json(self.report.results))
-        write_text(folder / "report.md", "\n".join(text))
-        write_text(folder / "report.html", self.html())
+        pages = {"results.json": to_json(self.report.results), "report.md": "\n".join(text), "report.html": self.html()}
+        with ExitStack() as stack:
+            for name in [*pictures, *pages]:
+                stack.enter_context(reserved("--report", folder / name, PLOT if name in pictures else REPORT))
+            for name, figure in pictures.items():
+                save_figure(figure, folder / name)
+            for name, page in pages.items():
+                write_text(folder / name, page)
 
     def _settings(self) -> Table:
         rows = [[one.setting, one.paper, one.here, one.of] for one in self.report.departures]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
-from robench.results.attack import AttackResult, unpack_bits
+from robench.quantities import points
+from robench.results.attack import WORST_CASE, AttackResult, unpack_bits
 from robench.results.record import Record
 from robench.results.statistics import paired_p_value
 
@@ -72,6 +73,10 @@ def overall(outcomes: Iterable[Outcome]) -> Outcome:
     return Outcome.PASSED if found == {Outcome.PASSED} else Outcome.INCONCLUSIVE
 
 
+def attacks_of(row: AttackResult) -> str:
+    return " and ".join(row.repeat["attack"]) if row.attack == WORST_CASE else row.attack
+
+
 @dataclass(frozen=True)
 class Ruling:
     outcome: Outcome
@@ -94,7 +99,7 @@ class Gate:
         figure = f"{'the lower bound of ' * (bound == 'lower')}{self.accuracy} accuracy is {measured:.2%}"
         if round(measured, 12) < floor:  # as floors are rounded, so that 2/3 meets a floor of 2/3
             return Ruling(Outcome.FAILED, f"{figure}, under {floor:.2%}", measured, floor)
-        return Ruling(*self._unless_suspect(row, f"{figure}, against a floor of {floor:.2%}"), measured, floor)
+        return Ruling(*self._qualified_pass(row, f"{figure}, against a floor of {floor:.2%}"), measured, floor)
 
     def no_regression(self, row: AttackResult, baseline: AttackResult, alpha: float, tolerance: float) -> Ruling:
         """Both must be of the same images. It fails on a drop that is both significant and beyond `tolerance`."""
@@ -105,22 +110,28 @@ class Gate:
         whose = "the baseline" if baseline.model == row.model else f"the baseline {baseline.model}"
         reason = (
             f"{self.accuracy} accuracy is {measured:.2%}, against {reference:.2%} for {whose} "
-            f"({lost} lost, {gained} gained, p = {p_value:.2g})"
+            f"({lost} lost, {gained} gained, p = {p_value:.2g}, tolerance {points(tolerance)})"
         )
-        dropped = (lost - gained) / row.samples > tolerance
+        dropped = round((lost - gained) / row.samples, 12) > tolerance
         if dropped and p_value <= alpha:
             outcome = Outcome.FAILED
         elif dropped and paired_p_value(int(before.sum()), 0, one_sided=True) > alpha:
             outcome, reason = Outcome.INCONCLUSIVE, f"{reason}, and on so few images no drop could be significant"
         else:
-            outcome, reason = self._unless_suspect(row, reason)
+            outcome, reason = self._qualified_pass(row, reason)
         return Ruling(outcome, reason, measured, reference, p_value)
 
     def _share(self, row: AttackResult) -> float:
         return row.robust_accuracy if self.accuracy == "robust" else row.clean_accuracy
 
-    def _unless_suspect(self, row: AttackResult, reason: str) -> tuple[Outcome, str]:
-        """A suspect figure can only be too high, so it can fail a gate but not pass one."""
-        if self.accuracy == "robust" and row.verdict == "suspect" and not self.allow_suspect:
-            return Outcome.INCONCLUSIVE, f"{reason}, but the figure is suspect (--allow-suspect accepts it)"
-        return Outcome.PASSED, reason
+    def _qualified_pass(self, row: AttackResult, reason: str) -> tuple[Outcome, str]:
+        """A suspect figure can only be too high, so it can fail a gate but not pass one. A weak attack is named."""
+        if self.accuracy == "clean":
+            return Outcome.PASSED, reason
+        if row.weak:
+            reason += f", under {attacks_of(row)} alone, which may overstate robustness"
+        if row.verdict != "suspect":
+            return Outcome.PASSED, reason
+        if self.allow_suspect:
+            return Outcome.PASSED, f"{reason}, and the figure is suspect, which was allowed"
+        return Outcome.INCONCLUSIVE, f"{reason}, but the figure is suspect (--allow-suspect accepts it)"

@@ -13,7 +13,7 @@ from robench.api.zoo import choose_entry, load_entry
 from robench.data.images import ImageSet
 from robench.data.named import READERS, is_at_hand
 from robench.data.sources import open_parts
-from robench.errors import InputError
+from robench.errors import InputError, writing
 from robench.files import data_folder, home, write_text
 from robench.registry import Card, store
 from robench.registry.card import LAST, slug
@@ -143,7 +143,8 @@ class Bench:
             one: [row for row in rows if row.model == found[name]] for one, name in zip(group, names, strict=True)
         }
         for one, own in records.items():
-            write_text(self._path(one) or "", to_json(own))
+            with writing(path := self._path(one) or "", "; the same command resumes"):
+                write_text(path, to_json(own))
         return records
 
     def _reference(self, learner: Learner, last: bool = False) -> str:

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from robench.api.suite_file import FORMAT, Count, Several
-from robench.documents import Document
+from robench.documents import Document, Keys
 from robench.errors import unknown_name
 from robench.models.architectures import check_architecture
 from robench.models.factories import is_own_code
-from robench.quantities import parse_number
+from robench.quantities import listed, parse_number
 from robench.results.report import Plot
 from robench.training.recipe import load_recipe
 
@@ -34,6 +34,18 @@ def _distinct(names: list[str]) -> list[str]:
 
 Names = Annotated[Several[str], AfterValidator(_distinct)]
 Notes = Annotated[list[str], _OneOrMore]
+
+
+def may_be_empty(keys: Keys, blank: bool) -> bool:
+    """Where a name says all, and where nothing depends on a value. Elsewhere `null` undoes what is inherited."""
+    match keys:
+        case ("models" | "sizes", _) | ("sizes", _, "models", _) | ("tables", _, "paper", _, *_):
+            return True
+        case ("compare" | "tables" | "figures" | "sizes",) | (*_, "notes" | "title"):
+            return True
+        case ("sizes", _, "models" | "data") | (*_, "recipe" | "arch" | "model" | "attack"):
+            return False
+    return not blank
 
 
 def beside(folder: Path, spec: str) -> str:
@@ -110,6 +122,15 @@ def _published(value: Any) -> Any:
     return share, next(iter(deviation), None)
 
 
+def _require_percent(figures: list[Any]) -> None:
+    """One figure under 1 among others is a model that an attack broke. If all are, they may be shares."""
+    if not any("%" in str(figure) for figure in figures):
+        largest = max((_published(figure)[0] for figure in figures), default=0)
+        if 0 < largest <= 0.01:
+            typed = largest * 100
+            raise ValueError(f"a paper's figure of {typed:g} is ambiguous: write {typed * 100:g}% or {typed:g}%")
+
+
 Figure = tuple[float, float | None]
 Published = Annotated[Figure | None, BeforeValidator(_published)]
 
@@ -130,6 +151,7 @@ class TableEntry(Exhibit):
     @classmethod
     def _rows_follow_the_paper(cls, values: Any) -> Any:
         if isinstance(values, dict) and isinstance(values.get("paper"), dict):
+            _require_percent(listed(values["paper"].values()))
             return {"models": list(values["paper"])} | values
         return values
 

@@ -23,6 +23,7 @@ from robench.studies.file import (
     StudyFile,
     TableEntry,
     beside,
+    may_be_empty,
 )
 from robench.studies.references import as_typed, is_called, require_known_names
 from robench.studies.work import Learner, Measurement, at_most
@@ -74,7 +75,7 @@ class StudyPlan:
     """Making one checks all that can be checked without data. With no size it is the file as written."""
 
     def __init__(self, path: Path, size: str | None = None, only: Sequence[str] = ()) -> None:
-        self.file, self.parsed = read_suite(path, StudyFile)
+        self.file, self.parsed = read_suite(path, StudyFile, may_be_empty)
         self.name, self.folder = self.file.name or path.stem, path.absolute().parent
         sizes = {name.lower(): name for name in self.file.sizes}
         if size is not None and size.lower() not in sizes:
