@@ -58,7 +58,8 @@ class Pages:
         """`report.html`, `report.md` with its pictures, and `results.json`."""
         folder = Path(folder)
         names = [f"{n}-{slug(one.name)[:40]}.png" for n, (one, _) in enumerate(self._drawn, 1)]
-        text, pictures = [f"# {markdown_text(self.title)}\n"], {}
+        text = [f"# {markdown_text(self.title)}\n"]
+        pictures: dict[str, Figure] = {}
         for part in self._parts:
             if isinstance(part, Table):
                 text.append(render([], [part], "markdown"))
