@@ -225,7 +225,7 @@ def test_a_chunk_does_not_depend_on_those_before_it(model, spec):
             for seed in seeds:
                 rows = torch.arange(10) + 10 * seed
                 goal = Goal(subject.images.labels[rows])
-                chunk = Chunk(attack, threats, rows, goal, seed, audits=1, keep_examples=True)
+                chunk = Chunk(attack, threats, rows, goal, seed, rechecks=1, keep_examples=True)
                 result = attack_chunk(local.probe, chunk, subject.images.read(rows))
         tally = result.attacked[0]
         rulings = [values.tolist() for values in per_image_values(tally).values()]
