@@ -11,7 +11,7 @@ from robench.api.model_loading import Model
 from robench.api.models import describe
 from robench.api.subjects import Source, Subject, load_subject
 from robench.api.zoo import choose_entry, model_of
-from robench.errors import InputError
+from robench.errors import InputError, writing
 from robench.models.architectures import Network, is_architecture
 from robench.models.classifier import Classifier
 from robench.registry import Card, store
@@ -94,7 +94,7 @@ def _short(values: list[float]) -> list[float]:
 
 def _require_same_scores(card: Card, weights: bytes, subject: Subject, device: torch.device) -> None:
     """What is registered must be the model that was measured."""
-    with tempfile.TemporaryDirectory() as folder:
+    with writing(f"a trial copy of the weights to {tempfile.gettempdir()}"), tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, f"weights.{card.weights_format}")).write_bytes(weights)
         rebuilt = model_of(card, weights, file, device)[0]
     rebuilt.output, rebuilt.single_probability = subject.classifier.output, subject.classifier.single_probability

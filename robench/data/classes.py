@@ -13,7 +13,8 @@ import torch
 
 from robench import progress
 from robench.data.images import ImageSet
-from robench.data.tables import MAX_TABLE_BYTES, read_table
+from robench.data.tables import read_table
+from robench.documents import check_json_limits
 from robench.errors import InputError, blaming
 from robench.files import PathLike
 from robench.quantities import listed
@@ -163,8 +164,7 @@ def read_class_map(class_map: ClassMap) -> str | dict[str, str]:
 
 def _pairs_in_json(path: Path) -> list[tuple[Any, Any]]:
     with blaming(f"cannot read {path} as a JSON object or list"):
-        if path.stat().st_size > MAX_TABLE_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_TABLE_BYTES:,} bytes")
+        check_json_limits(path)
         content = json.loads(path.read_bytes())
         return (
             [(name, index) for index, name in enumerate(content)] if isinstance(content, list) else [*content.items()]

@@ -127,6 +127,8 @@ def recipe_path(recipe: PathLike, folder: Path = Path()) -> Path:
 
 def load_recipe(recipe: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Recipe:
     """The recipe over its bases, and `overrides` over that. A mistake is blamed on the layer that made it."""
+    if "base" in (overrides or {}):
+        raise InputError("base is for recipe files: name the recipe with `recipe`")
     given = recipe if isinstance(recipe, Mapping) else {"base": recipe}
     values: dict[str, Any] = {}
     for layer in [*_with_bases(Parsed(given, "the recipe"), Path(), MAX_BASES), Parsed(overrides or {}, "")]:
@@ -138,8 +140,10 @@ def load_recipe(recipe: PathLike | Mapping[str, Any], overrides: Mapping[str, An
 
 
 def _with_bases(layer: Parsed, folder: Path, allowed: int) -> list[Parsed]:
-    if layer.values.get("base") is None:
+    if "base" not in layer.values:
         return [layer]
+    if not layer.values["base"]:
+        raise layer.mistake(("base",), "is empty: give it a value, or leave it out")
     if not allowed:
         raise layer.mistake(("base",), f"recipes build on each other in a circle, or more than {MAX_BASES} deep")
     try:
