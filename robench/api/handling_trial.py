@@ -139,13 +139,14 @@ class _AllOutputs(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = self.classifier.outputs(self.classifier.prepare(x)).values()
-        if not (rows := [one.reshape(len(x), -1).float() for one in outputs if len(x) in (1, *one.shape[:1])]):
+        fitting = (one for one in outputs if one.shape[:1] == (len(x),) or (len(x) == 1 and one.ndim < 2))
+        if not (rows := [one.reshape(len(x), -1).float() for one in fitting]):
             raise InputError("the model does not return one row of scores for each image")
         return torch.cat(rows, 1)
 
 
 def _or_none(model: Model, x: Tensor) -> Tensor | None:
-    with suppress(InputError), seeded(0):
+    with suppress(InputError, RuntimeError), seeded(0):
         return model(x)
     return None
 

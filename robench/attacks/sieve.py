@@ -17,10 +17,10 @@ DESCENTS = (
     Descent(steps=3, band=1.3),
     Descent(steps=10, band=0.3),
     Descent(steps=20, band=0.14, restarts=1, soft_steps=8),
-    Descent(steps=30, band=0.07, restarts=1, soft_steps=10, precise=True),
+    Descent(steps=30, band=0.07, restarts=1, soft_steps=22, precise=True, softness=(0.5, 0.05)),
     Descent(steps=50, band=0.025, precise=True),
     Descent(steps=40, band=0.018, restarts=3, soft_steps=14, precise=True),
-    Descent(steps=80, band=0.025, restarts=1, soft_steps=60, precise=True, softness=(4, 0.03)),
+    Descent(steps=80, band=0.035, restarts=1, soft_steps=60, precise=True, softness=(4, 0.03)),
 )
 EXTENSION = Descent(steps=60, band=0, precise=True)
 MOST_EXTENSIONS = 4

@@ -31,7 +31,7 @@ class Handling:
         """`read` finds the tensors in what `network` returns."""
         if self.batches == "only one":
             each = [self._once(network, one.clone(), read) for one in x.split(1)]
-            return {name: torch.cat([outputs[name].reshape(1, -1) for outputs in each]) for name in each[0]}
+            return {name: torch.cat([torch.atleast_2d(outputs[name]) for outputs in each]) for name in each[0]}
         if self.batches == "not one" and len(x) == 1:
             outputs = self._once(network, torch.cat([x, x]), read)
             return {name: output[:1] for name, output in outputs.items() if output.ndim}
