@@ -26,6 +26,8 @@ ODDS_RATIO = 1.7
 USEFUL, USEFUL_RELABELLED = 0.2, 0.4
 """The least accuracy of a winner, as a share of the way from a constant guess to perfect. An untrained network
 groups similar images too, so a relabelling has to reach more."""
+TIE = 0.03
+"""Of winners whose accuracies are this close, the first is taken."""
 STANDARD_ERRORS = 2
 """How far short of winning an alternative must be to be dropped."""
 PER_CLASS_TO_DETECT, PER_CLASS_TO_FIT = 4, 40
@@ -89,7 +91,7 @@ class _Rival(_Score):
 
 
 def better_setup(setup: Setup, others: Iterable[Preprocessing], predict: Predict, relabel: bool) -> Setup | None:
-    """The best of `others` and the relabellings, if it is clearly better."""
+    """The best of `others` and the relabellings, if it is clearly better. `others` has the likeliest first."""
     if 0.5 ** len(setup.labels) >= SIGNIFICANCE:  # too few images for any winner
         return None
     rivals = [_Rival(preprocessing=other) for other in others]
@@ -111,7 +113,8 @@ def better_setup(setup: Setup, others: Iterable[Preprocessing], predict: Predict
                 return _relabelled(setup, predict)
             relabel = (most > 0 or count == STAGES[0]) and _Score(most).may_reach(to_beat)
         if enough and leader.wins(needed):
-            return Setup(leader.preprocessing, setup.labels)
+            likeliest = next(rival for rival in rivals if rival.wins(max(needed, leader.net - TIE * count)))
+            return Setup(likeliest.preprocessing, setup.labels)
         rivals = [rival for rival in rivals if rival.may_reach(leader.net)]
     return None
 
