@@ -1,6 +1,7 @@
 """Numbers and lists as people type them."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -51,7 +52,8 @@ def points(share: float) -> str:
 def listed(value: Any) -> list[Any]:
     """One value, a list of values, or text with commas, as a flat list."""
     if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
+        # The commas of an argument such as widths=(16,32) do not separate values.
+        return [part.strip() for part in re.findall(r"(?:=[(\[][^=]*?[)\]](?=[,:]|$)|[^,])+", value) if part.strip()]
     # A Sequential model iterates over its layers, but it is one value.
     single = callable(value) or not getattr(value, "ndim", 1)
     if isinstance(value, Iterable) and not single:

@@ -167,7 +167,7 @@ def test_training_does_not_resume_across_an_edit():
         ("headless", "ends in an nn.Linear"),
         ("ten_classes", "there are 3 classes"),
         ("other_size", "3×12×12"),
-        ("tiny:width=3", "nets.py:NAME"),
+        ("tiny:width=3", "unknown argument of tiny"),
     ],
 )
 def test_mistakes_in_an_own_architecture_are_named(cli, function, cause):

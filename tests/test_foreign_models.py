@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -175,6 +176,8 @@ def test_timms_other_crops_also_once_registered(tmp_path, photo, monkeypatch, mo
     robench.add_model("mine", f"timm:{name}", **source)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     assert_preprocessed_as(load_subject("mine"), transform(photo))
+    images = load_subject("mine").images
+    assert images.fingerprint != replace(images, framing=images.framing.plain()).fingerprint
     stretched = everything(load_subject("mine", crop="none").images)[0].permute(1, 2, 0).numpy() * 255
     assert np.abs(stretched - photo.resize((160, 160), Image.Resampling.BICUBIC)).max() < 2.1
 

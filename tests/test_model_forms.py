@@ -67,6 +67,11 @@ def test_a_plain_function_is_a_model():
     assert outcome("mine") == expected
 
 
+def test_an_argument_may_hold_commas():
+    rows = robench.attack("nets.py:sized:classes=3:note=(1,2),nets.py:plain", **ATTACK)
+    assert [row.model for row in rows] == ["nets.py:sized:classes=3:note=(1,2)", "nets.py:plain"]
+
+
 def test_a_factory_takes_arguments(tmp_path, monkeypatch):
     spec = r"nets.py:sized:classes=5:note=C:\runs\best.pth:bias=true"
     subject = load_subject(spec, dataset="data.npz")

@@ -64,7 +64,7 @@ class Detector(Document):
             Node(score=score, bin=bin_, threshold=threshold, children=(left, right)) if left > 0 else Node(score=score)
             for score, bin_, threshold, left, right in zip(*(column.tolist() for column in columns), strict=True)
         ]
-        return cls(fitted_on=fitted_on, nodes=nodes, **vars(framing))
+        return cls(fitted_on=fitted_on, nodes=nodes, **vars(framing.plain()))
 
     @classmethod
     def load(cls, path: PathLike) -> "Detector":

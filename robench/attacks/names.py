@@ -1,8 +1,6 @@
 """From the names and options that users give to attacks that can run."""
 
-import ast
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypedDict, Unpack
@@ -15,7 +13,7 @@ from robench.attacks.job import Attack
 from robench.attacks.reference import AutoAttack
 from robench.attacks.sieve import Sieve
 from robench.errors import InputError, unknown_name
-from robench.models.factories import is_own_code
+from robench.models.factories import is_own_code, parse_arguments
 from robench.quantities import parse_number, require_positive
 
 Tunables = Mapping[str, tuple[str, ...]]
@@ -80,14 +78,14 @@ def _parse(spec: str, shared: dict[str, Any], known: Mapping[str, Attack], tunab
         raise InputError(f"an attack is a name or file.py:function, not a {type(spec).__name__}")
     name, *rest = (part.strip() for part in spec.split(":"))
     if is_own_code(spec):
-        return OwnAttack.named(":".join([name, *rest[:1]]), _parameters(rest[1:]), shared)
+        return OwnAttack.named(":".join([name, *rest[:1]]), parse_arguments(rest[1:]), shared)
     name = name.lower()
     if f"{name}:" == catalogue.PREFIX and rest:
         renamed = {_TORCHATTACKS_NAMES.get(key, key): value for key, value in shared.items()}
-        return catalogue.Torchattack.named(rest[0], _parameters(rest[1:]), renamed)
+        return catalogue.Torchattack.named(rest[0], parse_arguments(rest[1:]), renamed)
     if name not in known:
         raise unknown_name("attack", name, [*known, f"{catalogue.PREFIX}NAME", "file.py:function"])
-    tunable, given = tunables.get(name, ()), _parameters(rest)
+    tunable, given = tunables.get(name, ()), parse_arguments(rest)
     for key in given.keys() - tunable:
         raise unknown_name(f"parameter of {name}", key, tunable)
     settings = {key: value for key, value in shared.items() if key in tunable} | _checked(given)
@@ -106,18 +104,3 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
             )
     require_positive(**{key: value for key, value in settings.items() if key != "random_start"})
     return settings
-
-
-def _parameters(pairs: list[str]) -> dict[str, Any]:
-    for pair in pairs:
-        if "=" not in pair:
-            raise InputError(f"an attack's parameter is written name=value, not {pair!r}")
-    return {key.strip().replace("-", "_"): _value(text.strip()) for key, _, text in (p.partition("=") for p in pairs)}
-
-
-def _value(text: str) -> Any:
-    with suppress(ValueError, SyntaxError):
-        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
-    with suppress(InputError):
-        return parse_number(text, "")
-    return text

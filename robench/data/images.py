@@ -108,7 +108,7 @@ class ImageSet:
     def fingerprint(self) -> str:
         """Equal for two sets only if they hold the same pixels and labels in the same order. Paths do not count."""
         # Cards and baselines store this, so what goes into it must never change.
-        framing = f"{'x'.join(map(str, self.shape))} {self.framing.crop:.6f} {self.framing.interpolation}"
+        framing = f"{'x'.join(map(str, self.shape))} {self.framing.method}"
         digest = hashlib.sha256(framing.encode() + self.labels.numpy().tobytes())
         for rows in self._runs():
             for buffer in self.store.contents(rows):
