@@ -56,7 +56,7 @@ def test_a_factory_in_a_package(tmp_path, monkeypatch):
 
 def test_checksum_follows_the_source(tmp_path):
     def checksum():
-        return load_subject(f"{tmp_path}/nets.py:build", dataset=striped()).checksum
+        return load_subject(f"{tmp_path}/nets.py:build", dataset=striped()).source_checksum
 
     project(tmp_path)
     first = checksum()

@@ -36,6 +36,8 @@ def attacked(monkeypatch):
         stop_at = None
 
     def counting(probe, chunk, *rest):
+        if not chunk.threats[0].eps:  # kept work is only being checked
+            return attack_chunk(probe, chunk, *rest)
         if len(chunks) == chunks.stop_at:
             chunks.stop_at = None
             signal.raise_signal(signal.SIGINT)

@@ -13,7 +13,7 @@ from robench.api.source import positive_count
 from robench.api.subjects import Subject
 from robench.attacks.adaptive import Adaptive
 from robench.errors import InputError, blaming, unknown_name
-from robench.models.checksum import model_checksum
+from robench.models.checksum import source_checksum
 from robench.models.classifier import Classifier
 from robench.models.factories import absolute_spec, use_own_code
 from robench.quantities import listed
@@ -43,11 +43,12 @@ def parse_bpda(bpda: str | Sequence[str] | Mapping[str, Approximation] | None) -
 
 def adapted(subject: Subject, options: AdaptiveOptions, device: torch.device) -> Subject:
     """The subject with what `options` add to it. Its `origin` repeats them."""
-    origin, checksum, reject = dict(subject.origin), subject.checksum, None
+    origin, reject = dict(subject.origin), None
     if (given := options.get("reject_class")) is not None:
         origin["reject_class"] = reject = _reject_class(subject, given)
         # Its results do not compare with those of the same network with no reject class.
-        checksum = model_checksum(nn.Identity(), checksum, reject)
+        checksum, source = (source_checksum(one, reject) for one in (subject.checksum, subject.source_checksum))
+        subject = replace(subject, checksum=checksum, source_checksum=source)
     if (eot_samples := options.get("eot_samples")) is not None:
         origin["eot_samples"] = eot_samples = positive_count(eot_samples, "eot-samples")
     surrogate = None
@@ -58,7 +59,7 @@ def adapted(subject: Subject, options: AdaptiveOptions, device: torch.device) ->
     approximations = {_place(subject.classifier, name): _function(name, one) for name, one in bpda.items()}
     wanted = surrogate is not None or approximations or eot_samples
     adaptive = Adaptive(subject.classifier, surrogate, approximations, eot_samples) if wanted else None
-    return replace(subject, origin=origin, checksum=checksum, adaptive=adaptive, reject_class=reject)
+    return replace(subject, origin=origin, adaptive=adaptive, reject_class=reject)
 
 
 def _reject_class(subject: Subject, given: int | str) -> int:

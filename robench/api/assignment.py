@@ -26,7 +26,7 @@ from robench.attacks.names import StepOptions, parse_attacks
 from robench.attacks.threats import Threat, parse_threat
 from robench.errors import InputError, OutputError
 from robench.files import PathLike
-from robench.models.checksum import model_checksum
+from robench.models.checksum import source_checksum
 from robench.models.dct import require_whole_blocks
 from robench.quantities import listed
 from robench.results.attack import WORST_CASE, AttackResult
@@ -85,8 +85,9 @@ class Assignment:
         """What must be the same for an earlier run's work to count, on this kind of device."""
         versions = environment(self.plan.device) | {"device": kind}
         subject = self.subject
-        advice = None if subject.adaptive is None else model_checksum(subject.adaptive)
-        return [subject.checksum, advice, subject.images.fingerprint, self.settings.as_arguments(), versions]
+        advice = None if subject.adaptive is None else source_checksum(subject.adaptive)
+        model = [subject.checksum, subject.source_checksum, advice]
+        return [model, subject.images.fingerprint, self.settings.as_arguments(), versions]
 
 
 class ExamplesNotSaved(OutputError):

@@ -49,6 +49,7 @@ class Recorder:
             "repeat": self.repeat,
             "environment": environment(self.plan.device),
             "model_checksum": self.subject.checksum,
+            "source_checksum": self.subject.source_checksum,
             "weights_digest": self.subject.weights_digest,
             "data_fingerprint": images.fingerprint,
             "created": timestamp(),

@@ -1,9 +1,11 @@
 """Whether a stored result is still about the weights that go by its model's name. Loads no model."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from robench.attacks.findings import Finding
 from robench.errors import InputError
 from robench.registry import store
 from robench.results.attack import AttackResult
@@ -20,6 +22,41 @@ def provenance_of(row: AttackResult) -> Provenance:
     if isinstance(row, TransferResult):
         return row.target_provenance
     return Provenance(name=row.model, origin=row.repeat, checksum=row.model_checksum, weights_digest=row.weights_digest)
+
+
+def with_todays_checksums(rows: list[AttackResult]) -> list[AttackResult]:
+    """Older results know a model only by how it is written. They join the later ones of the same model.
+
+    Two models can be written alike, so the clean accuracies must agree too. `rows` are oldest first.
+    """
+    older, successors = defaultdict(list), defaultdict(list)
+    for row in rows:
+        if row.source_checksum:
+            successors[row.source_checksum].append(row)
+        else:
+            older[row.model_checksum].append(row)
+    renamed = {}
+    for source, later in successors.items():
+        clean = {row.data_fingerprint: row for row in older[source]}
+        others = {row.model_checksum for row in later if _contradicts(row, clean.get(row.data_fingerprint))}
+        renamed[source] = next((row.model_checksum for row in later if row.model_checksum not in others), source)
+
+    def today(provenance: Provenance) -> Provenance:
+        return provenance.model_copy(update={"checksum": renamed.get(provenance.checksum, provenance.checksum)})
+
+    def updated(row: AttackResult) -> AttackResult:
+        changes: dict[str, object] = {"model_checksum": renamed.get(row.model_checksum, row.model_checksum)}
+        if isinstance(row, TransferResult):
+            changes["target_provenance"] = today(row.target_provenance)
+            changes["source_provenance"] = [*map(today, row.source_provenance)]
+        return row.model_copy(update=changes)
+
+    return [row if row.source_checksum else updated(row) for row in rows]
+
+
+def _contradicts(row: AttackResult, older: AttackResult | None) -> bool:
+    is_random = any(Finding.RANDOM.value in finding for finding in row.findings)
+    return older is not None and not is_random and row.clean_bits != older.clean_bits
 
 
 class Currency:

@@ -7,7 +7,7 @@ import time
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, fields, is_dataclass
+from dataclasses import astuple, fields, is_dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from robench import progress
 from robench.api.runner import Finished, Runner
 from robench.attacks.chunk import Chunk, ChunkResult, Cost, Tally, per_image_values
 from robench.attacks.findings import Finding
+from robench.attacks.threats import Linf
 from robench.files import home, replacing
 
 DAYS_KEPT = 30
@@ -48,7 +49,10 @@ class Journal:
         return self.enabled and any(self.folder.glob("*.npz"))
 
     def run(self, runner: Runner, chunks: Sequence[Chunk], advance: progress.Advance) -> Finished:
-        """As `runner.run`, but does nothing twice."""
+        """As `runner.run`, but attacks nothing twice."""
+        if self.has_work() and not self._is_of_this_model(runner, chunks):
+            progress.say("The model no longer gives the scores that it gave then, so that work is done again.")
+            self.discard()
         missing = []
         for chunk in chunks:
             if self.enabled and (result := self._read(chunk)):
@@ -59,6 +63,19 @@ class Journal:
         for chunk, result in runner.run(missing, advance):
             self._keep(chunk, result)
             yield chunk, result
+
+    def _is_of_this_model(self, runner: Runner, chunks: Sequence[Chunk]) -> bool:
+        """No checksum sees all that a model may depend on, so the clean images of kept chunks are scored again."""
+        kept, again = {}, []
+        for chunk in chunks:
+            if (result := self._read(chunk)) and Finding.RANDOM not in result.findings:
+                kept[chunk.seed] = result.clean
+                again.append(replace(chunk, threats=[Linf(0)], keep_examples=False))
+        scored = [(kept[chunk.seed], result.clean) for chunk, result in runner.run(again, lambda share: None)]
+        return all(
+            torch.equal(then.correct, now.correct) and torch.allclose(then.confidence, now.confidence, 0, 1e-4)
+            for then, now in scored
+        )
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

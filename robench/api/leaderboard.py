@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from robench import progress
-from robench.api.currency import Currency, provenance_of
+from robench.api.currency import Currency, provenance_of, with_todays_checksums
 from robench.api.models import spellings
 from robench.attacks.findings import Finding
 from robench.errors import InputError, unknown_name
@@ -40,7 +40,7 @@ def leaderboard(
         *load_runs("attack", AttackResult),
         *load_runs("transfer-matrix", TransferResult),
     ]
-    stored = sorted((row for run in runs for row in run), key=lambda row: row.created)
+    stored = with_todays_checksums(sorted((row for run in runs for row in run), key=lambda row: row.created))
     currency = Currency(one for row in stored for one in (provenance_of(row), *getattr(row, "source_provenance", ())))
     fitting = [
         row

@@ -15,14 +15,15 @@ from robench.api.model_loading import load_model
 from robench.api.sanity import on_trial
 from robench.api.source import Source as Source
 from robench.api.source import settled
-from robench.attacks.probe import Passes
+from robench.attacks.probe import Counted, Passes
 from robench.data.classes import match_classes
 from robench.data.framing import Framing
 from robench.data.images import ImageSet
 from robench.data.sampling import subset_rows
 from robench.errors import InputError, unknown_name
-from robench.models.checksum import model_checksum
+from robench.models.checksum import source_checksum
 from robench.models.classifier import Classifier
+from robench.models.computation import computation_checksum
 from robench.models.factories import factory_hint
 from robench.registry import Card
 from robench.results.provenance import weights_digest
@@ -38,7 +39,8 @@ class Subject:
     images: ImageSet
     """At the model's input size, and labelled with the model's class indices."""
     checksum: str
-    """Of the weights, the preprocessing and the user's code."""
+    """Of the weights, and of what the model and its preprocessing compute."""
+    source_checksum: str
     origin: dict[str, object]
     """The arguments of `load_subject` that load all this again, as JSON. A model or data set in memory is None."""
     class_count: int
@@ -95,8 +97,20 @@ def load_subject(model: Model, *, device: str | torch.device | None = None, **so
             if checked:
                 check = AccuracyCheck(trial, whole, matched.labels, rows, classes)
                 check.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
+            counted, pair = Counted(trial.model, trial.passes), images.read([0, 0]).to(where)
+            checksum = computation_checksum(counted, classifier.network, pair, images.framing.method)
     dataset = dataset_of(given, card)
     origin = {"model": loaded.spec} | given | {"dataset": dataset if isinstance(dataset, str) else None}
-    checksum = model_checksum(classifier, loaded.code, images.framing)
-    digest = weights_digest(origin, card)
-    return Subject(loaded.name, classifier, images, checksum, origin, classes, trial.passes, card, digest, expected)
+    return Subject(
+        name=loaded.name,
+        classifier=classifier,
+        images=images,
+        checksum=checksum,
+        source_checksum=source_checksum(classifier, loaded.code, images.framing),
+        origin=origin,
+        class_count=classes,
+        check_passes=trial.passes,
+        card=card,
+        weights_digest=weights_digest(origin, card),
+        held_to=expected,
+    )

@@ -1,6 +1,6 @@
 """A user's own knowledge of a defence: where its gradient should come from, and how many samples EOT needs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,20 +12,7 @@ from robench.attacks.losses import are_probabilities
 from robench.attacks.surrogates import Surrogate, deciding_as
 from robench.attacks.trace import Model, Wrapper
 from robench.errors import InputError
-
-
-class Function(nn.Module):
-    """For code that wants a module. Like the judge's model, it is never put in training mode."""
-
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.function, self.training = function, False
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.function(x)
-
-    def train(self, mode: bool = True) -> "Function":
-        return super().train(False)
+from robench.models.classifier import Function
 
 
 class Adaptive(nn.Module):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from robench.attacks import checks
-from robench.attacks.adaptive import Adaptive, Function
+from robench.attacks.adaptive import Adaptive
 from robench.attacks.descent import Loss, Slope, slope_of
 from robench.attacks.findings import Finding
 from robench.attacks.losses import margin
@@ -18,6 +18,7 @@ from robench.attacks.surrogates import Surrogate
 from robench.attacks.threats import Ball
 from robench.attacks.trace import Model, Wrapper
 from robench.errors import InputError, blaming
+from robench.models.classifier import Function
 from robench.runtime import tuning
 from robench.runtime.batching import Batcher, fitting_batch_size
 from robench.runtime.device import half_precision, true_float32

@@ -1,4 +1,7 @@
-"""A digest of everything that decides what a model computes: tensors, settings and the user's own code."""
+"""A digest of how a model is written: its tensors, its settings and the user's own code.
+
+Results of format 1 know their model by it alone, so what goes into it must never change.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -16,7 +19,7 @@ from robench.runtime.handling import Handling
 _PLAIN = (bool, int, float, str, bytes, type(None), np.generic, torch.dtype)
 
 
-def model_checksum(model: nn.Module, *more: object) -> str:
+def source_checksum(model: object, *more: object) -> str:
     """The same on any device and in either mode."""
     digest = hashlib.sha256(repr(more).encode())
     for piece in _pieces(model, {}):

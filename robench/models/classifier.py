@@ -108,14 +108,17 @@ class Classifier(nn.Module):
 
 
 class Function(nn.Module):
-    """A model that is a plain callable, as a module."""
+    """A plain callable, as a module. No attack can put it in training mode."""
 
     def __init__(self, function: Callable[[Tensor], Any]) -> None:
         super().__init__()
-        self.function = function
+        self.function, self.training = function, False
 
     def forward(self, x: Tensor) -> Any:
         return self.function(x)
+
+    def train(self, mode: bool = True) -> "Function":
+        return super().train(False)
 
 
 def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:

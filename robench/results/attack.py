@@ -59,6 +59,8 @@ class AttackResult(Record):
     """The arguments of `robench.attack` that repeat the run. A model or data set given in memory is None."""
     environment: dict[str, str]
     model_checksum: str
+    source_checksum: str | None = None
+    """Of how the model is written. Results that lack this field have it as their `model_checksum`."""
     weights_digest: str | None = None
     """Of the weights file or registry entry, by which the leaderboard sees that they were replaced."""
     data_fingerprint: str
