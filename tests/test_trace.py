@@ -7,7 +7,7 @@ import torch
 from defences import Around, Reversed, anti_adversary
 from torch import nn
 from torch.nn import functional
-from victims import Apply
+from victims import Apply, attack
 
 from robench.attacks.checks import examine, gradient_or_none
 from robench.attacks.findings import SUSPECT, Finding
@@ -109,7 +109,8 @@ def test_quantised_layers_are_found_and_get_the_gradient_of_their_weights():
         quantised = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
         found, labels = traits(quantised), model(X).argmax(1)
         gradient = gradient_or_none(found.surrogates[0](quantised), X, labels)
-    assert Finding.QUANTISED in found.findings
+        row = attack(quantised, (X, labels), 0.1, attack="fgsm", batch_size=1)
+    assert Finding.QUANTISED in found.findings and row.robust_correct < row.clean_correct
     assert cosine(gradient, gradient_or_none(model, X, labels)) > 0.9
 
 

@@ -1,5 +1,6 @@
 """Finds, by running both, how a working copy can be made to compute what the user's own model computes."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -126,7 +127,8 @@ class _Trial:
     def _model(self, handling: Handling) -> Iterator[Model]:
         classifier = self.classifier.preprocessing_with().to(self.x.device)
         classifier.handling = handling
-        with working_copy(classifier, self.x.device) as twin, true_float32(self.x.device), torch.no_grad():
+        quiet = warnings.catch_warnings(action="ignore")
+        with quiet, working_copy(classifier, self.x.device) as twin, true_float32(self.x.device), torch.no_grad():
             yield Counted(_AllOutputs(twin), self.passes)
 
 

@@ -20,6 +20,7 @@ from robench.attacks.softening import softened
 from robench.attacks.surrogates import Surrogate, as_logits
 from robench.attacks.trace import Model, Trace, record
 from robench.errors import InputError, first_line, own_place
+from robench.runtime import handling
 from robench.runtime.batching import Batcher, is_out_of_memory
 from robench.runtime.seeding import seeded
 
@@ -178,7 +179,8 @@ def backward_error(model: Model, x: Tensor) -> str | None:
             torch.autograd.set_detect_anomaly(True, check_nan=False),
         ):
             _backward(model, x)
-        places = re.findall(r'File "(.+)", line (\d+)', "".join(str(one.message) for one in caught))
+        inside_model = "".join(str(one.message) for one in caught).rpartition(handling.__file__)[2]
+        places = re.findall(r'File "(.+)", line (\d+)', inside_model)
         line = first_line(error)
         return line if ", at line " in line else line + own_place((file, int(number)) for file, number in places)
     return None

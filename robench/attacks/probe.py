@@ -1,6 +1,7 @@
 """The model as attacks see it: checked, mended, sped up, and with every pass counted."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -61,8 +62,9 @@ class Counted(nn.Module):
         self.passes.forward += len(x)
         return scores
 
-    def _count_backward(self, gradient: Tensor) -> None:
-        self.passes.backward += len(gradient)
+    def _count_backward(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.passes.backward += len(gradient)
 
 
 class Probe:
@@ -82,7 +84,9 @@ class Probe:
         self.sample = sample
         self.batcher = Batcher(batch_size or len(sample))
         with true_float32(self.device):
-            self.traits = traits or checks.examine(self.unmodified, sample, self.batcher)
+            # The checks try things that the model was not made for, and report what they find.
+            with warnings.catch_warnings(action="ignore"):
+                self.traits = traits or checks.examine(self.unmodified, sample, self.batcher)
             if self.traits.batch_effect > BATCH_EFFECT_ALLOWED:
                 raise InputError(
                     "the model's scores depend on the other images in a batch, as with batch norm that has no running "

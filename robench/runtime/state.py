@@ -61,7 +61,7 @@ def _rewrite(tensor: Tensor, values: Tensor, gradient: Tensor | None) -> None:
 
 def _generator_restorer(value: Any) -> Callable[[], object] | None:
     if isinstance(value, torch.Generator | np.random.RandomState):
-        return partial(value.set_state, value.get_state())
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
     if isinstance(value, np.random.Generator):
         return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     return partial(value.setstate, value.getstate()) if type(value) is random.Random else None
