@@ -170,7 +170,7 @@ def test_recipes_can_be_copied_edited_and_overridden(cli, tmp_path):
     (tmp_path / "copy.yaml").write_text(cli("recipes", "trades-awp").out)
     (tmp_path / "mine.yaml").write_text("base: copy.yaml\noptimizer: SGD\nlr: 5e-2\nepochs: 7\neps: 4/255\n")
     recipe = load_recipe(tmp_path / "mine.yaml", {"epochs": 9})
-    assert recipe == load_recipe("trades-awp").model_copy(update={"lr": 0.05, "epochs": 9, "eps": "4/255"})
+    assert recipe == load_recipe("trades-awp", {"lr": 0.05, "epochs": 9, "eps": "4/255", "awp_start": 0.05})
     assert [line.split()[0] for line in cli("recipes").out.splitlines()] == recipe_names()
     assert all(load_recipe(name).threat.eps < 0.04 for name in recipe_names())
 

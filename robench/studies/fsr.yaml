@@ -8,7 +8,7 @@ notes:
   - The best checkpoint is chosen on validation images held out of training, by CW∞. The paper chooses it on the test images, by PGD.
   - The paper repeats only Tables 9 to 11 over seeds. Here every table is.
 
-training: {arch: cifar-resnet18, recipe: pgd-at, seeds: [0, 1, 2, 3, 4]}
+training: {arch: cifar-resnet18, recipe: pgd-at, adapt: false, seeds: [0, 1, 2, 3, 4]}
 training_on:
   svhn: {step_size: 1/255}
 models:

@@ -8,7 +8,7 @@ notes:
     Those are robench's choices at every size.
   - PGD has the paper's steps, but a loss whose gradient does not vanish on confident logits, so it may be stronger than the paper's own code.
 
-training: {recipe: sf-paper}
+training: {recipe: sf-paper, adapt: false}
 models:
   vgg11:
   sf-vgg11:

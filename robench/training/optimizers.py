@@ -28,11 +28,12 @@ def rate_factor(recipe: Recipe, step: int, steps: int) -> float:
 
 
 class Optimizer:
-    """One of torch's optimisers over a channels-last network, or for Muon two."""
+    """One of torch's optimisers over a network, or for Muon up to two."""
 
     def __init__(self, network: Network, recipe: Recipe) -> None:
         import_quickly("torch._dynamo")  # which torch's optimisers would otherwise import slowly
         weights = [weight for weight in network.parameters() if weight.numel()]
+        self.weights, self.clip_norm = weights, recipe.clip_norm
         settings: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
         self.matrices: dict[Tensor, Tensor] = {}
         self.parts: list[optim.Optimizer]
@@ -45,13 +46,14 @@ class Optimizer:
             head = set(network.head.parameters())
             self.matrices = {w: _as_matrix(w.detach()) for w in weights if w.ndim in (2, 4) and w not in head}
             rest = [weight for weight in weights if weight not in self.matrices]
-            self.parts = [
-                optim.Muon(list(self.matrices.values()), momentum=recipe.momentum, ns_steps=4, **settings),
-                optim.AdamW(rest, recipe.lr * ADAM_RATE_BESIDE_MUON, (0.9, 0.99), weight_decay=0, fused=True),
-            ]
+            self.parts = [optim.AdamW(rest, recipe.lr * ADAM_RATE_BESIDE_MUON, (0.9, 0.99), weight_decay=0, fused=True)]
+            if matrices := list(self.matrices.values()):
+                self.parts.insert(0, optim.Muon(matrices, momentum=recipe.momentum, ns_steps=4, **settings))
 
     def step(self, rate: float) -> None:
         """Updates the weights from their gradients, at `rate` of the recipe's learning rate."""
+        if self.clip_norm:
+            torch.nn.utils.clip_grad_norm_(self.weights, self.clip_norm)
         for weight, matrix in self.matrices.items():
             matrix.grad = None if weight.grad is None else _as_matrix(weight.grad)
         for part in self.parts:
@@ -67,7 +69,8 @@ class Optimizer:
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.movedim(1, -1).view(len(tensor), -1)
+    """A view with a row for each output. The order of the columns, which Muon ignores, follows the layout."""
+    return (tensor if tensor.is_contiguous() else tensor.movedim(1, -1)).view(len(tensor), -1)
 
 
 def initialise(network: Network, scheme: str) -> None:

@@ -8,20 +8,23 @@ from typing import Any
 
 import torch
 
+from robench import progress
 from robench.data.images import ImageSet
 from robench.data.sampling import spread_order
 from robench.data.sources import Data, dataset_key, open_parts
 from robench.data.splits import divide
 from robench.errors import InputError
 from robench.files import PathLike
-from robench.models.architectures import check_architecture, is_backbone, takes_raw_pixels
+from robench.models.architectures import build_architecture, check_architecture, is_backbone, takes_raw_pixels
 from robench.models.dct import BLOCK, require_whole_blocks
 from robench.models.factories import absolute_spec
 from robench.registry import Card
 from robench.registry.accuracy import clean_accuracy
 from robench.registry.card import IN_MEMORY
 from robench.registry.weights import restore
+from robench.runtime.seeding import seeded
 from robench.training.recipe import Recipe
+from robench.training.short_runs import adaptations
 
 PAPER_SIZES = {"cifar10": 96, "imagenette": 256, "flowers102": 320}
 """What the SF-CNN paper resizes each data set to for its backbones."""
@@ -76,6 +79,8 @@ def make_plan(
         require_whole_blocks(*train.shape[1:])
     if len(train.labels.unique()) < 2:
         raise InputError(f"training needs images of two classes or more, and those of {train.name} have one")
+    classes = train.classes or max(part.class_count for part in whole)
+    recipe = _adapted(recipe, architecture, train, classes if isinstance(classes, int) else len(classes))
     recipe = recipe.model_copy(update={"flip": key in PHOTOGRAPHS}) if recipe.flip is None else recipe
     if min(train.shape[1:]) <= (16 if is_backbone(architecture) else 4):
         # A strided convolution would meet a map of one pixel, where oneDNN's bfloat16 weight gradient is garbage.
@@ -93,8 +98,8 @@ def make_plan(
         channels=channels,
         mean=mean,
         std=std,
-        classes=train.classes or max(part.class_count for part in whole),
-        recipe=recipe.model_dump(exclude_none=True),
+        classes=classes,
+        recipe=recipe.model_dump(exclude={"adapt"}, exclude_none=True),
         seed=seed,
         run=hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
     )
@@ -109,6 +114,19 @@ def usual_size(architecture: str, dataset: str, own_shape: Callable[[], tuple[in
         return PAPER_SIZES[dataset]
     multiple = BLOCK if takes_raw_pixels(architecture) else 1
     return tuple(-(-side // multiple) * multiple for side in own_shape()[1:])
+
+
+def _adapted(recipe: Recipe, architecture: str, train: ImageSet, classes: int) -> Recipe:
+    """The recipe as it is run, and as the card records it, so that training from the card repeats the run."""
+
+    def build() -> torch.nn.Module:
+        with seeded(0):
+            return build_architecture(architecture, classes=classes, channels=train.shape[0], size=train.shape[1:])
+
+    if changes := adaptations(recipe, len(train), build):
+        settings = ", ".join(f"{key}={value}" for key, value in changes.items())
+        progress.say(f"Adapted to a short run: {settings}.")
+    return recipe.model_copy(update=changes | {"adapt": []})
 
 
 def _at_most(count: int | None, images: ImageSet) -> ImageSet:

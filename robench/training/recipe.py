@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
@@ -16,8 +16,15 @@ from robench.registry.card import Share, Split
 
 BUILT_IN = Path(__file__).with_name("recipes")
 MAX_BASES = 8
+USUAL_LR = {"sgd": 0.1, "adam": 0.001, "muon": 0.02}
 
 _OTHER_NAMES = {"pgd": "pgd-at", "at": "pgd-at", "free": "free-at", "nfgsm": "n-fgsm"}
+_IMPLIED = {"lr": "optimizer", "milestones": "schedule"}
+"""Who gives the first has also chosen the second."""
+
+Adaptable = Literal[
+    "batch_size", "optimizer", "clip_norm", "schedule", "warmup", "eps_warmup", "awp_start", "fsr_warmup", "shift"
+]
 
 
 class Recipe(Document):
@@ -26,6 +33,8 @@ class Recipe(Document):
     method: Literal["standard", "pgd", "trades", "free", "n-fgsm"] = "standard"
     epochs: PositiveInt = 30
     batch_size: Annotated[int, Field(ge=2)] = 128
+    adapt: list[Adaptable] = Field(default=[])
+    """The settings that a short run may change."""
 
     split: Split = "official"
     image_size: str | None = None
@@ -38,6 +47,7 @@ class Recipe(Document):
     lr: PositiveFloat = 0.1
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: NonNegativeFloat = 0
+    clip_norm: NonNegativeFloat = 0
     schedule: Literal["constant", "step", "linear", "cosine"] = "linear"
     milestones: list[Share] = Field(default=[0.5, 0.75])
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0
@@ -67,6 +77,14 @@ class Recipe(Document):
     @classmethod
     def _any_case(cls, keyword: Any) -> Any:
         return keyword.lower() if isinstance(keyword, str) else keyword
+
+    @field_validator("adapt", mode="before")
+    @classmethod
+    def _all_or_none(cls, keys: Any) -> Any:
+        if isinstance(keys, list | tuple):
+            return keys
+        text = str(keys).lower()
+        return {"true": get_args(Adaptable), "false": []}.get(text, listed(text.strip("[]")))
 
     @field_validator("norm")
     @classmethod
@@ -129,12 +147,20 @@ def load_recipe(recipe: PathLike | Mapping[str, Any], overrides: Mapping[str, An
     """The recipe over its bases, and `overrides` over that. A mistake is blamed on the layer that made it."""
     given = recipe if isinstance(recipe, Mapping) else {"base": recipe}
     values: dict[str, Any] = {}
+    chosen: set[str] = set()  # by the user, and so never adapted
     for layer in [*_with_bases(Parsed(given, "the recipe"), Path(), MAX_BASES), Parsed(overrides or {}, "")]:
         own = {key: value for key, value in layer.values.items() if key != "base"}
         if "eps" not in own and str(own.get("norm", "")).lower() not in ("", values.get("norm", "linf")):
             raise layer.mistake(("norm",), "another norm needs its own eps")
+        optimizer = str(own.get("optimizer")).lower()
+        if optimizer in USUAL_LR and optimizer != values.get("optimizer") and "lr" not in chosen:
+            values["lr"] = USUAL_LR[optimizer]  # the rate of one optimiser does not suit another
         values = Parsed(values | own, layer.source, layer.lines).validate(Recipe).model_dump()
-    return Recipe(**values)
+        if Path(layer.source).parent != BUILT_IN:
+            chosen |= own.keys() | {_IMPLIED[key] for key in own if key in _IMPLIED}
+            if "adapt" in own and str(own["adapt"]).lower() != "true":
+                chosen -= set(values["adapt"])  # a setting that `adapt` names is left open on purpose
+    return Recipe(**values | {"adapt": [key for key in values["adapt"] if key not in chosen]})
 
 
 def _with_bases(layer: Parsed, folder: Path, allowed: int) -> list[Parsed]:

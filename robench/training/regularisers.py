@@ -24,9 +24,9 @@ def perturbed_weights(model: nn.Module, gamma: float, loss: Callable[[], Tensor]
     if not gamma:
         yield
         return
-    weights = [weight for weight in model.parameters() if weight.ndim > 1]
+    weights = [weight for weight in model.parameters() if weight.ndim > 1 and weight.requires_grad]
     with _restoring(list(model.buffers())):  # the trial pass must not count in batch norm's statistics
-        gradients = torch.autograd.grad(loss(), weights)
+        gradients = torch.autograd.grad(loss(), weights, materialize_grads=True)
     with _restoring(weights):
         with torch.no_grad():
             for weight, gradient in zip(weights, gradients, strict=True):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from robench.errors import InputError
+from robench.models.factories import is_own_code
 from robench.progress import Advance
 from robench.registry.weights import as_classifier, encode_weights, fresh_network
 from robench.runtime.batching import is_out_of_memory
@@ -48,7 +49,7 @@ class Trainer:
             self.network = fresh_network(plan.card)
             initialise(self.network, self.recipe.init)
             self.model = as_classifier(self.network, plan.card)
-            self.model.to(peers.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.model.to(peers.device, memory_format=_layout(self.model, plan))  # type: ignore[call-overload]
             self.result = copy.deepcopy(self.model) if self.recipe.ema else self.model
             """What is validated and kept: the average of the weights, if the recipe takes one."""
             self.optimizer = Optimizer(self.network, self.recipe)
@@ -110,6 +111,17 @@ class Trainer:
         self.model.load_state_dict(state["model"])
         self.result.load_state_dict(state["result"])
         self.optimizer.load_state_dict(state["optimizer"])
+
+
+def _layout(model: nn.Module, plan: Plan) -> torch.memory_format:
+    """Channels last is faster, but a user's network that calls `view` on a feature map cannot run in it."""
+    if is_own_code(plan.card.architecture):
+        try:
+            trial = copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            trial.eval()(torch.zeros(2, *plan.train.shape))
+        except RuntimeError:
+            return torch.preserve_format
+    return torch.channels_last
 
 
 def _set_norm_momentum(model: nn.Module, momentum: float) -> None:

@@ -48,10 +48,10 @@ def overfitting_began(history: Sequence[Epoch], recipe: Recipe) -> int | None:
     if recipe.method == "standard":
         return None
     peak = 0.0
-    for index, epoch in enumerate(history):
+    for epoch in history:
         seeming = min(epoch.train_accuracy, epoch.clean_accuracy)
         collapsed = epoch.robust_accuracy < max(peak / 2, seeming / 5)
-        if collapsed and seeming - epoch.robust_accuracy > 0.35 and index / recipe.epochs >= recipe.eps_warmup:
+        if collapsed and seeming - epoch.robust_accuracy > 0.35 and epoch.epoch / recipe.epochs > recipe.eps_warmup:
             return epoch.epoch
         peak = max(peak, epoch.robust_accuracy)
     return None

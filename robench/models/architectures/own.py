@@ -13,8 +13,7 @@ def own_network(spec: str, task: Task) -> Network:
     network = build_from_factory(spec, task)[0]
     if not isinstance(network, Network):
         network = _as_network(spec, network)
-    # Channels last, as in training.
-    x = torch.zeros(2, task.channels, *task.size).contiguous(memory_format=torch.channels_last)
+    x = torch.zeros(2, task.channels, *task.size)
     with blaming(f"{spec} cannot take images of {'×'.join(map(str, x.shape[1:]))}"), torch.no_grad():
         shape = tuple(network.eval()(x).shape)
     if shape != (len(x), task.classes):

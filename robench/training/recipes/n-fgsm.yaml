@@ -10,3 +10,4 @@ weight_decay: 0.0005
 schedule: linear
 warmup: 0.5
 eps: 8/255
+adapt: true # to a short run

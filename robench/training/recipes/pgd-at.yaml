@@ -10,3 +10,4 @@ schedule: step
 milestones: [0.5, 0.75] # the rate falls tenfold after these shares of the run
 eps: 8/255
 steps: 10 # each of eps/4
+adapt: true # to a short run

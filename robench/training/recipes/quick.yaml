@@ -13,3 +13,4 @@ weight_decay: 0.05
 schedule: linear
 warmup: 0.05
 ema: 0.995
+adapt: true # to a short run

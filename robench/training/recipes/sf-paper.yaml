@@ -11,3 +11,4 @@ optimizer: adam
 lr: 0.001
 schedule: constant
 eps: 0.01
+adapt: true # to a short run

@@ -11,3 +11,4 @@ schedule: linear
 warmup: 0.05
 eps: 0.01
 store_as: float16
+adapt: [batch_size] # to a small data set

@@ -7,3 +7,4 @@ lr: 0.001
 weight_decay: 0.05
 schedule: linear
 warmup: 0.1
+adapt: true # to a short run

@@ -11,3 +11,4 @@ schedule: step
 milestones: [0.625, 0.75, 0.8333] # epochs 75, 90 and 100 of 120
 eps: 8/255
 steps: 10 # each of eps/4
+adapt: true # to a short run
