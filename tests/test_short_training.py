@@ -1,6 +1,7 @@
 """Recipes learn on small data sets and in short runs, on any network, and obey what the user sets."""
 
 import pytest
+import torch
 from torch import nn
 
 import robench
@@ -71,11 +72,20 @@ def test_adversarial_recipes_beat_standard_training_without_batch_norm(nets):
 @pytest.mark.parametrize("network", ["one_layer", "no_biases", "frozen", "with_view"])
 def test_quick_trains_any_network(nets, network):
     result = robench.train(f"{nets}:{network}", "digits", "quick", name="m", epochs=2, awp=0.001, **SMALL)
-    assert result.clean_accuracy > 0.7
+    (attacked,) = robench.attack("m", eps=0.01, attack="fgsm", samples=50)
+    assert result.clean_accuracy > 0.7 and attacked.robust_accuracy > 0.5
+
+
+def test_batch_norm_has_the_statistics_of_the_final_weights():
+    robench.train("wrn-10-1", "digits", name="m", epochs=2, samples=64, batch_size=64, lr=0.05, **SMALL)
+    card, model = load_entry("m-last")
+    x = make_plan("m", "wrn-10-1", "digits", load_recipe(recipe_of(card)), samples=64).train.read(slice(None))
+    mean = model.network.conv1(model.prepare(x)).mean((0, 2, 3))
+    torch.testing.assert_close(model.network.block1.layer[0].bn1.running_mean, mean)
 
 
 def test_a_short_run_is_adapted_to_its_network():
-    shared = {"batch_size": 32, "schedule": "linear", "warmup": 0.2, "eps_warmup": 0.3, "shift": 0}
+    shared = {"batch_size": 32, "schedule": "linear", "warmup": 0.2, "eps_warmup": 0.3, "shift": 1 / 16}
     assert changes("trades", 1300, epochs=8) == shared | {"clip_norm": 1}
     assert changes("trades", 1300, nn.Linear(1, 1), epochs=8) == shared | {"optimizer": "adam", "lr": 0.001}
     late = changes("pgd-at-awp", 1300, fsr=0.01)

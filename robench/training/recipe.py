@@ -160,7 +160,8 @@ def load_recipe(recipe: PathLike | Mapping[str, Any], overrides: Mapping[str, An
             chosen |= own.keys() | {_IMPLIED[key] for key in own if key in _IMPLIED}
             if "adapt" in own and str(own["adapt"]).lower() != "true":
                 chosen -= set(values["adapt"])  # a setting that `adapt` names is left open on purpose
-    return Recipe(**values | {"adapt": [key for key in values["adapt"] if key not in chosen]})
+    values["adapt"] = [key for key in values["adapt"] if key not in chosen]
+    return Recipe(**values)
 
 
 def _with_bases(layer: Parsed, folder: Path, allowed: int) -> list[Parsed]:

@@ -36,10 +36,10 @@ def adaptations(recipe: Recipe, images: int, build: Callable[[], nn.Module]) -> 
         "eps_warmup": recipe.eps_warmup if recipe.method == "standard" else max(recipe.eps_warmup, 0.3),
         "awp_start": max(recipe.awp_start, 0.5) if recipe.awp else recipe.awp_start,
         "fsr_warmup": float(recipe.epochs) if recipe.fsr else recipe.fsr_warmup,
-        # Shifts slow learning down, and pay only once the network has begun to overfit.
-        "shift": 0.0 if recipe.epochs < MANY_EPOCHS else min(recipe.shift, 1 / 16),
+        # Small shifts are enough against overfitting, and larger ones slow learning down.
+        "shift": min(recipe.shift, 1 / 16),
     }
-    changes = {key: suitable[key] for key in recipe.adapt if suitable[key] != getattr(recipe, key)}
+    changes: dict[str, Any] = {key: suitable[key] for key in recipe.adapt if suitable[key] != getattr(recipe, key)}
     return changes | {"lr": USUAL_LR["adam"]} if to_adam else changes
 
 

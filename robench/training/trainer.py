@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 from robench.errors import InputError
 from robench.models.factories import is_own_code
@@ -25,6 +26,8 @@ from robench.training.regularisers import update_average
 STEPS_BETWEEN_CHECKS = 50
 """Looking at the loss makes a GPU wait for the host."""
 NORM_MOMENTUM = 0.1
+NORM_LAG = 32
+"""For so many steps, batch norm's running statistics still owe much to the untrained weights."""
 
 
 class Diverged(ArithmeticError):
@@ -76,6 +79,8 @@ class Trainer:
                 advance(1)
                 if self.step % STEPS_BETWEEN_CHECKS == 0:
                     _require_finite([self._totals])
+            if self.step < NORM_LAG:
+                update_bn(self.feed.batches(self._order(epoch)), self.result)
             self.peers.average([t for t in (*self.model.buffers(), *self.result.buffers()) if t.ndim == 1])
             _require_finite([self._totals, *self.network.state_dict().values()])
         loss, accuracy, updates = self._totals.tolist()
@@ -117,7 +122,7 @@ def _layout(model: nn.Module, plan: Plan) -> torch.memory_format:
     """Channels last is faster, but a user's network that calls `view` on a feature map cannot run in it."""
     if is_own_code(plan.card.architecture):
         try:
-            trial = copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            trial = copy.deepcopy(model).to(memory_format=torch.channels_last)
             trial.eval()(torch.zeros(2, *plan.train.shape))
         except RuntimeError:
             return torch.preserve_format
