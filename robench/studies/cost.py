@@ -14,6 +14,7 @@ from robench.attacks.transfer import parse_full_strength
 from robench.data.framing import parse_size
 from robench.data.named import READERS
 from robench.models.architectures import build_architecture, is_architecture
+from robench.models.factories import is_own_code
 from robench.results.report import Cost
 from robench.runtime.device import half_precision
 from robench.runtime.seeding import seeded
@@ -143,15 +144,17 @@ def _pace(bench: Bench, learner: Learner) -> float:
 @cache
 def _pace_of(arch: str, channels: int, size: tuple[int, int], device: torch.device) -> float:
     with seeded(0):
-        return _timed(build_architecture(arch, classes=10, channels=channels, size=size), (channels, *size), device)
+        model = build_architecture(arch, classes=10, channels=channels, size=size)
+    # A user's network may call `view`, which channels last can break.
+    return _timed(model, (channels, *size), device, torch.preserve_format if is_own_code(arch) else torch.channels_last)
 
 
-def _timed(model: torch.nn.Module, shape: tuple[int, ...], device: torch.device) -> float:
+def _timed(model: torch.nn.Module, shape: tuple[int, ...], device: torch.device, layout: torch.memory_format) -> float:
     """Enlarges the batch for as long as it is quick, since a small one wastes the processor."""
     dtype = half_precision(device) or torch.float32
-    model = model.to(device, dtype, memory_format=torch.channels_last).eval().requires_grad_(False)  # type: ignore[call-overload]
+    model = model.to(device, dtype, memory_format=layout).eval().requires_grad_(False)  # type: ignore[call-overload]
     for count in (8, 32, 128):
-        x = torch.full((count, *shape), 0.5, device=device, dtype=dtype).to(memory_format=torch.channels_last)
+        x = torch.full((count, *shape), 0.5, device=device, dtype=dtype).to(memory_format=layout)
         for _ in range(2):  # the first pass chooses kernels
             started = time.perf_counter()
             with torch.enable_grad():
