@@ -71,12 +71,16 @@ def timed(arguments: list[str], has_report: bool) -> Timing:
 def robench_arguments(function: str, options: dict[str, Any]) -> dict[str, Any]:
     if function == "run":
         return {key: options[key] for key in ("suite", "device") if key in options}
+    if function == "train":  # with the plain loop's settings
+        return options | {"adapt": "false"}
     return {"models" if (function, key) == ("transfer_matrix", "model") else key: one for key, one in options.items()}
 
 
 def command_line(function: str, arguments: dict[str, Any]) -> list[str]:
     words, positional = COMMANDS.get(function, function).split(), {"run": "suite", "add_model": "name"}.get(function)
     for key, value in arguments.items():
+        if key == "adapt":
+            key, value = "set", f"adapt={value}"
         words += [f"--{key.replace('_', '-')}"] * (key != positional) + [str(value)] * (value is not True)
     return words
 

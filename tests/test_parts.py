@@ -249,3 +249,14 @@ def test_the_command_stops_with_the_cause(tmp_path):
         robench.attack(stripe_reader(), dataset=tmp_path / "d.npz", eps=0.01, attack="fgsm", part="train")[0].samples
         == 9
     )
+
+
+def test_a_copy_of_images_that_a_model_was_trained_on_is_refused(tmp_path):
+    x, y = striped(260)
+    np.savez(tmp_path / "data.npz", x=x[:200], y=y[:200])
+    robench.train("wrn-10-1", tmp_path / "data.npz", "standard", name="mine", epochs=1, split="80/10/10")
+    options = {"eps": 0, "attack": "fgsm", "allow_low_accuracy": True}
+    with pytest.raises(InputError, match=r"mine was trained on \d\d of 60 images"):
+        robench.attack("mine", dataset=(x[:60], y[:60]), **options)
+    assert robench.attack("mine", dataset=(x[:60], y[:60]), part="all", **options)[0].samples == 60
+    assert robench.attack("mine", dataset=(x[200:], y[200:]), **options)[0].samples == 60

@@ -5,11 +5,14 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from robench import progress
 from robench.data.framing import Framing
-from robench.data.images import ImageSet, Parts
-from robench.data.named import DEFAULT, READERS
+from robench.data.images import ImageSet, Parts, runs
+from robench.data.named import DEFAULT, READERS, is_at_hand
 from robench.data.parts import names_training
+from robench.data.sampling import spread_order
 from robench.data.sources import Data, open_parts, own_part
 from robench.data.splits import DEALT, divide
 from robench.errors import InputError
@@ -17,6 +20,8 @@ from robench.registry import Card
 from robench.registry.card import IN_MEMORY
 
 _verified: set[str] = set()
+
+COMPARED, THUMBNAIL = 256, (8, 8)
 
 
 def dataset_of(given: dict[str, Any], card: Card | None) -> Data:
@@ -37,10 +42,8 @@ def choose_images(given: dict[str, Any], framing: Framing, card: Card | None = N
             progress.say(f"{card.name} was trained on {images.name}, so only its {part} part is used.")
     else:
         images, as_on_card = _as_asked(parts, given), False
-        if card and card.split != "official" and not images.adversarial:
-            progress.say(
-                f"{card.name} was trained on 80% of {card.dataset}: any of those among these images flatter it."
-            )
+        if card and card.split != "official" and part in ("test", "validation") and not images.adversarial:
+            _require_unseen(card, images, given["data_root"])
     if images.framing != Framing() and framing == Framing():
         framing = images.framing
     framing = replace(framing, crop=given.get("crop", framing.crop))
@@ -62,6 +65,27 @@ def _as_asked(parts: Parts, given: dict[str, Any]) -> ImageSet:
     elif part in ("train", "validation") and not parts["all"]().not_for_testing:
         progress.say(f"{images.name} is not divided into parts, so all of it stands for --part {part}.")
     return images
+
+
+def _require_unseen(card: Card, images: ImageSet, data_root: str) -> None:
+    """A model that was trained on 80% of a whole data set has seen most of any copy of its official test part."""
+    if not (is_at_hand(card.dataset, Path(data_root)) if card.dataset in READERS else Path(card.dataset).exists()):
+        progress.say(f"{card.name} was trained on 80% of {card.dataset}, which is not here to compare with.")
+        return
+    sample = _thumbnails(images.subset(spread_order(images.labels)[:COMPARED]))
+    trained_on = divide(_parts(card.dataset, data_root, card.data_options.get("labels")), card.split, "train")
+    # One or two may be chance duplicates, which public data sets have.
+    if (seen := len(sample & _thumbnails(trained_on))) > max(2, len(sample) // 20):
+        raise InputError(
+            f"{card.name} was trained on {seen} of {len(sample)} images sampled from {images.name}: "
+            f"use --dataset {card.dataset} for the images that it held out, or test all of these with --part all"
+        )
+
+
+def _thumbnails(images: ImageSet) -> set[bytes]:
+    small = replace(images, framing=Framing(THUMBNAIL, 1))
+    pixels = ((small.read(rows) * 255).round().byte() for rows in runs(np.arange(len(small)), small.shape))
+    return {one.tobytes() for batch in pixels for one in batch.numpy()}
 
 
 def _own_data(card: Card, dataset: Data, parts: Parts) -> Parts | None:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robench.attacks.adaptive import Function
 from robench.attacks.foreign import running_foreign
 from robench.attacks.job import Attack, Job
 from robench.attacks.threats import Threat, per_image
 from robench.errors import InputError, unknown_name
+from robench.models.classifier import Function
 
 PREFIX = "torchattacks:"
 OVERSHOOT = 1e-3
