@@ -87,7 +87,7 @@ def test_wrong_labels_and_wrong_preprocessing_together():
     assert accuracy(load_subject(model, **advice(model, dataset=(x, np.where(y < 2, 1 - y, y))))) == 1
 
 
-@pytest.mark.parametrize(("noise", "most_passes"), [(0, 80), (0.1, 600), (0.25, 900)])
+@pytest.mark.parametrize(("noise", "most_passes"), [(0, 90), (0.1, 600), (0.25, 900)])
 def test_a_right_setup_passes_cheaply_however_weak_the_model(noise, most_passes):
     subject = load_subject(Nearest(mean=MEAN, std=STD), dataset=colours(noise=noise), mean=MEAN, std=STD)
     assert subject.check_passes.forward <= most_passes

@@ -289,6 +289,8 @@ def test_a_suite_resumes_as_a_whole_and_a_finished_one_is_measured_again(cli, mo
     chunks, attack_chunk = [], runner.attack_chunk
 
     def counting(*arguments):
+        if not arguments[1].threats[0].eps:  # kept work is only being checked
+            return attack_chunk(*arguments)
         chunks.append(arguments)
         if len(chunks) == 5:
             signal.raise_signal(signal.SIGTERM)

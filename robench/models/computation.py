@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -96,7 +97,9 @@ class _Recording(TorchFunctionMode):
 
     def _described(self, value: Any) -> object:
         if isinstance(value, Tensor):
-            if id(value) not in self._numbers:
+            if is_functorch_wrapped_tensor(value):  # vmap made it, unseen
+                self.left_torch = True
+            elif id(value) not in self._numbers:
                 self._constants.append(value)
             return f"tensor {self._number(value)}"
         if isinstance(value, dict):

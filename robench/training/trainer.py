@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
-from robench.errors import InputError
+from robench.errors import InputError, ModelError
 from robench.models.factories import is_own_code
 from robench.progress import Advance
 from robench.registry.weights import as_classifier, encode_weights, fresh_network
@@ -124,7 +124,7 @@ def _layout(model: nn.Module, plan: Plan) -> torch.memory_format:
         try:
             trial = copy.deepcopy(model).to(memory_format=torch.channels_last)
             trial.eval()(torch.zeros(2, *plan.train.shape))
-        except RuntimeError:
+        except ModelError:
             return torch.preserve_format
     return torch.channels_last
 
