@@ -100,6 +100,34 @@ def test_a_random_model_has_one_checksum_that_follows_every_branch():
     assert checksum(noisy(1)) == checksum(noisy(1)) != checksum(noisy(2))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_checksum_follows_quantised_weights_and_a_scripts_settings():
+    def quantised(seed):
+        return torch.ao.quantization.quantize_dynamic(linear(4, (1, 4, 4), seed=seed)[0], {torch.nn.Linear})
+
+    def scripted(slope):
+        return torch.jit.script(torch.nn.Sequential(*linear(4, (1, 4, 4))[0], Scaled(slope)))
+
+    for make in (quantised, scripted):
+        assert checksum(make(1)) == checksum(make(1)) != checksum(make(2))
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return x * self.factor
+
+
+def test_a_check_of_constants_does_not_make_unused_settings_count():
+    model = wrapped(linear(4, (1, 4, 4))[0], lambda x: x if (torch.ones(1) != 0).all() else None)
+    first = checksum(model)
+    model.epoch = 3
+    assert checksum(model) == first
+
+
 def test_a_plain_function_is_known_by_the_weights_that_it_closes_over():
     def function(seed):
         return Apply(torch.no_grad()(linear(4, (1, 4, 4), seed=seed)[0]))

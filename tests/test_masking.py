@@ -55,9 +55,10 @@ def test_squashed_scores_are_mended(after, finding):
         (lambda x: (x * 255 + 0.5).byte() / 255, Finding.NO_GRADIENT),
         (lambda x: torch.from_numpy(np.round(x.numpy() * 255) / 255), Finding.NO_GRADIENT),
         (lambda x: x + 0 * (x - x).sqrt(), Finding.BAD_GRADIENT),
+        (lambda x: x + 1e-5 * torch.sin(1e7 * x), Finding.SHATTERED),
         (Reversed.apply, Finding.DETACHED),
     ],
-    ids=["rounded", "bytes", "numpy", "NaN gradient", "reversed"],
+    ids=["rounded", "bytes", "numpy", "NaN gradient", "shattered", "reversed"],
 )
 def test_misleading_gradients_are_found_and_escalated(before, finding):
     model, data = digits_net()
@@ -65,14 +66,6 @@ def test_misleading_gradients_are_found_and_escalated(before, finding):
     assert row.robust_correct <= honest().robust_correct
     assert row.verdict == "suspect"
     assert {finding.value, Finding.ESCALATED.value} <= set(row.findings)
-
-
-def test_shattered_gradients_that_no_trace_shows_are_found_by_the_recheck():
-    model, data = digits_net()
-    row = attack(wrapped(model, lambda x: x + 1e-5 * torch.sin(1e7 * x)), data, EPS)
-    assert row.robust_correct <= honest().robust_correct + 1  # only random search works here
-    assert row.verdict == "suspect"
-    assert {Finding.RECHECK_FAILED.value, Finding.MISLED.value} <= set(row.findings)
 
 
 def test_model_with_no_gradient_at_all_is_searched():
@@ -157,6 +150,13 @@ def test_slight_batch_dependence_is_found_and_each_image_runs_alone():
     assert torch.equal(standing(row), lowest_linear_margins(model, data, 0.015) > 0)
     assert row.verdict == "suspect"
     assert Finding.BATCH_DEPENDENT.value in row.findings
+
+
+@pytest.mark.parametrize("name", ["pgd:steps=3:step_size=0.000001", "torchattacks:PGD:alpha=0.00001"])
+def test_a_random_start_does_not_hide_that_an_attack_stood_still(name, capsys):
+    row = attack(*linear(), 0.015, attack=name)
+    assert row.verdict == "suspect" and Finding.IDLE.value in row.findings
+    assert "device" not in capsys.readouterr().err
 
 
 def test_too_few_steps_are_reported():

@@ -7,7 +7,7 @@ import torch
 from defences import Around, Reversed, anti_adversary
 from torch import nn
 from torch.nn import functional
-from victims import Apply, attack
+from victims import Apply, attack, linear, lowest_linear_margins, wrapped
 
 from robench.attacks.checks import examine, gradient_or_none
 from robench.attacks.findings import SUSPECT, Finding
@@ -56,6 +56,7 @@ HIDING = {
     "data": (lambda h: h + 2 * h.data.flip(1), Finding.DETACHED),
     "no_grad": (lambda h: h + 2 * without_grad(h).flip(1), Finding.DETACHED),
     "custom backward": (Reversed.apply, Finding.DETACHED),
+    "ripple": (lambda h: h + 1e-5 * torch.sin(1e6 * h), Finding.SHATTERED),
     "NumPy": (lambda h: h + torch.from_numpy(h.detach().numpy() * 2), Finding.UNTRACED),
 }
 HARMLESS = {
@@ -69,6 +70,10 @@ HARMLESS = {
     "rounded constants": lambda h: h * (FIRST.bias * 9).round().detach()[:, None, None],
     "detached shift of a softmax": lambda h: (h - h.amax(1, keepdim=True).detach()).softmax(1),
     "unused argmax": lambda h: (h.argmax(1), h)[1],
+    "percentile": lambda h: h - h.flatten(1).quantile(0.9, 1).view(-1, 1, 1, 1),
+    "check of the input": lambda h: h / 255 if h.max() > 100 else h,
+    "vmap": torch.vmap(torch.relu),
+    "sparse weights": lambda h: torch.sparse.mm(torch.eye(384).to_sparse(), h.flatten(1).T).T.reshape(h.shape),
     "clamp": lambda h: h.clamp(-0.5, 0.5),
 }
 
@@ -182,3 +187,32 @@ def test_softening_reaches_all_17_relus_of_a_resnet():
             node.register_hook(lambda given, _, off=off: passed.append(bool(given[0][off].any())))
     torch.autograd.grad(scores.sum(), x)
     assert passed == [True] * 17
+
+
+def marked(x):
+    """True of one image, which the first checks do not see."""
+    return (x[:, 0, 0, 0] > 0.9).view(-1, 1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("defence", "finding"),
+    [
+        (lambda x: torch.where(marked(x), (x * 255).round() / 255, x) if marked(x).any() else x, Finding.BRANCHES),
+        (lambda x: x.detach() if marked(x).any() else x, Finding.BRANCHES),
+        (lambda x: torch.where(marked(x), x.detach(), x), Finding.DETACHED),
+    ],
+    ids=["rounds", "detaches a batch", "detaches an image"],
+)
+def test_a_defence_that_only_some_images_switch_on_is_found(defence, finding):
+    model, (x, _) = linear(2, count=40, pixels=(0.25, 0.75))
+    x[3, 0, 0, 0] = 1
+    data = x, model(x).argmax(1)
+    row = attack(wrapped(model, defence), data, 2 / 255)
+    assert row.verdict == "suspect" and finding.value in row.findings
+    assert row.robust_correct <= (lowest_linear_margins(model, data, 1.5 / 255) > 0).sum()
+
+
+@pytest.mark.parametrize("name", ["check of the input", "detached shift of a softmax", "sparse weights", "vmap"])
+def test_an_ordinary_step_stays_ok_on_every_image(name):
+    model = around(HARMLESS[name])
+    assert attack(model, (X, model(X).argmax(1)), 0.01, attack="pgd:steps=3").verdict == "ok"

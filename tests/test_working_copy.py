@@ -2,9 +2,12 @@
 
 import copy
 import threading
+import weakref
+from collections import Counter, deque
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from defences import Around
@@ -88,6 +91,25 @@ def locked():
     return model
 
 
+def weakly_referring():
+    model = Around(lambda inner, x: inner.me()(x), net())
+    model.inner.me = weakref.ref(model.inner)
+    return model
+
+
+def lazy():
+    model = net()
+    model[3] = nn.LazyLinear(5)
+    model.load_state_dict(net().state_dict())
+    return model
+
+
+def hooked_parallel():
+    model = nn.DataParallel(nn.Sequential(Apply(lambda x: 1 - x), net()))
+    model.register_forward_pre_hook(lambda module, inputs: 1 - inputs[0])
+    return model
+
+
 def gradient_of_its_weights(model, x):
     scores = model(x)
     (gradient,) = torch.autograd.grad(scores.sum(), model[3].bias, retain_graph=True)
@@ -155,6 +177,10 @@ AWKWARD = {
     "wrong on one image": lambda: Around(lambda model, x: model(x).squeeze().roll(5 - (len(x) == 1), -1), net()),
     "takes only one image": lambda: Around(lambda model, x: model[3](model[:2](x).view(1, -1)), net()),
     "reads only the first image": lambda: Around(lambda model, x: model(x[:1])[0], net()),
+    "takes only ten images": lambda: Around(lambda model, x: model(x.view(10, 3, 8, 8)), net()),
+    "weak reference": weakly_referring,
+    "lazy layer": lazy,
+    "hook on DataParallel": hooked_parallel,
     "caches by batch size": Caching,
 }
 
@@ -162,6 +188,7 @@ AWKWARD = {
 def state(model):
     return [
         (
+            type(one),
             one.training,
             set(vars(one)),
             [(t.tolist(), t.requires_grad, t.grad) for t in one.state_dict(keep_vars=True).values()],
@@ -183,6 +210,19 @@ def test_the_model_gets_its_exact_answer_and_is_left_as_it_was(name):
 def test_what_a_hook_stores_is_not_left_on_the_callers_model():
     attack(model := Hooked(), DATA, EPS, attack="fgsm")
     assert model.seen == {}
+
+
+def test_what_a_model_counts_is_put_back():
+    def counting(inner, x):
+        inner.counts.update(["calls"])
+        inner.sizes.append(len(x))
+        inner.total += 1
+        return inner(x)
+
+    inner = net()
+    inner.counts, inner.sizes, inner.total = Counter(calls=5), deque([7, 8], 2), np.zeros(1)
+    attack(Around(counting, inner), DATA, EPS, attack="fgsm")
+    assert (inner.counts, list(inner.sizes), inner.total.tolist()) == ({"calls": 5}, [7, 8], [0])
 
 
 @pytest.mark.parametrize("build", [patched, patched_in_a_script, Hooked])

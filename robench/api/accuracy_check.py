@@ -56,7 +56,7 @@ class AccuracyCheck:
             cause = "they were divided by 255 twice, or are 0 and 1 stored as whole numbers. Give floats in [0, 1]"
             raise InputError(f"the pixels of {name} reach only 1/255: {cause}; {GO_ON}")
         for stage in STAGES:
-            right = self.given.right(min(stage, self.samples), self._predict)
+            right = self.given.right(stage if card else min(stage, self.samples), self._predict)
             if _clears(int(right.sum()), len(right), self.classes, card):
                 break
         complaint = self._complaint(right, card)

@@ -63,7 +63,7 @@ def adapted(subject: Subject, options: AdaptiveOptions, device: torch.device) ->
 
 
 def _reject_class(subject: Subject, given: int | str) -> int:
-    index = subject.class_index(given, "--reject-class")
+    index = subject.class_count - 1 if str(given).strip() == "-1" else subject.class_index(given, "--reject-class")
     if (subject.images.labels == index).any():
         raise InputError(
             f"--reject-class {given} is the label of some images of {subject.images.name}: "

@@ -73,7 +73,7 @@ class Assignment:
         for attack in settings.attacks:
             if subject.reject_class is not None and not attack.knows_reject_class:
                 raise InputError(
-                    f"{attack.name} would stop at the reject class, and so overstate robustness: use sieve, pgd or cw"
+                    f"{attack.name} would stop at the reject class, and so overstate robustness: use sieve"
                 )
         self.subject, self.settings = subject, settings
         goal = _goal(subject, settings.target, settings.seed)

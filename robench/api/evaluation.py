@@ -13,7 +13,7 @@ from robench.api.runner import Runner
 from robench.attacks.chunk import Chunk, ChunkResult, Cost, Tally
 from robench.attacks.findings import ESCALATING, Finding
 from robench.attacks.goal import Goal
-from robench.attacks.job import Attack
+from robench.attacks.job import IDLE_SHARE, Attack
 from robench.attacks.recheck import RECHECKS
 from robench.attacks.threats import Threat
 from robench.data.images import ImageSet
@@ -23,8 +23,6 @@ RECHECKED_AMONG = 1000
 """The recheck's sample is spread over this many random images, so its cost does not grow with the data set."""
 REOPENING_SHARE, MISLED_SHARE, MISLED_IMAGES = 0.01, 0.015, 2
 """Of `Evaluation.misjudged`. The first reopens every survivor, and more than both the others make the run suspect."""
-IDLE_SHARE = 0.25
-"""Of ε. An attack whose examples are all nearer than this did not use the threat model."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +97,8 @@ def evaluate(
     evaluation.clean.cost += runner.setup
     runner.setup = Cost()
     evaluation.findings |= _conclusions(attack, plan, evaluation)
+    if Finding.TRANSFER_ONLY in evaluation.findings:
+        evaluation.findings.discard(Finding.BPDA)
     return evaluation
 
 

@@ -30,11 +30,12 @@ Model = Callable[[Tensor], Tensor]
 Change = dict[str, Any]
 
 AS_IT_IS: Change = {"copied": False, "float32": False}
+USUAL_BATCH_SIZES = (1, 4, 8, 10, 16, 20, 25, 32, 50, 64, 100, 128, 200, 256)
 FOR_THE_ORIGINAL: list[Change] = [
     {},
     {"takes_gradients": True},
-    {"batches": "only one"},
-    {"batches": "only one", "takes_gradients": True},
+    *({"batch_size": size} for size in USUAL_BATCH_SIZES),
+    {"batch_size": 1, "takes_gradients": True},
 ]
 FOR_THE_SAME_SCORES: list[Change] = [{}, {"float32": False}, AS_IT_IS]
 FOR_A_GRADIENT: list[Change] = [{"skips_checkpoints": True}, {"takes_gradients": True}, {"resets": True}]
@@ -46,12 +47,13 @@ def find_handling(classifier: Classifier, inputs: Sequence[Tensor], device: torc
         return Handling()
     # Where the original lies, so that only the copying can make a difference.
     home = next((tensor.device for tensor in _weights(classifier)), device)
-    for x, change in product(inputs, FOR_THE_ORIGINAL):
+    is_lazy = any(map(torch.nn.parameter.is_lazy, _weights(classifier)))  # a run would give the original its weights
+    for change, x in () if is_lazy else product(FOR_THE_ORIGINAL, inputs):
         trial = _Trial(classifier, x.to(home), passes)
         if (expected := trial.scores(Handling(**AS_IT_IS, **change))) is not None:
             return trial.completed(trial.matching(Handling(**change), expected))
     # The original fails on float32 pixels where it lies, as a 16-bit model does. Its copy is then all there is.
-    for x, change in product(inputs, FOR_THE_ORIGINAL):
+    for change, x in product(FOR_THE_ORIGINAL[:3], inputs):
         trial = _Trial(classifier, x.to(device), passes)
         if trial.scores(Handling(**change)) is not None:
             return trial.completed(Handling(**change))
@@ -103,8 +105,8 @@ class _Trial:
         _, again_after_reset, alone_after_reset = self._calls(resetting)
         if _mends(again_after_reset, again, pair) or _mends(alone_after_reset, alone, pair[:1]):
             handling, alone = resetting, alone_after_reset
-        padding = replace(handling, batches="not one")
-        if handling.batches == "any" and _mends(self._calls(padding)[2], alone, pair[:1]):
+        padding = replace(handling, pads_one=True)
+        if not handling.batch_size and _mends(self._calls(padding)[2], alone, pair[:1]):
             return padding
         return handling
 

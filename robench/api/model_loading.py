@@ -24,7 +24,7 @@ from robench.models.hubs import HUBS, load_published
 from robench.models.weights import Checkpoint
 from robench.registry import Card, store
 from robench.runtime.copying import duplicate
-from robench.runtime.references import modules_in
+from robench.runtime.references import reachable
 
 Model = PathLike | nn.Module | Callable[[Tensor], Any] | Callable[[], Callable[[Tensor], Any]] | None
 """What `--model` takes, a module or a function of images, a factory of either, or None with `arch` and `weights`."""
@@ -125,18 +125,25 @@ def _own_copy(network: nn.Module) -> nn.Module:
     """One that uses no weights of the caller's, or else those would be evaluated in place of the given ones."""
     with blaming("the model cannot be copied, so load its weights yourself"):
         twin = duplicate(network)
-    if {*map(id, modules_in(twin))} & {*map(id, network.modules())}:
+    parts = {id(part) for part in reachable(network, through_code=False) if isinstance(part, nn.Module | dict | list)}
+    if parts & {*map(id, reachable(twin))}:
         raise InputError("a copy of the model would still use the original, so load its weights yourself")
     return twin
 
 
 def _as_classifier(network: nn.Module) -> Classifier:
     """Always a new one, since the checks adjust it. robench spreads and compiles the work by itself."""
-    if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _as_classifier(network.module)
-    if isinstance(compiled := getattr(network, "_orig_mod", None), nn.Module):
+    if network._forward_hooks or network._forward_pre_hooks:
+        return Classifier(network)
+    if type(network) in (nn.DataParallel, nn.parallel.DistributedDataParallel) and "forward" not in vars(network):
+        return _as_classifier(network.get_submodule("module"))
+    if isinstance(compiled := getattr(network, "_orig_mod", None), nn.Module) and not _is_patched(network):
         return _as_classifier(compiled)
     return network.preprocessing_with() if isinstance(network, Classifier) else Classifier(network)
+
+
+def _is_patched(compiled: nn.Module) -> bool:
+    return not hasattr(compiled.forward, "_torchdynamo_orig_callable")
 
 
 def _named(spec: str, given: dict[str, Any], device: torch.device) -> Loaded:

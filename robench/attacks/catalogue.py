@@ -4,15 +4,18 @@ Each runs only in a norm that it is known to obey: in another it finds nothing t
 """
 
 import inspect
+import io
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from robench.attacks.findings import Finding
 from robench.attacks.foreign import running_foreign
-from robench.attacks.job import Attack, Job
+from robench.attacks.job import IDLE_SHARE, Attack, Job
 from robench.attacks.threats import Threat, per_image
 from robench.errors import InputError, unknown_name
 from robench.models.classifier import Function
@@ -151,7 +154,8 @@ class Torchattack(Attack):
         if entry.masks_with_zero:
             model = nn.Sequential(model, Function(_non_negative)).eval()
         with running_foreign(self.name, job):
-            attack = find_class(self.kind)(model, **self._arguments(entry, job))
+            with redirect_stdout(io.StringIO()):  # it complains that it finds no device, which it is then given
+                attack = find_class(self.kind)(model, **self._arguments(entry, job))
             attack.set_device(job.probe.device)
             if job.goal.targets is not None:
                 attack.set_mode_targeted_by_label(quiet=True)
@@ -185,6 +189,8 @@ class Torchattack(Attack):
             told[key] = max(share, 1 / steps) * job.threat.eps
             if entry.step_per_pixel:
                 told[key] /= job.origin[0].numel() ** 0.5
+            elif isinstance(own := self.parameters.get(key), float) and own * steps < IDLE_SHARE * job.threat.eps:
+                job.notes.findings.add(Finding.IDLE)  # a random start alone would hide that
         told |= {**self.parameters, "norm": job.threat.norm.capitalize()}
         arguments = {key: value for key, value in told.items() if key in accepted}
         # Not filtered, so that a release which renames the radius fails rather than uses its default.

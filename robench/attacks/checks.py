@@ -13,7 +13,7 @@ from torch import Tensor
 
 from robench.attacks import masking
 from robench.attacks.descent import slope_of
-from robench.attacks.findings import HIDES_GRADIENT, Finding
+from robench.attacks.findings import HIDES_GRADIENT, MISLEADING, Finding
 from robench.attacks.losses import are_probabilities, margin, score_of, spread
 from robench.attacks.replay import Replay
 from robench.attacks.softening import softened
@@ -31,8 +31,10 @@ TRACED_IMAGES = 2
 LEAST_AGREEMENT = 0.6
 """With the model's decisions, for a head to count as an inner classifier."""
 MOST_HEADS = 6
-SAME_GRADIENT, UNSATURATED_GRADIENT = 0.999, 0.8
+SAME_GRADIENT, UNSATURATED_GRADIENT, SHATTERED_GRADIENT = 0.999, 0.8, 0.3
 """Cosines."""
+NEARBY = 1e-3
+"""Two points this close have all but the same gradient in an ordinary network."""
 
 T = TypeVar("T")
 
@@ -45,6 +47,9 @@ class Traits:
     batch_effect: float = 0.0
     """How far its logits move when an image is run alone, as a share of their spread."""
     backward_error: str | None = None
+    path: masking.Path | None = None
+    detaches: bool = False
+    """With either of these two, what holds for a few images need not hold for others: see `examine_again`."""
     logits: Surrogate = field(default_factory=Surrogate)
     """The view that puts the model's scores on the scale of logits."""
     surrogates: list[Surrogate] = field(default_factory=list)
@@ -71,6 +76,24 @@ def examine(model: Model, x: Tensor, batcher: Batcher) -> Traits:
     last = [Surrogate((index,), lifted=traits.logits.lifted) for index in list(heads)[-1:]]
     _check_gradients(traits, model, x, scores.argmax(1), inner, last)
     return traits
+
+
+@torch.no_grad()
+def examine_again(model: Model, x: Tensor, traits: Traits) -> set[Finding]:
+    """What only these images may bring out."""
+    with seeded(0), torch.enable_grad():
+        trace = _or_none(lambda: record(model, x.clone().requires_grad_()))
+    if trace is None:
+        return set()
+    if masking.path_of(trace) != traits.path:
+        return {Finding.BRANCHES}
+    labels = trace.scores.tensor.argmax(1)
+    return {Finding.DETACHED} if traits.detaches and _is_detached(model, trace, x, labels) else set()
+
+
+def nearby(x: Tensor, seed: int = 0) -> Tensor:
+    """Off the 8-bit grid and with no ties, as attacked images are."""
+    return x.lerp(torch.rand(x.shape, generator=torch.Generator().manual_seed(seed)).to(x), NEARBY)
 
 
 def _or_none(work: Callable[[], T]) -> T | None:
@@ -201,10 +224,39 @@ def is_informative(gradient: Tensor | None) -> bool:
     return gradient is not None and float(gradient.nan_to_num(0, 0, 0).flatten(1).any(1).float().mean()) > 0.5
 
 
-def _likeness(gradient: Tensor, other: Tensor) -> float:
+def _cosines(gradient: Tensor, other: Tensor) -> Tensor:
     one, two = (values.nan_to_num(0, 0, 0).double().flatten(1) for values in (gradient, other))
-    cosines = torch.cosine_similarity(one, two, eps=1e-200)
-    return float(cosines.masked_fill((one == two).all(1), 1).mean())
+    return torch.cosine_similarity(one, two, eps=1e-200).masked_fill((one == two).all(1), 1)
+
+
+def _likeness(gradient: Tensor, other: Tensor) -> float:
+    return float(_cosines(gradient, other).mean())
+
+
+def _is_shattered(model: Model, x: Tensor, labels: Tensor) -> bool:
+    one, other = (gradient_or_none(model, nearby(x, seed), labels) for seed in range(2))
+    if one is None or other is None:
+        return False
+    both_move = one.flatten(1).any(1) & other.flatten(1).any(1)
+    return int(((_cosines(one, other) < SHATTERED_GRADIENT) & both_move).sum()) >= max(2, len(x) // 8)
+
+
+def _replayed(trace: Trace) -> Model:
+    def run(images: Tensor) -> Tensor:
+        replay = Replay(trace, images)
+        replay.run(trace.calls)
+        return replay[trace.scores]
+
+    return run
+
+
+def _is_detached(model: Model, trace: Trace, x: Tensor, labels: Tensor) -> bool:
+    """The replay has the true gradient: it knows nothing of detach, no_grad or a backward of the model's own."""
+    claimed, true = (gradient_or_none(one, x, labels) for one in (model, _replayed(trace)))
+    if claimed is None or true is None:
+        return claimed is None
+    sizes = true.flatten(1).norm(dim=1)  # a tiny gradient, as of a saturated softmax, is mostly rounding
+    return bool(((_cosines(claimed, true) < SAME_GRADIENT) & (sizes > 1e-3 * sizes.max())).any())
 
 
 def _check_gradients(
@@ -220,6 +272,8 @@ def _check_gradients(
     elif not is_informative(own):
         findings.add(Finding.ZERO_GRADIENT)
     _read_trace(traits, model, x, labels, own)
+    if not findings & (MISLEADING | {Finding.RANDOM}) and _is_shattered(view(model), x, labels):
+        findings.add(Finding.SHATTERED)
 
     candidates = [view, *inner]
     if findings & HIDES_GRADIENT:
@@ -241,7 +295,8 @@ def _check_gradients(
 
 def _read_trace(traits: Traits, model: Model, x: Tensor, labels: Tensor, own: Tensor | None) -> None:
     findings, view = traits.findings, traits.logits
-    few, others, labels = x[:TRACED_IMAGES], x[-TRACED_IMAGES:].flip(0, 3).contiguous(), labels[:TRACED_IMAGES]
+    few, labels = nearby(x[:TRACED_IMAGES]), labels[:TRACED_IMAGES]
+    others = nearby(x[-TRACED_IMAGES:].flip(0, 3).contiguous())
     with seeded(0), torch.enable_grad():
         trace = _or_none(lambda: record(model, few.clone().requires_grad_(own is not None)))
     steps = _or_none(lambda: masking.non_differentiable_steps(trace)) if trace else None
@@ -249,24 +304,17 @@ def _read_trace(traits: Traits, model: Model, x: Tensor, labels: Tensor, own: Te
         findings.add(Finding.UNTRACED)
         return
     findings |= steps
-
-    def replayed(images: Tensor) -> Tensor:
-        replay = Replay(trace, images)
-        replay.run(trace.calls)
-        return replay[trace.scores]
-
+    traits.path, traits.detaches = masking.path_of(trace), masking.has_detached_values(trace)
     # What went through NumPy or Python is a constant of the trace, which then fails on other images.
     with seeded(0):
         expected = model(others)
     with seeded(0):
-        found = _or_none(lambda: replayed(others))
+        found = _or_none(lambda: _replayed(trace)(others))
     if found is None or not agree(found, expected, 1e-3):
         findings.add(Finding.UNTRACED)
     if findings & HIDES_GRADIENT or own is None:
         return
-    # The replay has the true gradient: it knows nothing of detach, no_grad or a backward of the model's own.
-    claimed, true = (gradient_or_none(one, few, labels) for one in (model, replayed))
-    if claimed is None or (true is not None and _likeness(claimed, true) < SAME_GRADIENT):
+    if _is_detached(model, trace, few, labels):
         findings.add(Finding.DETACHED)
     elif masking.is_mostly_saturated(trace):
         # A gate, as in SiLU, may be flat and hide nothing.

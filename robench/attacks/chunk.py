@@ -159,7 +159,9 @@ class _ChunkRun:
 
         if len(images) and threat.eps > 0:
             job = replace(self._job(threat), advance=advance).subset(images)
+            self.notes.findings |= self.probe.findings_on(job.origin)
             x = judge.admit(threat, self.chunk.attack.run(job), job.origin, self.notes.findings)
+            self.notes.findings |= self.probe.findings_on(x)
             ruling = judge.rule(self.probe, x, job.goal, self.notes.findings)
             found = Tally.of(
                 ruling.correct,

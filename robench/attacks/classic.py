@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from robench.attacks.findings import Finding
-from robench.attacks.job import Attack, Job
+from robench.attacks.job import IDLE_SHARE, Attack, Job
 from robench.attacks.standings import Race, Standings, Walk
 from robench.attacks.threats import Threat
 from robench.errors import InputError
@@ -47,6 +47,8 @@ class Pgd(Attack):
             return standings.best
         # One step has no later one to mend what 16 bits got wrong.
         walk = Walk(self.sizes(job.threat.eps), precise=self.steps == 1, unscored=self.steps == self.restarts == 1)
+        if sum(walk.sizes) < IDLE_SHARE:  # a random start alone would hide that
+            job.notes.findings.add(Finding.IDLE)
         for _ in range(self.restarts):
             self._restart(standings, walk)
         return standings.best

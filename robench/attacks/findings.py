@@ -19,6 +19,8 @@ class Finding(Enum):
     INNER_GRADIENT = "The model takes a gradient inside its forward pass, so its own gradient is incomplete."
     DETACHED = "The model's gradient is not that of what it computes: it uses detach, no_grad or a custom backward."
     UNTRACED = "Part of the model's computation happens outside PyTorch's operators, where no gradient can follow."
+    BRANCHES = "The model takes other branches on some images than on others, and the gradient does not show that."
+    SHATTERED = "The model's gradient changes completely within a fraction of a grey level, so it is mostly noise."
     SATURATED = "Most of the model's tanh or sigmoid units are saturated, and pass on no gradient."
     ZERO_GRADIENT = "Gradients are zero where the model is still right, so they say nothing about those images."
     BAD_GRADIENT = "Some gradients are NaN or infinite, so those values were taken as zero."
@@ -51,6 +53,8 @@ HIDES_GRADIENT = frozenset(
         Finding.INNER_GRADIENT,
         Finding.DETACHED,
         Finding.UNTRACED,
+        Finding.BRANCHES,
+        Finding.SHATTERED,
         Finding.ZERO_GRADIENT,
         Finding.NO_GRADIENT,
     }

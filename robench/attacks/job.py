@@ -13,6 +13,9 @@ from robench.attacks.probe import Probe
 from robench.attacks.threats import Threat, searchable
 from robench.progress import Advance
 
+IDLE_SHARE = 0.25
+"""Of ε. An attack that goes no further than this did not use the threat model."""
+
 
 @dataclass
 class Notes:

@@ -11,6 +11,8 @@ SATURATED_BEYOND = {"tanh": (0.0, 0.964), "sigmoid": (0.5, 0.482)}
 """A unit's middle value, and how far from it the slope has fallen to 7% of its peak."""
 SATURATED_SHARE = 0.6
 
+Path = frozenset[tuple[str, bool | None]]
+
 
 @torch.no_grad()
 def non_differentiable_steps(trace: Trace) -> set[Finding]:
@@ -68,6 +70,23 @@ def _selects(calls: list[Call], call: Call) -> bool:
     readers = (one for one in calls if not one.op.is_view and any(ref.storage in indices for ref in one.inputs))
     source = call.inputs[0].storage
     return any(one.name not in ("gather", "index") or one.inputs[0].storage != source for one in readers)
+
+
+def path_of(trace: Trace) -> Path | None:
+    """The operators that ran and the branches taken, if Python reads any value that depends on the input."""
+    calls = [call for call in trace.calls if any(ref.from_input for ref in call.inputs)]
+    if all(call.outputs for call in calls):
+        return None
+    return frozenset(
+        (before.name if call.answer is not None else call.name, call.answer)
+        for before, call in zip(calls[:1] + calls, calls, strict=False)
+    )
+
+
+def has_detached_values(trace: Trace) -> bool:
+    """Which need not hide anything on the traced images, and may yet on others."""
+    inputs = (ref for call in trace.leading_to([trace.scores]) for ref in call.inputs if ref.from_input)
+    return any(ref.tensor.is_floating_point() and not ref.tensor.requires_grad for ref in inputs)
 
 
 def is_mostly_saturated(trace: Trace) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from robench.attacks import checks
 from robench.attacks.adaptive import Adaptive
 from robench.attacks.descent import Loss, Slope, slope_of
-from robench.attacks.findings import Finding
+from robench.attacks.findings import MISLEADING, Finding
 from robench.attacks.losses import margin
 from robench.attacks.softening import softened
 from robench.attacks.surrogates import Surrogate
@@ -114,6 +114,15 @@ class Probe:
             raise InputError("the given --surrogate or --bpda leaves the gradient zero: something else blocks it")
         self.traits.findings.add(Finding.USER_GRADIENT)
 
+    def findings_on(self, x: Tensor) -> set[Finding]:
+        """Beyond those of the first checks. It costs nothing unless the model branches or detaches."""
+        traits = self.traits
+        if traits.findings & MISLEADING or not (traits.path or traits.detaches):
+            return set()
+        with true_float32(self.device), warnings.catch_warnings(action="ignore"):
+            found = self.batcher.run(len(x), lambda rows: checks.examine_again(self.unmodified, x[rows], traits))
+        return set().union(*found)
+
     @property
     def is_random(self) -> bool:
         return Finding.RANDOM in self.traits.findings
@@ -168,7 +177,7 @@ class Probe:
                 f"the model's backward pass fails ({self.traits.backward_error}): fix it, or give --bpda or --surrogate"
             )
         model = self.differentiable(self._steering(threat, precise))
-        once = slope_of(softened(model, softness) if softness else model, loss)
+        once = slope_of(_connected(softened(model, softness) if softness else model), loss)
 
         def slope(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
             counted, draws = self.passes.backward, self.eot_samples or (EOT_SAMPLES if self.is_random else 1)
@@ -246,6 +255,16 @@ class Probe:
         agreement = (its.gradient.sign() * own.gradient).sum() / own.gradient.abs().sum()
         close = _rms(its.margins - own.margins) <= most_error * _rms(own.margins)
         return candidate if close and agreement >= least_agreement else None
+
+
+def _connected(model: Model) -> Model:
+    """A model may detach some batches whole. Their gradient is then zero."""
+
+    def run(x: Tensor) -> Tensor:
+        scores = model(x)
+        return scores if scores.requires_grad else scores + 0 * x.sum()
+
+    return run
 
 
 def _rms(values: Tensor) -> float:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from robench.attacks.trace import Model, OperatorMode, name_of
+from robench.errors import ModelError
 
 _RECTIFIERS = ("relu", "clamp_min", "clamp", "hardtanh", "threshold")
 
@@ -41,8 +42,11 @@ def softened(model: Model, softness: float, units: Collection[str] = (*_RECTIFIE
     """`softness` is the width of a unit's bend, as a share of the typical size of its input."""
 
     def run(x: Tensor) -> Tensor:
-        with _Softener(softness, units) as softener:
-            scores = model(x)
+        try:
+            with _Softener(softness, units) as softener:
+                scores = model(x)
+        except ModelError:  # some operators, such as torch.cond, cannot be watched
+            return model(x)
         # Only now has autograd given the results their nodes.
         for name, result, slope in softener.found:
             if (node := result.grad_fn) and node.name().lower().startswith(name.replace("_", "")):

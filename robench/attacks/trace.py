@@ -57,6 +57,8 @@ class Call:
     outputs: list[Ref]
     is_backward: bool
     """It belongs to a gradient that the model takes inside its forward pass."""
+    answer: bool | None
+    """What it told Python, if that was a truth value."""
 
     @property
     def from_input(self) -> bool:
@@ -158,11 +160,13 @@ class _Recorder(OperatorMode):
         noted = each(Tensor, note, given), {key: each(Tensor, note, value) for key, value in kwargs.items()}
         result = func(*args, **kwargs)
         outputs = tensors_in(result)
-        reads_only_the_shape = name.endswith("_like") or name.startswith("new_")
-        if any(ref.from_input for ref in inputs) and not reads_only_the_shape:
+        # Pixels are never NaN, so a test for that is as constant as a shape.
+        is_constant = name.endswith("_like") or name.startswith("new_") or name == "isnan"
+        if any(ref.from_input for ref in inputs) and not is_constant:
             # Max-pooling's indices only say where its values came from.
             values = outputs[:1] if "max_pool" in name else outputs
             self.from_input.update(Ref(one, set()).storage for one in values if one.numel())
         refs = [Ref(one, self.from_input) for one in outputs]
-        self.calls.append(Call(op, name, *noted, inputs, refs, self._passes.is_bw))
+        answer = result if isinstance(result, bool) else None
+        self.calls.append(Call(op, name, *noted, inputs, refs, self._passes.is_bw, answer))
         return result

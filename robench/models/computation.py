@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import random
+import re
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -14,8 +15,9 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from robench.errors import ModelError
 from robench.models.checksum import source_checksum
-from robench.runtime.references import modules_in, reachable
+from robench.runtime.references import modules_in, outermost, reachable
 from robench.runtime.seeding import seeded
 
 READS_VALUES = frozenset(
@@ -23,6 +25,7 @@ READS_VALUES = frozenset(
     | {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "__dlpack__"}
 )
 """After one of these, Python may do anything with the values, unseen."""
+DRAWS = re.compile("rand|normal_?$|bernoulli|multinomial|uniform")
 
 
 def computation_checksum(model: nn.Module, network: nn.Module, x: Tensor, *more: object) -> str:
@@ -35,16 +38,20 @@ def computation_checksum(model: nn.Module, network: nn.Module, x: Tensor, *more:
     digests = _Digests()
     first, second = (_Recording(model, noise, seed, digests) for seed in range(2))
     modules = modules_in(model)
-    tensors = (tensor for module in modules for tensor in (*module.parameters(False), *module.buffers(False)))
-    parts: list[object] = [more, sorted(map(digests.of, tensors))]
-    is_compiled = any(isinstance(one, torch.jit.ScriptModule | torch.jit.ScriptFunction) for one in reachable(network))
-    if not (is_compiled or first.left_torch) and first.calls == second.calls:
-        return _digest([*parts, first.calls, first.constants])
-    records = [vars(one) for one in reachable(network) if isinstance(one, argparse.Namespace | SimpleNamespace)]
-    functions = [one for one in reachable(network) if isinstance(one, FunctionType)]
-    parts.append(source_checksum([network, records, functions]))
-    if not is_compiled and torch.equal(first.scores, second.scores):
-        parts.append([f"{score:.1e}" for score in first.scores.topk(2).values.flatten().tolist()])
+    tensors = [tensor for module in modules for tensor in (*module.parameters(False), *module.buffers(False))]
+    calls = first.calls if first.calls == second.calls else None
+    parts: list[object] = [more, sorted(map(digests.of, tensors)), calls]
+    everything = list(reachable(network))
+    is_compiled = any(isinstance(one, torch.jit.ScriptModule | torch.jit.ScriptFunction) for one in everything)
+    if calls and not (is_compiled or first.is_incomplete):
+        return _digest([*parts, first.constants])
+    records = [vars(one) for one in everything if isinstance(one, argparse.Namespace | SimpleNamespace)]
+    functions = [one for one in everything if isinstance(one, FunctionType)]
+    # Quantised weights show only in a state dict.
+    states = [one.state_dict() for one in outermost(modules_in(network))]
+    parts.append(source_checksum([network, records, functions, states]))
+    if torch.equal(first.scores, second.scores):
+        parts.append([f"{score:.2e}" for score in first.scores.topk(2).values.flatten().tolist()])
     return _digest(parts)
 
 
@@ -68,27 +75,33 @@ class _Recording(TorchFunctionMode):
     def __init__(self, model: nn.Module, x: Tensor, seed: int, digests: _Digests) -> None:
         super().__init__()
         self.calls: list[object] = []
-        self.left_torch = False
+        self.is_incomplete = False
         self._numbers: dict[int, tuple[Tensor, int]] = {}
         self._constants: list[Tensor] = []
-        self._number(x := x.clone())
+        self._varying = {self._number(x := x.clone())}
+        """The tensors that depend on the images or on chance."""
         with seeded(seed):
             before = _random_state()
-            with self:
-                self.scores = model(x)
-            self.left_torch |= _random_state() != before
+            try:
+                with self:
+                    self.scores = model(x)
+            except ModelError:  # as torch.cond does when it is watched
+                self.scores, self.is_incomplete = model(x), True
+            self.is_incomplete |= _random_state() != before
         self.constants = [digests.of(tensor) for tensor in self._constants]
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         result = func(*args, **kwargs)
-        self.left_torch |= name in READS_VALUES
+        given = (self._numbers.get(id(one)) for one in tree_leaves((args, kwargs)))
+        varies = bool(DRAWS.search(name)) or any(one and one[1] in self._varying for one in given)
+        self.is_incomplete |= varies and name in READS_VALUES
         made = [one for one in tree_leaves(result) if isinstance(one, Tensor)]
         if made or name == "__setitem__":
             attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else ""
             self.calls.append((name + attribute, self._described(args), self._described(kwargs)))
-        for tensor in made:
-            self._number(tensor)
+        numbers = [self._number(tensor) for tensor in (args[:1] if name == "__setitem__" else made)]
+        self._varying.update(numbers if varies else ())
         return result
 
     def _number(self, tensor: Tensor) -> int:
@@ -98,7 +111,7 @@ class _Recording(TorchFunctionMode):
     def _described(self, value: Any) -> object:
         if isinstance(value, Tensor):
             if is_functorch_wrapped_tensor(value):  # vmap made it, unseen
-                self.left_torch = True
+                self.is_incomplete = True
             elif id(value) not in self._numbers:
                 self._constants.append(value)
             return f"tensor {self._number(value)}"
@@ -110,6 +123,7 @@ class _Recording(TorchFunctionMode):
             return ["slice", self._described((value.start, value.stop, value.step))]
         if isinstance(value, torch.device):
             return "device"
+        self.is_incomplete |= isinstance(value, torch.ScriptObject)
         return repr(value) if isinstance(value, bool | int | float | str) else source_checksum(value)
 
 

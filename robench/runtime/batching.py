@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from robench import progress
+from robench.errors import ModelError
+
+UNMEASURED_SIZE = 32
 
 T = TypeVar("T")
 
@@ -46,16 +49,19 @@ def fitting_batch_size(run: Callable[[Tensor], Tensor], model: nn.Module, x: Ten
     kept = [x.nbytes]
 
     def weigh(tensor: Tensor) -> Tensor:
-        kept.append(tensor.nbytes * tensor.requires_grad)
+        kept.append(tensor.nbytes if tensor.requires_grad and not tensor.is_sparse else 0)
         # An output that its own graph holds on to is never freed, and nor is the model.
         return tensor.detach()
 
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(weigh, lambda tensor: tensor):
-        run(x.clone().requires_grad_())
+    try:
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(weigh, lambda tensor: tensor):
+            run(x.clone().requires_grad_())
+    except ModelError:  # torch.func allows no such hooks
+        return UNMEASURED_SIZE
     if x.is_cuda:
         budget, most = torch.cuda.get_device_properties(x.device).total_memory // 4, 4096
     else:
-        budget, most = max(256 << 20, 4 * sum(weight.nbytes for weight in model.parameters())), 512
+        budget, most = max(256 << 20, 4 * sum(4 * weight.numel() for weight in model.parameters())), 512
     return min(max(budget * len(x) // sum(kept), 4), most)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -16,7 +17,7 @@ from robench.own_code import is_installed, is_own_module
 
 _PLAIN = (bool, int, float, str, bytes, type(None))
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
-_CODE = (FunctionType, MethodType, CellType, partial, type, ModuleType)
+_CODE = (FunctionType, MethodType, CellType, partial, type, ModuleType, weakref.ref)
 _RECORDS = (SimpleNamespace, argparse.Namespace)
 
 
@@ -30,6 +31,8 @@ def reachable(*roots: object, through_code: bool = True) -> Iterator[Any]:
     stack = [(root, False) for root in reversed(roots)]
     while stack:
         value, in_library = stack.pop()
+        if type(value) in weakref.ProxyTypes:
+            value = value.__repr__.__self__  # type: ignore[attr-defined]
         if isinstance(value, _PLAIN) or id(value) in seen:
             continue
         seen[id(value)] = value  # held, so that no later object gets its id
@@ -89,6 +92,8 @@ def _used(value: Any) -> Iterable[object]:
         return (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, *used, *attributes)
     if isinstance(value, CellType):
         return () if is_empty(value) else (value.cell_contents,)
+    if isinstance(value, weakref.ref):
+        return (value(),)
     if isinstance(value, MethodType):
         return value.__self__, value.__func__
     if isinstance(value, partial):

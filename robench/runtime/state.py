@@ -1,6 +1,7 @@
 """Putting modules back as they were: their modes, attributes and tensors."""
 
 import random
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from robench.runtime.references import reachable
+
+Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 
 
 @contextmanager
@@ -24,10 +27,14 @@ def preserved(modules: Iterable[nn.Module], *, generators: bool = True) -> Itera
 
 
 def _restorer(value: Any) -> Callable[[], object] | None:
-    if isinstance(value, torch.jit.ScriptModule) and hasattr(value, "training"):
-        return partial(setattr, value, "training", value.training)
-    if isinstance(value, dict | list | set):
+    if isinstance(value, torch.jit.ScriptModule):
+        return partial(setattr, value, "training", value.training) if hasattr(value, "training") else None
+    if isinstance(value, nn.Module):  # a lazy layer changes its class
+        return partial(setattr, value, "__class__", type(value))
+    if isinstance(value, dict | list | set | deque):
         return partial(_refill, value, _items(value))
+    if isinstance(value, np.ndarray):
+        return partial(np.copyto, value, value.copy()) if value.flags.writeable else None
     if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
         return None
     if value.layout is not torch.strided or value.is_meta or value.is_inference():
@@ -35,20 +42,21 @@ def _restorer(value: Any) -> Callable[[], object] | None:
     return partial(_rewrite, value, value.detach().clone(), value.grad if value.is_leaf else None)
 
 
-def _items(container: dict[Any, Any] | list[Any] | set[Any]) -> list[Any]:
+def _items(container: Container) -> list[Any]:
     return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
 
 
-def _refill(container: dict[Any, Any] | list[Any] | set[Any], items: list[Any]) -> None:
+def _refill(container: Container, items: list[Any]) -> None:
     if [*map(id, _items(container))] == [*map(id, items)]:
         return
     container.clear()
     if isinstance(container, dict):
-        container.update(zip(items[::2], items[1::2], strict=True))
-    elif isinstance(container, list):
-        container.extend(items)
-    else:
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
         container.update(items)
+    else:
+        container.extend(items)
 
 
 def _rewrite(tensor: Tensor, values: Tensor, gradient: Tensor | None) -> None:
