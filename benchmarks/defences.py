@@ -110,6 +110,7 @@ DEFENCES: dict[str, Callable[[nn.Module], nn.Module]] = {
     "soft-stairs": before(lambda x: x - torch.sin(64 * torch.pi * x) / (64 * torch.pi)),
     "steep-sigmoids": before(lambda x: (4000 * (x[..., None] - (torch.arange(16) + 0.5) / 16)).sigmoid().mean(-1)),
     "steep-clamps": before(lambda x: (1000 * (x[..., None] - (torch.arange(16) + 0.5) / 16)).clamp(0, 1).mean(-1)),
+    "ripple": before(lambda x: x + 1e-3 * torch.sin(1e4 * x)),
     "median": before(median),
     "total-variation": before(total_variation),
     "noise": before(lambda x: x + 0.03 * torch.randn_like(x)),

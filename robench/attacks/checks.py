@@ -33,8 +33,9 @@ LEAST_AGREEMENT = 0.6
 MOST_HEADS = 6
 SAME_GRADIENT, UNSATURATED_GRADIENT, SHATTERED_GRADIENT = 0.999, 0.8, 0.3
 """Cosines."""
-NEARBY = 1e-3
-"""Two points this close have all but the same gradient in an ordinary network."""
+NEARBY, RIPPLE = 1e-4, 3e-3
+"""Two points as close as the first have much the same gradient in an ordinary network, even an untrained one.
+The second is for a model that takes sines."""
 
 T = TypeVar("T")
 
@@ -91,9 +92,9 @@ def examine_again(model: Model, x: Tensor, traits: Traits) -> set[Finding]:
     return {Finding.DETACHED} if traits.detaches and _is_detached(model, trace, x, labels) else set()
 
 
-def nearby(x: Tensor, seed: int = 0) -> Tensor:
+def nearby(x: Tensor, seed: int = 0, distance: float = NEARBY) -> Tensor:
     """Off the 8-bit grid and with no ties, as attacked images are."""
-    return x.lerp(torch.rand(x.shape, generator=torch.Generator().manual_seed(seed)).to(x), NEARBY)
+    return x.lerp(torch.rand(x.shape, generator=torch.Generator().manual_seed(seed)).to(x), distance)
 
 
 def _or_none(work: Callable[[], T]) -> T | None:
@@ -233,8 +234,8 @@ def _likeness(gradient: Tensor, other: Tensor) -> float:
     return float(_cosines(gradient, other).mean())
 
 
-def _is_shattered(model: Model, x: Tensor, labels: Tensor) -> bool:
-    one, other = (gradient_or_none(model, nearby(x, seed), labels) for seed in range(2))
+def _is_shattered(model: Model, x: Tensor, labels: Tensor, distance: float) -> bool:
+    one, other = (gradient_or_none(model, nearby(x, seed, distance), labels) for seed in range(2))
     if one is None or other is None:
         return False
     both_move = one.flatten(1).any(1) & other.flatten(1).any(1)
@@ -272,8 +273,6 @@ def _check_gradients(
     elif not is_informative(own):
         findings.add(Finding.ZERO_GRADIENT)
     _read_trace(traits, model, x, labels, own)
-    if not findings & (MISLEADING | {Finding.RANDOM}) and _is_shattered(view(model), x, labels):
-        findings.add(Finding.SHATTERED)
 
     candidates = [view, *inner]
     if findings & HIDES_GRADIENT:
@@ -295,7 +294,7 @@ def _check_gradients(
 
 def _read_trace(traits: Traits, model: Model, x: Tensor, labels: Tensor, own: Tensor | None) -> None:
     findings, view = traits.findings, traits.logits
-    few, labels = nearby(x[:TRACED_IMAGES]), labels[:TRACED_IMAGES]
+    few, labels = nearby(x[:TRACED_IMAGES], distance=RIPPLE), labels[:TRACED_IMAGES]
     others = nearby(x[-TRACED_IMAGES:].flip(0, 3).contiguous())
     with seeded(0), torch.enable_grad():
         trace = _or_none(lambda: record(model, few.clone().requires_grad_(own is not None)))
@@ -321,3 +320,6 @@ def _read_trace(traits: Traits, model: Model, x: Tensor, labels: Tensor, own: Te
         seeing = gradient_or_none(softened(view(model), 0.5, masking.SATURATED_BEYOND), few, labels)
         if seeing is not None and _likeness(own[:TRACED_IMAGES], seeing) < UNSATURATED_GRADIENT:
             findings.add(Finding.SATURATED)
+    distance = RIPPLE if any(call.from_input and call.name in ("sin", "cos") for call in trace.calls) else NEARBY
+    if not findings & (MISLEADING | {Finding.RANDOM}) and _is_shattered(view(model), x, labels, distance):
+        findings.add(Finding.SHATTERED)
