@@ -234,6 +234,11 @@ def _likeness(gradient: Tensor, other: Tensor) -> float:
     return float(_cosines(gradient, other).mean())
 
 
+def gives_another_gradient(view: Model, model: Model, x: Tensor, labels: Tensor) -> bool:
+    gradient, own = (gradient_or_none(one, x, labels) for one in (view, model))
+    return gradient is not None and own is not None and _likeness(gradient, own) < SAME_GRADIENT
+
+
 def _is_shattered(model: Model, x: Tensor, labels: Tensor, distance: float) -> bool:
     one, other = (gradient_or_none(model, nearby(x, seed, distance), labels) for seed in range(2))
     if one is None or other is None:
@@ -294,7 +299,7 @@ def _check_gradients(
 
 def _read_trace(traits: Traits, model: Model, x: Tensor, labels: Tensor, own: Tensor | None) -> None:
     findings, view = traits.findings, traits.logits
-    few, labels = nearby(x[:TRACED_IMAGES], distance=RIPPLE), labels[:TRACED_IMAGES]
+    few, their_labels = nearby(x[:TRACED_IMAGES], distance=RIPPLE), labels[:TRACED_IMAGES]
     others = nearby(x[-TRACED_IMAGES:].flip(0, 3).contiguous())
     with seeded(0), torch.enable_grad():
         trace = _or_none(lambda: record(model, few.clone().requires_grad_(own is not None)))
@@ -313,11 +318,12 @@ def _read_trace(traits: Traits, model: Model, x: Tensor, labels: Tensor, own: Te
         findings.add(Finding.UNTRACED)
     if findings & HIDES_GRADIENT or own is None:
         return
-    if _is_detached(model, trace, few, labels):
+    if _is_detached(model, trace, few, their_labels):
         findings.add(Finding.DETACHED)
     elif masking.is_mostly_saturated(trace):
         # A gate, as in SiLU, may be flat and hide nothing.
-        seeing = gradient_or_none(softened(view(model), 0.5, masking.SATURATED_BEYOND), few, labels)
+        soft = softened(view(model), 0.5, masking.SATURATED_BEYOND)
+        seeing = gradient_or_none(soft, x[:TRACED_IMAGES], their_labels)
         if seeing is not None and _likeness(own[:TRACED_IMAGES], seeing) < UNSATURATED_GRADIENT:
             findings.add(Finding.SATURATED)
     distance = RIPPLE if any(call.from_input and call.name in ("sin", "cos") for call in trace.calls) else NEARBY

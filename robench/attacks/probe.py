@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from robench.attacks import checks
 from robench.attacks.adaptive import Adaptive
 from robench.attacks.descent import Loss, Slope, slope_of
-from robench.attacks.findings import MISLEADING, Finding
+from robench.attacks.findings import HIDES_GRADIENT, MISLEADING, Finding
 from robench.attacks.losses import margin
 from robench.attacks.softening import softened
 from robench.attacks.surrogates import Surrogate
@@ -122,6 +122,21 @@ class Probe:
         with true_float32(self.device), warnings.catch_warnings(action="ignore"):
             found = self.batcher.run(len(x), lambda rows: checks.examine_again(self.unmodified, x[rows], traits))
         return set().union(*found)
+
+    def further_views(self, findings: set[Finding]) -> list[Wrapper]:
+        """For what a run has found and the first checks did not."""
+        if self.traits.findings & HIDES_GRADIENT:
+            return []
+        if findings & HIDES_GRADIENT:
+            return [replace(self.traits.logits, bpda=True)]
+        if Finding.RECHECK_FAILED not in findings:
+            return []
+        # Preprocessing can be flat or steep enough to mislead, and yet be differentiable.
+        bridged, own, x = replace(self.traits.logits, bridged=True), self.traits.logits, self.sample
+        with true_float32(self.device):
+            labels = self.exact(x).argmax(1)
+            differs = checks.gives_another_gradient(bridged(self.unmodified), own(self.unmodified), x, labels)
+        return [bridged] if differs else []
 
     @property
     def is_random(self) -> bool:

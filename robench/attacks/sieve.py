@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robench.attacks.escalation import descend_again, search_all
-from robench.attacks.findings import ESCALATING, HIDES_GRADIENT, MISLEADING, Finding
+from robench.attacks.findings import ESCALATING, MISLEADING, Finding
 from robench.attacks.job import Attack, Job
 from robench.attacks.recheck import RECHECKS, recheck, stands_unlimited_attack
 from robench.attacks.rounds import WIDENING, Descent, Rounds
@@ -61,9 +61,7 @@ class Sieve(Attack):
 def _each_view(standings: Standings) -> Iterator[tuple[Standings, Tensor]]:
     """The survivors under each of the model's views, and which images they are. What breaks under one is kept."""
     probe = standings.probe
-    # The first checks can make no BPDA view for what only other images bring out.
-    late = (standings.job.notes.findings - probe.traits.findings) & HIDES_GRADIENT
-    for index, view in enumerate([*probe.views, *([replace(probe.traits.logits, bpda=True)] if late else [])]):
+    for index, view in enumerate([*probe.views, *probe.further_views(standings.job.notes.findings)]):
         if not index:
             yield standings, standings.everyone
         elif len(images := standings.survivors()):
