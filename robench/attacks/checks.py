@@ -33,7 +33,7 @@ LEAST_AGREEMENT = 0.6
 MOST_HEADS = 6
 SAME_GRADIENT, UNSATURATED_GRADIENT, SHATTERED_GRADIENT = 0.999, 0.8, 0.3
 """Cosines."""
-NEARBY, RIPPLE = 1e-4, 3e-3
+NEARBY, RIPPLE = 1e-5, 3e-3
 """Two points as close as the first have much the same gradient in an ordinary network, even an untrained one.
 The second is for a model that takes sines."""
 
