@@ -21,6 +21,7 @@ DESCENTS = (
     Descent(steps=50, band=0.025, precise=True),
     Descent(steps=40, band=0.018, restarts=3, soft_steps=14, precise=True),
     Descent(steps=80, band=0.035, restarts=1, soft_steps=60, precise=True, softness=(4, 0.03)),
+    Descent(steps=40, band=0.006, restarts=4, precise=True),
 )
 EXTENSION = Descent(steps=60, band=0, precise=True)
 MOST_EXTENSIONS = 4
