@@ -73,7 +73,8 @@ def _require_unseen(card: Card, images: ImageSet, data_root: str) -> None:
         progress.say(f"{card.name} was trained on 80% of {card.dataset}, which is not here to compare with.")
         return
     sample = _thumbnails(images.subset(spread_order(images.labels)[:COMPARED]))
-    trained_on = divide(_parts(card.dataset, data_root, card.data_options.get("labels")), card.split, "train")
+    labels: Any = card.data_options.get("labels")
+    trained_on = divide(_parts(card.dataset, data_root, labels), card.split, "train")
     # One or two may be chance duplicates, which public data sets have.
     if (seen := len(sample & _thumbnails(trained_on))) > max(2, len(sample) // 20):
         raise InputError(

@@ -130,7 +130,7 @@ def _pace(bench: Bench, learner: Learner) -> float:
         arch, channels, size = card.architecture, card.channels, card.size
         if learner.registered and not is_architecture(arch):
             model = load_entry(learner.registered or "", learner.dataset, device=bench.device)[1]
-            return _timed(model, (channels, *size), bench.device)
+            return _timed(model, (channels, *size), bench.device, torch.preserve_format)
     else:
         arch, recipe, shape = learner.arch, learner.recipe, _extent(bench, learner).shape
         channels, size = (
