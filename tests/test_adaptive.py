@@ -174,7 +174,7 @@ def test_each_part_runs_by_name(name):
     row, truth = attack(model, data, 0.04, attack=name), lowest_linear_margins(model, data, 0.04) > 0
     assert 2 < truth.sum() <= row.robust_correct <= truth.sum() + (6 if "square" in name else 2) < 18
     assert row.weak and row.parts is None
-    assert (row.backward_passes < 100) == name.startswith("square")
+    assert (row.backward_passes < 150) == name.startswith("square")  # the checks take up to 100
 
 
 def test_autoattack_reports_its_accuracy_after_each_part(monkeypatch):
