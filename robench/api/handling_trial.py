@@ -1,7 +1,7 @@
 """Finds, by running both, how a working copy can be made to compute what the user's own model computes."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import product
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from robench.attacks.checks import backward_error
 from robench.attacks.probe import Counted, Passes
+from robench.attacks.trace import Model
 from robench.errors import InputError
 from robench.models.classifier import Classifier
 from robench.own_code import is_installed
@@ -26,7 +27,6 @@ TOLERANCE = 1e-4
 """As a share of the size of the highest and the median score, which a masked class cannot inflate."""
 STOCK = ("robench.models.architectures.", "torchvision.models.", "timm.models.", "transformers.models.")
 
-Model = Callable[[Tensor], Tensor]
 Change = dict[str, Any]
 
 AS_IT_IS: Change = {"copied": False, "float32": False}
@@ -45,9 +45,10 @@ def find_handling(classifier: Classifier, inputs: Sequence[Tensor], device: torc
     """`inputs` are two images, in each form that the model may take. If it takes none, this is the default."""
     if _is_stock(classifier):
         return Handling()
+    weights = _weights(classifier)
     # Where the original lies, so that only the copying can make a difference.
-    home = next((tensor.device for tensor in _weights(classifier)), device)
-    is_lazy = any(map(torch.nn.parameter.is_lazy, _weights(classifier)))  # a run would give the original its weights
+    home = next((tensor.device for tensor in weights), device)
+    is_lazy = any(map(torch.nn.parameter.is_lazy, weights))  # a run would give the original its weights
     for change, x in () if is_lazy else product(FOR_THE_ORIGINAL, inputs):
         trial = _Trial(classifier, x.to(home), passes)
         if (expected := trial.scores(Handling(**AS_IT_IS, **change))) is not None:

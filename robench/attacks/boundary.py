@@ -25,16 +25,13 @@ Schedule = Sequence[tuple[float, int]]
 """For each stage, the share of the lanes that take part, nearest first, and their steps."""
 
 
-def attack_from_boundary(
-    standings: Standings, images: Tensor, rank: int, schedule: Schedule, softness: float
-) -> Tensor:
-    """Each `rank` has other starting points. Returns those of `images` for which there was one."""
+def attack_from_boundary(standings: Standings, images: Tensor, rank: int, schedule: Schedule, softness: float) -> None:
+    """Each `rank` has other starting points."""
     images, starts = _starts(standings, images, rank)
     if len(images):
         race = _BoundaryRace(standings, images, starts)
         for share, steps in schedule:
             race.approach(race.nearest(share), steps, softness)
-    return images
 
 
 def _starts(standings: Standings, images: Tensor, rank: int) -> tuple[Tensor, Tensor]:

@@ -65,13 +65,11 @@ def agree(scores: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 @torch.no_grad()
 def examine(model: Model, x: Tensor, batcher: Batcher) -> Traits:
-    def in_batches(view: Model) -> Model:
-        return lambda images: batcher.map(view, images)
-
-    traits, scores = Traits(), in_batches(model)(x)
+    traits, scores = Traits(), batcher.map(model, x)
     heads = _heads(model, x[: batcher.size])
     inner = _find_logits(traits, scores, heads)
-    _check_outputs(traits, in_batches(replace(traits.logits, lifted=False)(model)), in_batches(model), x, scores)
+    logits_of = replace(traits.logits, lifted=False)(model)
+    _check_outputs(traits, partial(batcher.map, logits_of), partial(batcher.map, model), x, scores)
     if Finding.RANDOM in traits.findings:
         traits.logits, inner = replace(traits.logits, lifted=False), [replace(one, lifted=False) for one in inner]
     last = [Surrogate((index,), lifted=traits.logits.lifted) for index in list(heads)[-1:]]

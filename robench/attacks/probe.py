@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -205,15 +205,12 @@ class Probe:
 
         return slope
 
-    def _in_batches(self, model: Model) -> Model:
-        return lambda x: self.batcher.map(model, x)
-
     def differentiable(self, model: Model) -> Model:
         return self._view(model) if self.has_gradients else lambda x: model(x.detach())
 
     @torch.no_grad()
     def _scores(self, model: Model, x: Tensor) -> Tensor:
-        draw = self._in_batches(self._view(model))
+        draw = partial(self.batcher.map, self._view(model))
         if not self.is_random:
             return draw(x).float()
         return torch.stack([draw(x).float() for _ in range(max(SCORE_DRAWS, self.eot_samples or 0))]).mean(0)
