@@ -24,9 +24,9 @@ from inputs import PHOTOGRAPH, jpegs, write_folder, write_npz
 from PIL import Image
 from tabulate import tabulate
 
-from robench.api.subjects import load_subject
 from robench.data.arrays import from_arrays
 from robench.data.images import ImageSet, runs
+from robench.loading.model_and_data import load_model_and_data
 
 SIDE, CROP, CLASSES = 224, 0.875, 10
 
@@ -58,7 +58,7 @@ WRITERS = {"folder": partial(write_folder, size=(SIDE, SIDE)), "npz": write_npz,
 def opened(dataset: Path) -> ImageSet:
     """Through the checks that every command makes, which include one pass over the files."""
     model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 1000))
-    return load_subject(model, dataset=dataset, image_size=SIDE, crop=CROP, allow_low_accuracy=True).images
+    return load_model_and_data(model, dataset=dataset, image_size=SIDE, crop=CROP, allow_low_accuracy=True).images
 
 
 def read_all(images: ImageSet) -> int:
@@ -101,7 +101,7 @@ def rate(dataset: Path) -> None:
 
 
 def memory(scratch: Path, forms: list[str], counts: list[int]) -> None:
-    images, rows = photographs().framed(SIDE), []
+    images, rows = photographs().transformed(SIDE), []
     for form in forms:
         rows.append([form])
         for count in counts:

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from robench.attacks.checks import examine
 from robench.attacks.findings import SUSPECT
+from robench.attacks.masking.diagnostics import examine
 from robench.runtime.batching import Batcher
 
 MOST_PARAMETERS = 100e6

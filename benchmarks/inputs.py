@@ -13,10 +13,10 @@ from networks import INPUTS, untrained_hundred
 from PIL import Image
 
 import robench
-from robench.api.subjects import load_subject
 from robench.data.images import ImageSet
 from robench.data.sampling import spread_order
 from robench.data.sources import load_images
+from robench.loading.model_and_data import load_model_and_data
 from robench.quantities import listed
 from robench.registry import store
 from robench.results.attack import pack_bits, unpack_bits
@@ -34,14 +34,14 @@ def prepare(case: Case, scratch: Path) -> dict[str, Any]:
     if case.function == "train":
         images = load_images(source, split="train")
         side = max(images.store.size[0], SMALLEST_TRAINING_SIDE) if not case.folder else LARGEST_TRAINING_SIDE
-        images = images.framed(side, 3)
+        images = images.transformed(side, 3)
         images = images.subset(spread_order(images.labels))
         options |= {"image_size": side, "name": "timed", "replace": True}
     else:
         if options["model"] == HUNDRED["model"]:
             fit_hundred(source)
         # Every model is loaded, so that none is downloaded or trained while it is timed.
-        subjects = [load_subject(model, dataset=source, samples=count) for model in listed(options["model"])]
+        subjects = [load_model_and_data(model, dataset=source, samples=count) for model in listed(options["model"])]
         images = subjects[0].images
         if options["model"] == HUNDRED["model"]:
             images = images.subset(slice(FITTED_IMAGES))

@@ -17,7 +17,7 @@ from peers import load_model
 from tabulate import tabulate
 from torch import nn
 
-from robench.attacks.descent import slope_of
+from robench.attacks.descent import make_grad_fn
 from robench.data.arrays import from_arrays
 from robench.models.architectures import build_architecture
 from robench.runtime import tuning
@@ -58,7 +58,7 @@ def imports(device: torch.device) -> None:
 
 
 def gradient(model: nn.Module, x: torch.Tensor) -> object:
-    return slope_of(model, lambda scores, rows: scores[:, 0])(x, x)
+    return make_grad_fn(model, lambda scores, rows: scores[:, 0])(x, x)
 
 
 def passes(device: torch.device) -> None:
@@ -78,7 +78,9 @@ def training_step(device: torch.device) -> None:
     network = build_architecture("cifar-resnet18", classes=10, channels=3, size=32)
     network.to(device, memory_format=torch.channels_last)
     x, features = torch.rand(TRAINING_BATCH, 3, 32, 32, device=device), torch.rand(TRAINING_BATCH, 512, device=device)
-    images = from_arrays(np.zeros((TRAINING_BATCH, 32, 32, 3), np.uint8), np.arange(TRAINING_BATCH) % 2).framed(128)
+    images = from_arrays(np.zeros((TRAINING_BATCH, 32, 32, 3), np.uint8), np.arange(TRAINING_BATCH) % 2).transformed(
+        128
+    )
 
     def learn() -> None:
         with torch.autocast(device.type, dtype := half_precision(device), enabled=dtype is not None):

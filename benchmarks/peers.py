@@ -82,7 +82,7 @@ def load_model(spec: str) -> nn.Module:
         return nn.Sequential(Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network)
     if where:
         return runpy.run_path(where)[name]()
-    from robench.api.zoo import load_entry
+    from robench.loading.registered import load_entry
 
     return load_entry(spec)[1]
 

@@ -9,7 +9,7 @@ from robench.extras import import_quickly
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from robench.api.add import add_model as add_model
+    from robench.api.add_model import add_model as add_model
     from robench.api.attack import attack as attack
     from robench.api.detect import apply_detector as apply_detector
     from robench.api.detect import detect as detect
@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from robench.api.models import remove_model as remove_model
     from robench.api.models import show_model as show_model
     from robench.api.spectrum import spectrum as spectrum
-    from robench.api.suite import run as run
     from robench.api.train import train as train
     from robench.api.transfer import transfer_matrix as transfer_matrix
+    from robench.suites.run import run as run
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "attack": "robench.api.attack",
-    "run": "robench.api.suite",
+    "run": "robench.suites.run",
     "train": "robench.api.train",
     "transfer_matrix": "robench.api.transfer",
     "detect": "robench.api.detect",
@@ -34,7 +34,7 @@ _HOMES = {
     "spectrum": "robench.api.spectrum",
     "explain": "robench.api.explain",
     "leaderboard": "robench.api.leaderboard",
-    "add_model": "robench.api.add",
+    "add_model": "robench.api.add_model",
     "list_models": "robench.api.models",
     "show_model": "robench.api.models",
     "remove_model": "robench.api.models",

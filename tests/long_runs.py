@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from robench.api import evaluation
+from robench.evaluation import robustness as evaluation
 
 NETS = """
 import os

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from toys import as_pixels, save_folder, save_picture
 
-from robench.api.zoo import load_entry
+from robench.loading.registered import load_entry
 from robench.runtime.seeding import seeded
 
 NETS = """from torch import nn

@@ -11,8 +11,8 @@ from torch import nn
 from victims import Apply, attack, linear, lowest_linear_margins, standing, wrapped
 
 import robench
+from robench.attacks.adapters.autoattack import VERSIONS
 from robench.attacks.findings import Finding
-from robench.attacks.reference import VERSIONS
 
 EPS = 0.015
 NETS = """

@@ -125,7 +125,12 @@ def test_a_large_file_is_never_in_memory_whole(tmp_path, monkeypatch, save):
 def test_fingerprint_follows_pixels_labels_order_and_size():
     images, changed = load_images((X, Y)), X.copy()
     changed[8, 5, 9, 2] ^= 1
-    others = [load_images((changed, Y)), load_images((X, Y + 1)), images.subset(np.arange(9)[::-1]), images.framed(4)]
+    others = [
+        load_images((changed, Y)),
+        load_images((X, Y + 1)),
+        images.subset(np.arange(9)[::-1]),
+        images.transformed(4),
+    ]
     assert len({each.fingerprint for each in [images, *others]}) == 5
     assert images.subset([1, 2]).fingerprint == load_images((X[1:3], Y[1:3])).fingerprint
 

@@ -7,11 +7,11 @@ from victims import attack, digits_net, linear, lowest_linear_margins, wrapped
 
 import robench
 from robench import InputError
-from robench.attacks.catalogue import ENTRIES, REFUSED
-from robench.attacks.goal import Goal
-from robench.attacks.job import Job
+from robench.attacks.adapters.torchattacks import ENTRIES, REFUSED
+from robench.attacks.base import Problem
+from robench.attacks.criterion import Criterion
+from robench.attacks.model import AttackModel
 from robench.attacks.names import parse_attacks
-from robench.attacks.probe import Probe
 from robench.attacks.threats import NORMS, parse_threat
 from robench.runtime.seeding import seeded
 
@@ -27,7 +27,9 @@ def examples(spec, norm, eps, model=MODEL, x=X, targets=None, **options):
     (chosen,), threat = parse_attacks([f"torchattacks:{spec}"], **options), parse_threat(norm, eps)
     with seeded(0), torch.no_grad():
         scores = model(x)
-        found = chosen.run(Job(Probe(model, x[:2], len(x)), threat, x, Goal(scores.argmax(1), targets), scores))
+        found = chosen.run(
+            Problem(AttackModel(model, x[:2], len(x)), threat, x, Criterion(scores.argmax(1), targets), scores)
+        )
     assert threat.contains(found, x).all()
     return found
 

@@ -14,7 +14,7 @@ from torch import nn
 from toys import striped
 
 from robench import InputError
-from robench.api.subjects import load_subject
+from robench.loading.model_and_data import load_model_and_data
 from robench.models.architectures import build_architecture
 from robench.models.weights import Checkpoint
 
@@ -114,8 +114,8 @@ def test_a_saved_normalisation_applies_once_and_the_callers_weights_stay(tmp_pat
     torch.save(MADRY, tmp_path / "w.pt")
     model = network()
     source = {"weights": tmp_path / "w.pt", "dataset": striped(4)}
-    assert load_subject(model, **source).classifier.normalisation == ([0.5] * 3, [0.25] * 3)
-    assert load_subject(model, mean=0, std=1, **source).classifier.normalisation == ([0], [1])
+    assert load_model_and_data(model, **source).classifier.normalisation == ([0.5] * 3, [0.25] * 3)
+    assert load_model_and_data(model, mean=0, std=1, **source).classifier.normalisation == ([0], [1])
     assert not holds(model, STATE)
 
 
@@ -153,7 +153,7 @@ def test_pickled_code_is_refused_and_never_run(tmp_path):
         with archive.open("m/data/sample_inputs/model.pt", "w") as member:
             torch.save(MakesFolder(tmp_path / "ran"), member)
     with pytest.raises(InputError, match="would run pickled code"):
-        load_subject(tmp_path / "m.pt2")
+        load_model_and_data(tmp_path / "m.pt2")
     assert not (tmp_path / "ran").exists()
 
 
@@ -178,12 +178,12 @@ def test_an_architecture_takes_its_classes_and_channels_from_the_weights(tmp_pat
         ("wrn-10-1", {"weights": path}),
         (path, {"arch": "wrn-10-1"}),
     ]:
-        subject = load_subject(model, dataset="digits", image_size=12, samples=2, **source)
-        assert torch.equal(subject.classifier.eval()(x), trained(x))
-        assert load_subject(**subject.origin).checksum == subject.checksum
+        loaded = load_model_and_data(model, dataset="digits", image_size=12, samples=2, **source)
+        assert torch.equal(loaded.classifier.eval()(x), trained(x))
+        assert load_model_and_data(**loaded.origin).checksum == loaded.checksum
 
 
 def test_the_wrong_resnet18_gets_the_right_one_named(tmp_path):
     save_file(build_architecture("preact-resnet18", classes=3, channels=3, size=12).state_dict(), tmp_path / "w.st")
     with pytest.raises(InputError, match=r"missing: .* It does fit --arch preact-resnet18$"):
-        load_subject(None, arch="cifar-resnet18", weights=tmp_path / "w.st", dataset=striped(4))
+        load_model_and_data(None, arch="cifar-resnet18", weights=tmp_path / "w.st", dataset=striped(4))

@@ -11,10 +11,10 @@ from toys import accuracy, as_pixels, save_folder, stripe_reader, striped
 
 import robench
 from robench import InputError
-from robench.api import accuracy_check
-from robench.api.alternatives import Setup, better_setup
-from robench.api.conventions import CIFAR10, IMAGENET
-from robench.api.subjects import load_subject
+from robench.loading import accuracy_check
+from robench.loading.alternatives import Setup, better_setup
+from robench.loading.conventions import CIFAR10, IMAGENET
+from robench.loading.model_and_data import load_model_and_data
 from robench.models.classifier import Classifier
 
 CLASSES = 10
@@ -44,7 +44,7 @@ class Nearest(nn.Module):
 def advice(model, **source):
     """The source, changed as the error says."""
     with pytest.raises(InputError, match=r"clean accuracy is \d+% .*, but \d+% with") as stopped:
-        load_subject(model, **source)
+        load_model_and_data(model, **source)
     words = shlex.split(re.search(r"% (with.*)\. Run", str(stopped.value))[1])
     if words[0] == "without":
         source, words = source | {"mean": None, "std": None}, words[4:]
@@ -71,26 +71,26 @@ def advice(model, **source):
 )
 def test_the_advice_gives_the_model_the_input_that_it_was_trained_on(trained, given):
     model, x = Nearest(**trained), as_pixels(colours()[0])
-    subject = load_subject(model, **advice(model, dataset=colours(), **given))
-    assert torch.allclose(subject.classifier.prepare(x), Classifier(model, **trained).prepare(x), atol=1e-4)
+    loaded = load_model_and_data(model, **advice(model, dataset=colours(), **given))
+    assert torch.allclose(loaded.classifier.prepare(x), Classifier(model, **trained).prepare(x), atol=1e-4)
 
 
 @pytest.mark.parametrize("names", [["plane", "car, or auto", *"bcdefgst"], [*"abcdefghji"], [*"0123456789"][::-1]])
 def test_classes_in_another_order(tmp_path, names):
     model, (x, y) = Nearest(mean=MEAN, std=STD), colours(200, noise=0.02)
     source = advice(model, dataset=save_folder(tmp_path / "data", x, y, names), mean=MEAN, std=STD)
-    assert accuracy(load_subject(model, **source)) == 1
+    assert accuracy(load_model_and_data(model, **source)) == 1
 
 
 def test_wrong_labels_and_wrong_preprocessing_together():
     model, (x, y) = Nearest(mean=MEAN, std=STD), colours(noise=0.02)
-    assert accuracy(load_subject(model, **advice(model, dataset=(x, np.where(y < 2, 1 - y, y))))) == 1
+    assert accuracy(load_model_and_data(model, **advice(model, dataset=(x, np.where(y < 2, 1 - y, y))))) == 1
 
 
 @pytest.mark.parametrize(("noise", "most_passes"), [(0, 90), (0.1, 600), (0.25, 900)])
 def test_a_right_setup_passes_cheaply_however_weak_the_model(noise, most_passes):
-    subject = load_subject(Nearest(mean=MEAN, std=STD), dataset=colours(noise=noise), mean=MEAN, std=STD)
-    assert subject.check_passes.forward <= most_passes
+    loaded = load_model_and_data(Nearest(mean=MEAN, std=STD), dataset=colours(noise=noise), mean=MEAN, std=STD)
+    assert loaded.check_passes.forward <= most_passes
 
 
 @pytest.mark.parametrize(("given", "other", "majority"), [(0.5, 0.5, 0), (0.54, 0.58, 0), (0.1, 0.2, 0), (0.7, 0, 0.9)])
@@ -112,7 +112,7 @@ def test_luck_small_gains_and_a_constant_guess_do_not_win(given, other, majority
 
 
 def test_a_model_that_uses_pixels_as_indices_is_never_given_others_on_a_gpu():
-    images, gpu = load_subject(stripe_reader(), dataset=striped()).images, torch.device("cuda")
+    images, gpu = load_model_and_data(stripe_reader(), dataset=striped()).images, torch.device("cuda")
     lookup = Classifier(nn.Identity())
     lookup.network.register_forward_hook(lambda _, __, x: torch.zeros(256)[(x * 255).long()].flatten(1))
     assert not accuracy_check.takes_any_range(lookup, images, gpu)
@@ -126,7 +126,7 @@ def test_an_image_outside_the_run_does_not_stop_it():
 
     x, y = striped(12)
     x[-1] = 255
-    assert accuracy(load_subject(picky, dataset=(x, y), samples=3)) == 1
+    assert accuracy(load_model_and_data(picky, dataset=(x, y), samples=3)) == 1
 
 
 @pytest.mark.parametrize(("spoilt", "samples"), [(0.2, 1000), (0.05, 1000), (0.2, 200)])

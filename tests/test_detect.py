@@ -12,7 +12,7 @@ import robench
 from robench.analysis import benign, detector
 from robench.analysis.detector import Detector, histograms
 from robench.attacks.threats import Linf
-from robench.data.framing import Framing
+from robench.data.transform import ImageTransform
 
 SHAPE = (3, 16, 16)
 
@@ -36,7 +36,7 @@ def test_the_features_are_a_histogram_of_jpeg_coefficients():
 def test_a_saved_tree_scores_as_scikit_learn_does(tmp_path):
     clean, attacked, others = np.random.default_rng(0).random((3, 200, 5), np.float32)
     attacked[:, 2] += 0.3
-    Detector.fit(clean, attacked, "ε", Framing((8, 8), 3)).save(tmp_path / "tree.json")
+    Detector.fit(clean, attacked, "ε", ImageTransform((8, 8), 3)).save(tmp_path / "tree.json")
     tree = DecisionTreeClassifier(min_samples_leaf=detector.SMALLEST_LEAF, random_state=0)
     expected = tree.fit(np.r_[clean, attacked], np.repeat([0, 1], 200)).predict_proba(others)[:, 1]
     assert len(set(expected)) > 3 and np.array_equal(Detector.load(tmp_path / "tree.json").scores(others), expected)

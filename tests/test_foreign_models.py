@@ -11,8 +11,8 @@ from toys import accuracy, everything, save_picture, stripe_reader, striped
 
 import robench
 from robench import InputError
-from robench.api.subjects import load_subject
-from robench.data.framing import Framing
+from robench.data.transform import ImageTransform
+from robench.loading.model_and_data import load_model_and_data
 from robench.runtime.working_copy import working_copy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
@@ -40,8 +40,8 @@ def project(folder, classes=3, parts="parts"):
 def test_factory_files_keep_their_own_neighbours(tmp_path, capsys):
     path = sys.path[:]
     for name, classes in {"one": 3, "other": 5}.items():
-        subject = load_subject(f"{project(tmp_path / name, classes)}:build", dataset=striped())
-        assert subject.classifier(everything(subject.images)).shape == (60, classes)
+        loaded = load_model_and_data(f"{project(tmp_path / name, classes)}:build", dataset=striped())
+        assert loaded.classifier(everything(loaded.images)).shape == (60, classes)
     assert sys.path == path
     assert not capsys.readouterr().out
 
@@ -51,12 +51,12 @@ def test_a_factory_in_a_package(tmp_path, monkeypatch):
     (tmp_path / "my_package/__init__.py").touch()
     monkeypatch.chdir(tmp_path)
     for spec in ("my_package.nets:build", "my_package/nets.py:build"):
-        assert accuracy(load_subject(spec, dataset=striped())) == 1
+        assert accuracy(load_model_and_data(spec, dataset=striped())) == 1
 
 
 def test_checksum_follows_the_source(tmp_path):
     def checksum():
-        return load_subject(f"{tmp_path}/nets.py:build", dataset=striped()).source_checksum
+        return load_model_and_data(f"{tmp_path}/nets.py:build", dataset=striped()).source_checksum
 
     project(tmp_path)
     first = checksum()
@@ -80,7 +80,7 @@ def test_checksum_follows_the_source(tmp_path):
 )
 def test_bad_models(tmp_path, spec, cause):
     with pytest.raises(InputError, match=cause):
-        load_subject(spec.format(file=project(tmp_path)), dataset=striped())
+        load_model_and_data(spec.format(file=project(tmp_path)), dataset=striped())
 
 
 def with_batch_norm():
@@ -105,24 +105,24 @@ SAVERS = {
 def test_model_files_give_the_models_scores_and_gradients(tmp_path, name):
     model = with_batch_norm().eval()
     SAVERS[name](model, tmp_path / name)
-    subject = load_subject(tmp_path / name, dataset=striped())
-    with working_copy(subject.classifier, torch.device("cpu")) as twin:
+    loaded = load_model_and_data(tmp_path / name, dataset=striped())
+    with working_copy(loaded.classifier, torch.device("cpu")) as twin:
         for count in (1, 11):
             x = torch.rand(count, 3, 12, 12, requires_grad=True)
             ours, theirs = twin(x), model.eval()(x)
             assert torch.allclose(ours, theirs)
             assert torch.allclose(*(torch.autograd.grad(scores[:, 1].sum(), x)[0] for scores in (ours, theirs)))
-    assert load_subject(tmp_path / name, dataset=striped()).checksum == subject.checksum
+    assert load_model_and_data(tmp_path / name, dataset=striped()).checksum == loaded.checksum
     model[0].weight.data *= 2
     SAVERS[name](model, tmp_path / name)
-    assert load_subject(tmp_path / name, dataset=striped()).checksum != subject.checksum
+    assert load_model_and_data(tmp_path / name, dataset=striped()).checksum != loaded.checksum
 
 
 @pytest.mark.parametrize("name", ["trace.ts", "four.pt2"])
 def test_a_model_captured_in_training_mode_is_refused(tmp_path, name):
     SAVERS[name](with_batch_norm(), tmp_path / name)
     with pytest.raises(InputError, match="training mode"):
-        load_subject(tmp_path / name, dataset=striped())
+        load_model_and_data(tmp_path / name, dataset=striped())
 
 
 @pytest.fixture
@@ -134,9 +134,9 @@ def photo(tmp_path):
     return picture
 
 
-def assert_preprocessed_as(subject, expected):
-    given = subject.classifier.prepare(everything(subject.images))[0]
-    assert ((given - expected) * subject.classifier.std).abs().max() < 2.1 / 255
+def assert_preprocessed_as(loaded, expected):
+    given = loaded.classifier.prepare(everything(loaded.images))[0]
+    assert ((given - expected) * loaded.classifier.std).abs().max() < 2.1 / 255
 
 
 def test_timm(tmp_path, photo):
@@ -144,11 +144,15 @@ def test_timm(tmp_path, photo):
 
     network = timm.create_model("test_convnext.r160_in1k")
     torch.save({"state_dict_ema": network.state_dict()}, tmp_path / "w.pth")
-    subject = load_subject("timm:test_convnext.r160_in1k", weights=tmp_path / "w.pth", dataset=tmp_path / "photos")
-    assert_preprocessed_as(subject, timm.data.create_transform(**timm.data.resolve_model_data_config(network))(photo))
-    assert subject.images.labels.tolist() == [217]
-    assert subject.images.framing == Framing((160, 160), 3, 0.95, "bicubic")  # as in results that are already stored
-    assert subject.images.classes[217].startswith("English springer")
+    loaded = load_model_and_data(
+        "timm:test_convnext.r160_in1k", weights=tmp_path / "w.pth", dataset=tmp_path / "photos"
+    )
+    assert_preprocessed_as(loaded, timm.data.create_transform(**timm.data.resolve_model_data_config(network))(photo))
+    assert loaded.images.labels.tolist() == [217]
+    assert loaded.images.transform == ImageTransform(
+        (160, 160), 3, 0.95, "bicubic"
+    )  # as in results that are already stored
+    assert loaded.images.classes[217].startswith("English springer")
 
 
 def test_torchvision(tmp_path, photo, monkeypatch):
@@ -156,10 +160,10 @@ def test_torchvision(tmp_path, photo, monkeypatch):
 
     state = models.squeezenet1_1().state_dict()
     monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *_, **__: state)
-    subject = load_subject("torchvision:squeezenet1_1", dataset=tmp_path / "photos")
-    assert_preprocessed_as(subject, models.SqueezeNet1_1_Weights.DEFAULT.transforms()(photo))
-    assert subject.images.classes[subject.images.labels[0]] == "English springer"
-    assert torch.equal(subject.classifier.network.features[0].weight, state["features.0.weight"])
+    loaded = load_model_and_data("torchvision:squeezenet1_1", dataset=tmp_path / "photos")
+    assert_preprocessed_as(loaded, models.SqueezeNet1_1_Weights.DEFAULT.transforms()(photo))
+    assert loaded.images.classes[loaded.images.labels[0]] == "English springer"
+    assert torch.equal(loaded.classifier.network.features[0].weight, state["features.0.weight"])
 
 
 @pytest.mark.parametrize(("mode", "share"), [("squash", 0.9), ("center", 1.15)])
@@ -175,10 +179,10 @@ def test_timms_other_crops_also_once_registered(tmp_path, photo, monkeypatch, mo
     source = {"weights": tmp_path / "w.pth", "dataset": tmp_path / "photos"}
     robench.add_model("mine", f"timm:{name}", **source)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
-    assert_preprocessed_as(load_subject("mine"), transform(photo))
-    images = load_subject("mine").images
-    assert images.fingerprint != replace(images, framing=images.framing.plain()).fingerprint
-    stretched = everything(load_subject("mine", crop="none").images)[0].permute(1, 2, 0).numpy() * 255
+    assert_preprocessed_as(load_model_and_data("mine"), transform(photo))
+    images = load_model_and_data("mine").images
+    assert images.fingerprint != replace(images, transform=images.transform.plain()).fingerprint
+    stretched = everything(load_model_and_data("mine", crop="none").images)[0].permute(1, 2, 0).numpy() * 255
     assert np.abs(stretched - photo.resize((160, 160), Image.Resampling.BICUBIC)).max() < 2.1
 
 
@@ -190,10 +194,10 @@ def test_googlenet_with_a_checkpoint_is_what_torchvision_builds_for_its_own(tmp_
     theirs, x = models.googlenet(weights="DEFAULT").eval(), 100 * torch.randn(1, 3, 32, 32)
     for saved in (state, theirs.state_dict()):  # with auxiliary heads, and without
         torch.save(saved, tmp_path / "w.pth")
-        subject = load_subject(
+        loaded = load_model_and_data(
             "torchvision:googlenet", weights=tmp_path / "w.pth", dataset=tmp_path / "photos", image_size=32
         )
-        assert torch.equal(subject.classifier.network.eval()(x), theirs(x))
+        assert torch.equal(loaded.classifier.network.eval()(x), theirs(x))
 
 
 @pytest.mark.parametrize(
@@ -214,10 +218,10 @@ def test_hugging_face_scores_are_the_librarys(tmp_path, photo, kind, settings):
     processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
     network.save_pretrained(tmp_path / "model")
     processor.save_pretrained(tmp_path / "model")
-    subject = load_subject(f"hf:{tmp_path}/model", dataset=(np.array(photo)[None], [1]))
+    loaded = load_model_and_data(f"hf:{tmp_path}/model", dataset=(np.array(photo)[None], [1]))
     expected = network(**processor(photo, return_tensors="pt")).logits
-    assert torch.allclose(subject.classifier(everything(subject.images)), expected, atol=1e-5)
-    assert (subject.images.framing == Framing((56, 56), 3, 0)) == (kind == "ViT")
+    assert torch.allclose(loaded.classifier(everything(loaded.images)), expected, atol=1e-5)
+    assert (loaded.images.transform == ImageTransform((56, 56), 3, 0)) == (kind == "ViT")
 
 
 def test_hugging_face(tmp_path, photo, capsys):
@@ -234,16 +238,16 @@ def test_hugging_face(tmp_path, photo, capsys):
         kind(config).save_pretrained(tmp_path / name)
         processor.save_pretrained(tmp_path / name)
     capsys.readouterr()
-    subject = load_subject(f"hf:{tmp_path}/whole", dataset=tmp_path / "photos")
+    loaded = load_model_and_data(f"hf:{tmp_path}/whole", dataset=tmp_path / "photos")
     assert capsys.readouterr() == ("", "")
-    assert_preprocessed_as(subject, processor(photo, return_tensors="pt")["pixel_values"][0])
-    assert subject.images.labels.tolist() == [1]
+    assert_preprocessed_as(loaded, processor(photo, return_tensors="pt")["pixel_values"][0])
+    assert loaded.images.labels.tolist() == [1]
     with pytest.raises(InputError, match="not a trained classifier"):
-        load_subject(f"hf:{tmp_path}/headless", dataset=tmp_path / "photos")
+        load_model_and_data(f"hf:{tmp_path}/headless", dataset=tmp_path / "photos")
 
 
 @pytest.mark.parametrize(("module", "extra"), [("timm", "timm"), ("transformers", "hf")])
 def test_a_missing_extra_gets_an_install_hint(monkeypatch, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=rf"pip install 'robench\[{extra}\]'"):
-        load_subject(f"{extra}:anything")
+        load_model_and_data(f"{extra}:anything")

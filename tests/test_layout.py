@@ -10,7 +10,10 @@ import robench
 LAYERS = [
     {"cli", "__main__"},
     {"render"},
-    {"api", "studies", "__init__"},
+    {"suites", "__init__"},
+    {"studies"},
+    {"api"},
+    {"evaluation", "execution", "loading"},
     {"training", "analysis"},
     {"attacks"},
     {"results", "registry"},

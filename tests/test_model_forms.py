@@ -11,7 +11,7 @@ from toys import accuracy, everything, stripe_reader, striped
 
 import robench
 from robench import InputError
-from robench.api.subjects import load_subject
+from robench.loading.model_and_data import load_model_and_data
 
 NETS = """
 import torch
@@ -58,7 +58,7 @@ def outcome(model, **options):
 
 
 def test_a_plain_function_is_a_model():
-    net = load_subject("nets.py:plain", dataset="data.npz").classifier.network
+    net = load_model_and_data("nets.py:plain", dataset="data.npz").classifier.network
     expected = outcome(net)
     assert expected[0] != expected[1]
     for model in ("nets.py:predict", "nets.py:predict:scale=2", "nets.py:closure", net.forward, lambda: net.forward):
@@ -74,13 +74,13 @@ def test_an_argument_may_hold_commas():
 
 def test_a_factory_takes_arguments(tmp_path, monkeypatch):
     spec = r"nets.py:sized:classes=5:note=C:\runs\best.pth:bias=true"
-    subject = load_subject(spec, dataset="data.npz")
-    assert (subject.class_count, subject.classifier.network.given) == (5, (r"C:\runs\best.pth", True))
+    loaded = load_model_and_data(spec, dataset="data.npz")
+    assert (loaded.class_count, loaded.classifier.network.given) == (5, (r"C:\runs\best.pth", True))
     robench.add_model("mine", "nets.py:sized:classes=4:note=1/4", dataset="data.npz")
-    assert load_subject(partial(stripe_reader, classes=6), dataset="data.npz").class_count == 6
+    assert load_model_and_data(partial(stripe_reader, classes=6), dataset="data.npz").class_count == 6
     monkeypatch.chdir(tmp_path.parent)
-    assert load_subject(**json.loads(json.dumps(subject.origin))).checksum == subject.checksum
-    assert load_subject("mine").classifier.network.given == (0.25, False)
+    assert load_model_and_data(**json.loads(json.dumps(loaded.origin))).checksum == loaded.checksum
+    assert load_model_and_data("mine").classifier.network.given == (0.25, False)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_factory_takes_arguments(tmp_path, monkeypatch):
 )
 def test_mistakes_are_named(spec, options, cause):
     with pytest.raises(InputError, match=cause):
-        load_subject(spec, **{"dataset": "data.npz"} | options)
+        load_model_and_data(spec, **{"dataset": "data.npz"} | options)
 
 
 def test_bgr_and_channels_last_give_the_plain_models_result(tmp_path, cli):
@@ -125,18 +125,18 @@ def test_bgr_and_channels_last_give_the_plain_models_result(tmp_path, cli):
 
 
 def test_an_export_that_takes_channels_last():
-    foreign = load_subject("nets.py:Foreign", dataset="data.npz", **FOREIGN)
+    foreign = load_model_and_data("nets.py:Foreign", dataset="data.npz", **FOREIGN)
     torch.export.save(torch.export.export(foreign.classifier.network, (torch.rand(2, 12, 12, 3),)), "model.pt2")
     with pytest.raises(InputError, match="add --layout nhwc"):
-        load_subject("model.pt2", dataset="data.npz")
-    subject, x = load_subject("model.pt2", dataset="data.npz", **FOREIGN), everything(foreign.images)
-    assert accuracy(subject) == 1
-    assert torch.allclose(subject.classifier(x), foreign.classifier(x))
+        load_model_and_data("model.pt2", dataset="data.npz")
+    loaded, x = load_model_and_data("model.pt2", dataset="data.npz", **FOREIGN), everything(foreign.images)
+    assert accuracy(loaded) == 1
+    assert torch.allclose(loaded.classifier(x), foreign.classifier(x))
 
 
 def test_only_options_that_change_the_model_change_its_checksum():
     def checksum(model, **options):
-        return load_subject(model, dataset="data.npz", allow_low_accuracy=True, **options).checksum
+        return load_model_and_data(model, dataset="data.npz", allow_low_accuracy=True, **options).checksum
 
     flat = nn.Sequential(nn.Flatten(), nn.Linear(432, 3))
     assert checksum(flat) == checksum(flat, channel_order="rgb", layout="nchw")

@@ -73,7 +73,7 @@ def test_digits_are_scikit_learns():
     assert images.labels.bincount().tolist() == np.bincount(reference.target).tolist()
     sevens = everything(images)[images.labels == 7].mean((0, 1))
     assert np.allclose(sevens, reference.images[reference.target == 7].mean(0) / 16, atol=0.002)
-    assert everything(load_images("digits").framed(32, 3)).shape == (359, 3, 32, 32)
+    assert everything(load_images("digits").transformed(32, 3)).shape == (359, 3, 32, 32)
 
 
 def numbered(start, stop):

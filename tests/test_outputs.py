@@ -15,15 +15,15 @@ from long_runs import project, write_images  # noqa: F401
 from PIL import Image
 
 import robench
-from robench.api import runner
 from robench.cli import main
+from robench.execution import runner
 from robench.quantities import format_eps
 from robench.render import kinds
 from robench.render.formats import FORMATS, render
 from robench.render.table import Table
 from robench.results.attack import AttackResult
 from robench.results.detection import DetectionResult, FileVerdict
-from robench.results.leaderboard import Standing
+from robench.results.leaderboard import LeaderboardEntry
 from robench.results.models import Registered
 from robench.results.report import Comparison, Cost
 from robench.results.training import TrainResult
@@ -161,7 +161,17 @@ def test_a_command_replaces_its_own_outputs(cli, command):
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
     "kind",
-    [AttackResult, TransferResult, DetectionResult, FileVerdict, Standing, Registered, TrainResult, Comparison, Cost],
+    [
+        AttackResult,
+        TransferResult,
+        DetectionResult,
+        FileVerdict,
+        LeaderboardEntry,
+        Registered,
+        TrainResult,
+        Comparison,
+        Cost,
+    ],
 )
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")
 def test_every_format_is_recognised_even_with_windows_line_ends(kind, form):

@@ -13,9 +13,9 @@ from toys import everything, load_part, save_picture, stripe_reader, striped
 
 import robench
 from robench import InputError
-from robench.api.image_choice import choose_images
-from robench.data.framing import Framing
 from robench.data.sources import load_images
+from robench.data.transform import ImageTransform
+from robench.loading.images import choose_images
 
 # Each image holds its own number. The first four are for training.
 X = np.arange(6, dtype=np.uint8).reshape(6, 1, 1) * np.ones((2, 2), np.uint8)
@@ -27,7 +27,7 @@ NAMES = ["cat", "dog"]
 def chosen(dataset, **given):
     """The numbers of the images that a command would test."""
     dataset = str(dataset) if hasattr(dataset, "exists") else dataset
-    images, _ = choose_images({"dataset": dataset, "data_root": ".", **given}, Framing())
+    images, _ = choose_images({"dataset": dataset, "data_root": ".", **given}, ImageTransform())
     numbers = (everything(images)[:, 0, 0, 0] * 255).round().int().tolist()
     assert images.labels.tolist() == Y[numbers].tolist()
     return sorted(numbers)

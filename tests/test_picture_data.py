@@ -13,8 +13,8 @@ from toys import as_pixels, everything, save_folder, save_picture, striped
 
 from robench import InputError
 from robench.data import pictures
-from robench.data.framing import Framing
 from robench.data.sources import load_images
+from robench.data.transform import ImageTransform
 
 X, Y = striped(6, size=(8, 12))
 NAMES = ["cat", "dog", "train"]
@@ -62,7 +62,7 @@ def test_an_unreadable_image_is_named(tmp_path, name):
     path = tmp_path / "dog" / name
     noise = np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8)
     path.write_bytes(save_picture(path, noise).read_bytes()[:1500] if name.startswith("cut") else b"<html>")
-    images = load_images(tmp_path).framed(8, 3)
+    images = load_images(tmp_path).transformed(8, 3)
     for use in (images.verify, lambda: everything(images)):
         with pytest.raises(InputError, match=f"dog.{name}"):
             use()
@@ -109,18 +109,18 @@ def test_resizing_is_torchvisions(shape):
 
     x = np.random.default_rng(0).integers(0, 255, (*shape, 3), np.uint8)
     crop = transforms.Compose([transforms.Resize(32), transforms.CenterCrop(28)])
-    for framing, reference in (
-        (Framing((28, 28), crop=0.875), crop),
-        (Framing((28, 16), crop=0), transforms.Resize((28, 16))),
+    for transform, reference in (
+        (ImageTransform((28, 28), crop=0.875), crop),
+        (ImageTransform((28, 16), crop=0), transforms.Resize((28, 16))),
     ):
         expected = np.asarray(reference(Image.fromarray(x)))
-        assert np.abs(framing.apply(x[None])[0].astype(int) - expected).max() <= 1
+        assert np.abs(transform.apply(x[None])[0].astype(int) - expected).max() <= 1
 
 
 def test_a_long_strip_is_cropped_before_it_is_enlarged():
     strip = np.zeros((1, 1, 10**6, 3), np.uint8)
     strip[:, :, 499_000:501_000] = 255
-    assert (Framing((224, 224)).apply(strip) == 255).all()
+    assert (ImageTransform((224, 224)).apply(strip) == 255).all()
 
 
 @pytest.mark.parametrize(

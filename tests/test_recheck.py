@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from victims import attack, digits_net, linear, lowest_linear_margins, standing
 
-from robench.attacks import sieve
 from robench.attacks.findings import Finding
+from robench.attacks.sieve import attack as sieve
 
 RADII = {"linf": 0.015, "l2": 0.07}
 
@@ -62,7 +62,7 @@ def test_a_plateau_round_most_clean_images_is_crossed(seed):
 
 @pytest.mark.parametrize("norm", RADII)
 def test_wrong_pruning_is_caught_and_every_survivor_is_reopened(norm, monkeypatch):
-    monkeypatch.setattr(sieve, "_sift", lambda standings, *_: torch.ones_like(standings.cushion))
+    monkeypatch.setattr(sieve, "_sift", lambda standings, *_: torch.ones_like(standings.margin_tolerance))
     model, data, eps, truth = model_and_truth(norm, count=300)
     row = attack(model, data, eps, norm=norm)
     assert torch.equal(standing(row), truth)
@@ -71,7 +71,7 @@ def test_wrong_pruning_is_caught_and_every_survivor_is_reopened(norm, monkeypatc
 
 
 def test_a_run_that_ends_unsettled_is_suspect(monkeypatch):
-    monkeypatch.setattr(sieve, "_sift", lambda standings, *_: torch.zeros_like(standings.cushion))
+    monkeypatch.setattr(sieve, "_sift", lambda standings, *_: torch.zeros_like(standings.margin_tolerance))
     monkeypatch.setattr(sieve, "MOST_ATTEMPTS", 1)
     model, data, eps, _ = model_and_truth("linf")
     row = attack(model, data, eps)

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import save_file
 
 import robench
-from robench.api.subjects import load_subject
-from robench.api.zoo import choose_entry, load_entry
 from robench.data.sources import load_images
 from robench.errors import InputError
+from robench.loading.model_and_data import load_model_and_data
+from robench.loading.registered import choose_entry, load_entry
 from robench.models.architectures import ARCHITECTURES, check_architecture
 from robench.registry import Card, store
 from robench.training.plan import recipe_of
@@ -85,8 +85,8 @@ def test_add_list_show_remove(cli, fitted, home):
     assert f"{accuracy:.2%} of 359 images" in cli("models", "show", "mine").out
 
     source["weights"].unlink()  # the registry has its own copy
-    subject = load_subject("mine")
-    assert (subject.classifier(subject.images.read(slice(None))).argmax(1) == subject.images.labels).sum() == round(
+    loaded = load_model_and_data("mine")
+    assert (loaded.classifier(loaded.images.read(slice(None))).argmax(1) == loaded.images.labels).sum() == round(
         accuracy * 359
     )
     assert cli("models", "remove", "mine").status == 0 and not (home / "models/mine").exists()
@@ -100,19 +100,19 @@ def test_add_refuses_what_does_not_work_or_cannot_be_rebuilt(fitted):
     with pytest.raises(InputError, match="other scores"):
         robench.add_model("m", model.replace(":linear", ":forgetful"), **source)
     with pytest.raises(InputError, match="in memory"):
-        robench.add_model("m", load_subject(model, **source).classifier, dataset="digits")
+        robench.add_model("m", load_model_and_data(model, **source).classifier, dataset="digits")
     assert "m" not in store.names()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_add_keeps_a_whole_model_file_and_the_options_of_its_data(fitted, tmp_path):
     model, source, accuracy = fitted
-    torch.jit.save(torch.jit.script(load_subject(model, **source).classifier.network), tmp_path / "net.pt")
+    torch.jit.save(torch.jit.script(load_model_and_data(model, **source).classifier.network), tmp_path / "net.pt")
     test = load_images("digits")
     np.savez(tmp_path / "set.npz", x=test.read(slice(None)).numpy(), y=test.labels.numpy() + 1)
     robench.add_model("m", tmp_path / "net.pt", mean=0.3, std=0.4, dataset=tmp_path / "set.npz", class_map="1-based")
     (tmp_path / "net.pt").unlink()
-    assert torch.equal(load_subject("m").images.labels, test.labels)
+    assert torch.equal(load_model_and_data("m").images.labels, test.labels)
     assert robench.add_model("copy", "m").clean_accuracy == accuracy
 
 

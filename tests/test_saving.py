@@ -4,9 +4,9 @@ import torch
 from toys import as_pixels, everything, save_folder, stripe_reader, striped
 
 from robench import InputError
-from robench.api.subjects import load_subject
 from robench.data.saving import adversarial_writer
 from robench.data.sources import load_images
+from robench.loading.model_and_data import load_model_and_data
 
 
 def save(path, images, x):
@@ -41,7 +41,7 @@ def test_pngs_read_back_exactly_and_in_order(tmp_path, channels):
 def test_saved_examples_are_not_stopped_for_their_low_accuracy(tmp_path, name):
     x, y = striped()
     save(tmp_path / name, load_images((x, y)), as_pixels(x).roll(1, 0))
-    assert len(load_subject(stripe_reader(), dataset=tmp_path / name).images) == len(x)
+    assert len(load_model_and_data(stripe_reader(), dataset=tmp_path / name).images) == len(x)
 
 
 @pytest.mark.parametrize("name", ["out.npz", "out"])

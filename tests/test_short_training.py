@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import robench
-from robench.api.zoo import load_entry
 from robench.errors import InputError
+from robench.loading.registered import load_entry
 from robench.studies.location import BUILT_IN
 from robench.studies.plan import StudyPlan
 from robench.training.plan import make_plan, recipe_of

@@ -10,7 +10,7 @@ import robench
 from robench.analysis.features import Spectrum
 from robench.analysis.frequency import reconstructions
 from robench.analysis.layers import PENULTIMATE, Layers, as_maps
-from robench.attacks import transfer
+from robench.attacks import full_strength as transfer
 from robench.models.architectures import build_architecture
 from robench.models.classifier import Classifier
 from robench.models.exported import Exported
@@ -45,7 +45,7 @@ def directly(clean, attacked):
 
 @pytest.mark.parametrize("width", [12, 140], ids=["more images than features", "fewer"])
 def test_streamed_features_match_a_direct_computation(width, monkeypatch):
-    monkeypatch.setattr("robench.api.inquiry.VALUES_AT_A_TIME", 192 * 50)
+    monkeypatch.setattr("robench.evaluation.measurement.VALUES_AT_A_TIME", 192 * 50)
     model = network(width)
     (row,) = robench.spectrum(model, batch_size=16, **COMMON)
     eigenvalues, pc_id, alignment, variation = directly(model[:-1](X), model[:-1](fgsm(model)))

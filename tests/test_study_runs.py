@@ -14,9 +14,9 @@ import robench
 from robench.data import download
 from robench.data.sources import load_images
 from robench.render.report import Pages
-from robench.studies.bench import Bench
 from robench.studies.location import BUILT_IN
 from robench.studies.plan import StudyPlan
+from robench.studies.runner import StudyRunner
 
 STUDY = """\
 title: <b>Mine</b>
@@ -117,7 +117,7 @@ def test_figures_are_those_of_the_commands(study):
 
 
 def test_nothing_is_done_twice_and_nothing_stale_is_used(study, calls, home, monkeypatch):
-    real = Bench._call
+    real = StudyRunner._call
 
     def interrupted(self, *arguments):
         if calls.count("attack") == 3:
@@ -125,7 +125,7 @@ def test_nothing_is_done_twice_and_nothing_stale_is_used(study, calls, home, mon
         return real(self, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Bench, "_call", interrupted)
+        patch.setattr(StudyRunner, "_call", interrupted)
         robench.run(study)
     (left,) = robench.run(study, dry_run=True).costs
     assert (left.models_left, left.measurements, left.measurements_left) == (1, 9, 6)

@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 
 import robench
 from robench import InputError
-from robench.api.accuracy_check import near_chance
-from robench.api.subjects import Source, load_subject
-from robench.cli.source import OPTIONS, with_source
+from robench.cli.loading import OPTIONS, with_source
 from robench.data.classes import match_classes, read_class_map
 from robench.data.sources import load_images
+from robench.loading.accuracy_check import near_chance
+from robench.loading.model_and_data import LoadOptions, load_model_and_data
 
 
 class Then(nn.Module):
@@ -32,8 +32,8 @@ class Then(nn.Module):
 
 @pytest.mark.parametrize(("classes", "size", "channels"), [(2, (4, 9), 3), (3, (9, 4), 1), (1000, (1000, 2), 1)])
 def test_few_or_many_classes_one_channel_and_rectangles(classes, size, channels):
-    subject = load_subject(stripe_reader(classes, size, channels), dataset=striped(40, classes, size, channels))
-    assert (subject.images.shape, accuracy(subject)) == ((channels, *size), 1)
+    loaded = load_model_and_data(stripe_reader(classes, size, channels), dataset=striped(40, classes, size, channels))
+    assert (loaded.images.shape, accuracy(loaded)) == ((channels, *size), 1)
 
 
 @pytest.mark.parametrize(
@@ -49,8 +49,8 @@ def test_few_or_many_classes_one_channel_and_rectangles(classes, size, channels)
 @pytest.mark.parametrize("rows", [slice(None), slice(1, 2)])
 def test_a_single_logit_or_probability(after, rows):
     x, y = striped(classes=2)
-    subject = load_subject(Then(stripe_reader(2), after), dataset=(x[rows], y[rows]))
-    scores = subject.classifier(torch.from_numpy(x / np.float32(255)).permute(0, 3, 1, 2))
+    loaded = load_model_and_data(Then(stripe_reader(2), after), dataset=(x[rows], y[rows]))
+    scores = loaded.classifier(torch.from_numpy(x / np.float32(255)).permute(0, 3, 1, 2))
     assert scores.argmax(1).tolist() == y.tolist()
     assert scores.isfinite().all()
 
@@ -67,7 +67,7 @@ def test_a_single_logit_or_probability(after, rows):
     ],
 )
 def test_logits_are_found_in_any_output(after):
-    assert accuracy(load_subject(Then(stripe_reader(), after), dataset=striped())) == 1
+    assert accuracy(load_model_and_data(Then(stripe_reader(), after), dataset=striped())) == 1
 
 
 @pytest.mark.parametrize(
@@ -88,16 +88,16 @@ def test_logits_are_found_in_any_output(after):
 )
 def test_what_does_not_fit_is_refused_in_one_line(model, source, cause):
     with pytest.raises(InputError, match=cause) as refused:
-        load_subject(model, dataset=striped(), **source)
+        load_model_and_data(model, dataset=striped(), **source)
     assert "\n" not in str(refused.value)
 
 
 def test_accuracy_near_chance_stops_the_run_unless_allowed():
     blind = Then(stripe_reader(), lambda z: z * 0)
     with pytest.raises(InputError, match=r"near chance \(33.3%\).*--mean.*--class-map.*--allow-low-accuracy"):
-        load_subject(blind, dataset=striped(300))
-    assert len(load_subject(blind, dataset=striped(300), allow_low_accuracy=True).images) == 300
-    assert len(load_subject(blind, dataset=striped(300), samples=5).images) == 5
+        load_model_and_data(blind, dataset=striped(300))
+    assert len(load_model_and_data(blind, dataset=striped(300), allow_low_accuracy=True).images) == 300
+    assert len(load_model_and_data(blind, dataset=striped(300), samples=5).images) == 5
 
 
 @pytest.mark.parametrize(("classes", "skill"), [(2, 0.72), (10, 0.47), (1000, 0.4)])
@@ -113,8 +113,8 @@ def test_labels_that_count_from_one():
     x, y = striped()
     for model in (stripe_reader(3), stripe_reader(5)):
         with pytest.raises(InputError, match="--class-map 1-based"):
-            load_subject(model, dataset=(x, y + 1))
-        assert accuracy(load_subject(model, dataset=(x, y + 1), class_map="1-based")) == 1
+            load_model_and_data(model, dataset=(x, y + 1))
+        assert accuracy(load_model_and_data(model, dataset=(x, y + 1), class_map="1-based")) == 1
 
 
 @pytest.mark.parametrize(
@@ -156,9 +156,9 @@ def test_class_matching(folders, outputs, names, class_map, expected):
 def test_a_sorted_grey_folder_with_a_class_map_file(tmp_path, name, text):
     (tmp_path / name).write_text(text, encoding="utf-8")
     folder = save_folder(tmp_path / "data", *striped(12, channels=1), "zyx")
-    subject = load_subject(stripe_reader(), dataset=folder, class_map=tmp_path / name, samples=3)
-    assert (sorted(subject.images.labels.tolist()), accuracy(subject)) == ([0, 1, 2], 1)
-    assert subject.images.classes == ["z", "y", "x"]
+    loaded = load_model_and_data(stripe_reader(), dataset=folder, class_map=tmp_path / name, samples=3)
+    assert (sorted(loaded.images.labels.tolist()), accuracy(loaded)) == ([0, 1, 2], 1)
+    assert loaded.images.classes == ["z", "y", "x"]
 
 
 def test_the_callers_model_and_random_state_are_untouched():
@@ -172,13 +172,13 @@ def test_the_callers_model_and_random_state_are_untouched():
         return tensors, flags, random.getstate(), np.random.get_state()[1].tolist()
 
     before = state()
-    assert load_subject(model, dataset=striped()).check_passes.forward == sum(calls)
+    assert load_model_and_data(model, dataset=striped()).check_passes.forward == sum(calls)
     assert state() == before
 
 
 def test_checksum_follows_weights_preprocessing_and_code():
     def checksum(model, **source):
-        return load_subject(model, dataset=striped(3), **source).checksum
+        return load_model_and_data(model, dataset=striped(3), **source).checksum
 
     def scaled(factor):
         return Then(stripe_reader(), lambda z: z * factor)
@@ -197,13 +197,13 @@ def test_origin_loads_the_same_from_anywhere(tmp_path, monkeypatch):
     torch.save(stripe_reader().state_dict(), "w.pth")
     (tmp_path / "nets.py").write_text("from toys import stripe_reader")
     source = {"dataset": "data.npz", "weights": "w.pth", "std": torch.ones(3), "samples": 7, "class_map": "1-based"}
-    first = load_subject("nets.py:stripe_reader", **source)
+    first = load_model_and_data("nets.py:stripe_reader", **source)
     monkeypatch.chdir(tmp_path.parent)
-    again = load_subject(**json.loads(json.dumps(first.origin)))
+    again = load_model_and_data(**json.loads(json.dumps(first.origin)))
     assert (again.checksum, again.images.fingerprint) == (first.checksum, first.images.fingerprint)
     assert again.images.store is first.images.store
     np.savez(tmp_path / "data.npz", x=x[:30] + 1, y=y[:30] + 1)
-    assert load_subject(**first.origin).images.fingerprint != first.images.fingerprint
+    assert load_model_and_data(**first.origin).images.fingerprint != first.images.fingerprint
 
 
 def test_a_trained_model_is_tested_on_held_out_images_and_held_to_its_card(tmp_path):
@@ -213,13 +213,13 @@ def test_a_trained_model_is_tested_on_held_out_images_and_held_to_its_card(tmp_p
     robench.train("wrn-10-1", path, "standard", name="mine", epochs=3, batch_size=32)
     held_out = load_part(path, "official", "test").fingerprint
     for dataset in (None, shutil.copy(path, tmp_path / "moved.npz"), (x, y)):
-        assert load_subject("mine", dataset=dataset).images.fingerprint == held_out
+        assert load_model_and_data("mine", dataset=dataset).images.fingerprint == held_out
     with pytest.raises(InputError, match="with --class-map 0=0,1=1,2=2"):
-        load_subject("mine", class_map="0=0,1=2,2=1")
+        load_model_and_data("mine", class_map="0=0,1=2,2=1")
     np.savez(path, x=x[5:], y=y[5:])
     with pytest.raises(InputError, match="has changed since"):
-        load_subject("mine")
-    assert len(load_subject("mine", part="all").images) == 395
+        load_model_and_data("mine")
+    assert len(load_model_and_data("mine", part="all").images) == 395
 
 
 def test_a_command_gets_the_given_options_as_one_dict():
@@ -232,4 +232,4 @@ def test_a_command_gets_the_given_options_as_one_dict():
 
     assert CliRunner().invoke(app, ["--mean", "0.5", "--allow-low-accuracy"]).exit_code == 0
     assert seen == [(9, {"mean": "0.5", "allow_low_accuracy": True})]
-    assert OPTIONS.keys() == Source.__annotations__.keys()
+    assert OPTIONS.keys() == LoadOptions.__annotations__.keys()

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import save_folder, stripe_reader, striped
 
-from robench.api.subjects import load_subject
 from robench.data import shuffling
 from robench.data.sampling import subset_rows
 from robench.data.sources import load_images
+from robench.loading.model_and_data import load_model_and_data
 
 COUNT = 2000
 RANDOM = np.random.RandomState(1)
@@ -80,5 +80,5 @@ def test_a_subset_of_a_sorted_set_covers_the_classes(sizes, count):
 
 def test_a_subset_of_a_folder_spans_each_class_and_is_always_the_same(tmp_path):
     folder = save_folder(tmp_path / "photos", *striped(60), [0, 1, 2])
-    rows = load_subject(stripe_reader(), dataset=folder, samples=9).images.store_rows
+    rows = load_model_and_data(stripe_reader(), dataset=folder, samples=9).images.store_rows
     assert rows.tolist() == [4, 9, 17, 24, 27, 32, 44, 52, 57]  # baselines depend on this very choice

@@ -12,11 +12,11 @@ from long_runs import A_CHUNK_IS_KEPT, linear_images, project, weights, without,
 from scipy.stats import binom
 
 import robench
-from robench.api import runner
-from robench.api.suite_plan import SuitePlan
+from robench.execution import runner
 from robench.results.attack import AttackResult, pack_bits
 from robench.results.gates import Gate, Outcome
 from robench.results.statistics import wilson_interval
+from robench.suites.plan import SuitePlan
 
 pytestmark = pytest.mark.usefixtures("project")
 

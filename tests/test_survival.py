@@ -13,14 +13,15 @@ from long_runs import A_CHUNK_IS_KEPT, linear_images, project, weights, without,
 from torch import nn
 
 import robench
-from robench.api import journal, runner
-from robench.api.subjects import load_subject
-from robench.attacks.chunk import Chunk, attack_chunk, per_image_values
-from robench.attacks.goal import Goal
+from robench.attacks.criterion import Criterion
 from robench.attacks.names import parse_attacks
 from robench.attacks.threats import parse_threat
 from robench.data import saving
+from robench.evaluation.chunk import Chunk, attack_chunk, per_image_values
+from robench.execution import resume as journal
+from robench.execution import runner
 from robench.files import remove_abandoned_scratch, scratch_folder
+from robench.loading.model_and_data import load_model_and_data
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -83,7 +84,7 @@ def test_a_signal_ends_with_one_line_and_the_same_command_resumes(cli, attacked,
 
 
 def test_a_killed_process_resumes_and_its_scratch_is_cleared(cli, attacked, monkeypatch):
-    monkeypatch.setattr("robench.api.evaluation._chunk_size", lambda images, kind: 1000)
+    monkeypatch.setattr("robench.evaluation.robustness._chunk_size", lambda images, kind: 1000)
     write_images("data.npz", 3000)
     command = [*QUICK, "--save-adversarial", "out.npz"]
     whole = cli(*QUICK)
@@ -164,7 +165,7 @@ def test_nothing_else_picks_up_the_state(cli, attacked, change):
 
 def test_another_release_does_not_pick_up_the_state(cli, attacked, monkeypatch):
     interrupt(cli, attacked, QUICK)
-    monkeypatch.setattr("robench.api.attack_records.__version__", "99")
+    monkeypatch.setattr("robench.evaluation.records.__version__", "99")
     assert cli(*QUICK).status == 0 and len(attacked) == 3
 
 
@@ -219,16 +220,16 @@ class Dithered(nn.Module):
     ("model", "spec"), [("nets.py:Net", "sieve"), (Dithered(), "pgd:steps=3"), ("nets.py:Net", "torchattacks:PGD")]
 )
 def test_a_chunk_does_not_depend_on_those_before_it(model, spec):
-    subject = load_subject(model, dataset="data.npz")
+    loaded = load_model_and_data(model, dataset="data.npz")
     (attack,), threats = parse_attacks([spec]), [parse_threat("linf", 0.05)]
 
     def last_of(*seeds):
-        with runner.local_runner(subject, torch.device("cpu"), None, threats) as local:
+        with runner.local_runner(loaded, torch.device("cpu"), None, threats) as local:
             for seed in seeds:
                 rows = torch.arange(10) + 10 * seed
-                goal = Goal(subject.images.labels[rows])
-                chunk = Chunk(attack, threats, rows, goal, seed, rechecks=8, keep_examples=True)
-                result = attack_chunk(local.probe, chunk, subject.images.read(rows))
+                criterion = Criterion(loaded.images.labels[rows])
+                chunk = Chunk(attack, threats, rows, criterion, seed, rechecks=8, keep_examples=True)
+                result = attack_chunk(local.probe, chunk, loaded.images.read(rows))
         tally = result.attacked[0]
         rulings = [values.tolist() for values in per_image_values(tally).values()]
         return result.examples.tolist(), rulings, result.findings, tally.cost.forward_passes
@@ -349,10 +350,10 @@ def test_scratch_in_use_is_not_taken_for_abandoned(tmp_path):
 
 
 def test_every_field_of_a_result_is_kept():
-    subject = load_subject("nets.py:Net", dataset="data.npz", samples=10)
-    threats, goal = [parse_threat("linf", 0.05)], Goal(subject.images.labels)
-    chunk = Chunk(*parse_attacks(["fgsm"]), threats, torch.arange(10), goal, 0, keep_examples=True)
-    with runner.local_runner(subject, torch.device("cpu"), None, threats) as working:
-        ((_, fresh),) = journal.Journal("same").run(working, [chunk], lambda done: None)
-        ((_, restored),) = journal.Journal("same").run(working, [chunk], lambda done: None)
+    loaded = load_model_and_data("nets.py:Net", dataset="data.npz", samples=10)
+    threats, criterion = [parse_threat("linf", 0.05)], Criterion(loaded.images.labels)
+    chunk = Chunk(*parse_attacks(["fgsm"]), threats, torch.arange(10), criterion, 0, keep_examples=True)
+    with runner.local_runner(loaded, torch.device("cpu"), None, threats) as working:
+        ((_, fresh),) = journal.ResumeCache("same").run(working, [chunk], lambda done: None)
+        ((_, restored),) = journal.ResumeCache("same").run(working, [chunk], lambda done: None)
     assert restored is not fresh and journal.digest(restored) == journal.digest(fresh)

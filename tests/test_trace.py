@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 from victims import Apply, attack, linear, lowest_linear_margins, wrapped
 
-from robench.attacks.checks import examine, gradient_or_none
 from robench.attacks.findings import SUSPECT, Finding
-from robench.attacks.softening import softened
+from robench.attacks.masking.diagnostics import examine, gradient_or_none
+from robench.attacks.masking.softening import softened
 from robench.models.architectures import build_architecture
 from robench.runtime.batching import Batcher
 from robench.runtime.seeding import seeded
@@ -27,7 +27,7 @@ def around(step):
     return nn.Sequential(FIRST, Apply(step), LAST).eval()
 
 
-def traits(model, x=X):
+def diagnostics(model, x=X):
     with seeded(0):
         return examine(model, x, Batcher(len(x)))
 
@@ -81,12 +81,12 @@ HARMLESS = {
 @pytest.mark.parametrize("name", HIDING)
 def test_a_step_that_hides_part_of_the_gradient_is_found(name):
     step, finding = HIDING[name]
-    assert finding in traits(around(step)).findings
+    assert finding in diagnostics(around(step)).findings
 
 
 @pytest.mark.parametrize("name", HARMLESS)
 def test_an_ordinary_step_is_no_finding(name):
-    found = traits(around(HARMLESS[name]))
+    found = diagnostics(around(HARMLESS[name]))
     assert not found.findings
     assert len(found.surrogates) == 1
 
@@ -103,7 +103,7 @@ def test_an_ordinary_step_is_no_finding(name):
 )
 def test_bpda_keeps_the_scores_and_has_the_gradient_of_the_smooth_model(step, smooth):
     model = around(step)
-    view, labels = traits(model).surrogates[0](model), model(X).argmax(1)
+    view, labels = diagnostics(model).surrogates[0](model), model(X).argmax(1)
     torch.testing.assert_close(view(X.clone().requires_grad_()), model(X))
     assert cosine(gradient_or_none(view, X, labels), gradient_or_none(around(smooth), X, labels)) > 0.9
 
@@ -112,7 +112,7 @@ def test_quantised_layers_are_found_and_get_the_gradient_of_their_weights():
     model = around(torch.relu)
     with warnings.catch_warnings(action="ignore"):
         quantised = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
-        found, labels = traits(quantised), model(X).argmax(1)
+        found, labels = diagnostics(quantised), model(X).argmax(1)
         gradient = gradient_or_none(found.surrogates[0](quantised), X, labels)
         row = attack(quantised, (X, labels), 0.1, attack="fgsm", batch_size=1)
     assert Finding.QUANTISED in found.findings and row.robust_correct < row.clean_correct
@@ -122,7 +122,7 @@ def test_quantised_layers_are_found_and_get_the_gradient_of_their_weights():
 def test_a_gradient_taken_inside_forward_is_found_and_the_inner_classifier_is_attacked():
     inner = around(torch.relu)
     model = Around(anti_adversary, inner)
-    found, labels = traits(model), inner(X).argmax(1)
+    found, labels = diagnostics(model), inner(X).argmax(1)
     assert {Finding.INNER_GRADIENT, Finding.ENSEMBLE} <= found.findings
     bare = gradient_or_none(inner, X, labels)
     assert max(cosine(gradient_or_none(view(model), X, labels), bare) for view in found.surrogates) > 0.999
@@ -131,14 +131,14 @@ def test_a_gradient_taken_inside_forward_is_found_and_the_inner_classifier_is_at
 def test_the_trace_sees_inside_torchscript():
     with warnings.catch_warnings(action="ignore"):
         scripted = torch.jit.trace(around(HIDING["round"][0]), X)
-    assert Finding.ROUNDING in traits(scripted).findings
+    assert Finding.ROUNDING in diagnostics(scripted).findings
 
 
 @pytest.mark.parametrize("unit", [torch.tanh, torch.sigmoid], ids=["tanh", "sigmoid"])
 def test_saturated_units_are_found_but_flat_gates_are_not(unit):
-    assert Finding.SATURATED in traits(around(lambda h: unit(100 * h))).findings
-    assert not traits(around(unit)).findings
-    assert not traits(around(lambda h: 10 * h + 0.01 * unit(100 * h))).findings
+    assert Finding.SATURATED in diagnostics(around(lambda h: unit(100 * h))).findings
+    assert not diagnostics(around(unit)).findings
+    assert not diagnostics(around(lambda h: 10 * h + 0.01 * unit(100 * h))).findings
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_library_models_raise_no_alarm(name):
             model = torchvision.models.SwinTransformer([4, 4], 16, [2, 2], [2, 2], [4, 4], num_classes=10)
         else:
             model = timm.create_model(name, num_classes=10, **({"img_size": 32} if name == "test_vit" else {}))
-        assert not traits(model.eval(), torch.rand(4, 3, 32, 32)).findings & SUSPECT
+        assert not diagnostics(model.eval(), torch.rand(4, 3, 32, 32)).findings & SUSPECT
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 from toys import load_part
 
 import robench
-from robench.api.zoo import load_entry
 from robench.errors import InputError
+from robench.loading.registered import load_entry
 from robench.registry import store
 from robench.results.training import Epoch
 from robench.training import run, trainer

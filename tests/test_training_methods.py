@@ -8,16 +8,16 @@ from torch.nn import functional
 from toys import load_part
 
 import robench
-from robench.api.zoo import load_entry
 from robench.data.arrays import from_arrays
+from robench.loading.registered import load_entry
 from robench.models.architectures.network import Network
 from robench.models.classifier import Classifier
 from robench.models.dct import dct_kernels
 from robench.registry.weights import fresh_network
 from robench.training import feed
+from robench.training.distributed import Distributed
 from robench.training.methods import Method
 from robench.training.optimizers import rate_factor
-from robench.training.peers import Peers
 from robench.training.plan import make_plan
 from robench.training.recipe import Recipe, load_recipe
 from robench.training.regularisers import perturbed_weights, top_eigenvalue_sum, update_average
@@ -165,7 +165,7 @@ def test_regularisers_combine_with_any_method(recipe, optimizer):
 
 def test_the_sf_layer_is_unchanged_by_training():
     recipe = load_recipe("sf-paper", {"image_size": 8, "epochs": 1, "weight_decay": 0.1})
-    trainer = Trainer(make_plan("m", "substitution", "digits", recipe, samples=8), Peers(torch.device("cpu")))
+    trainer = Trainer(make_plan("m", "substitution", "digits", recipe, samples=8), Distributed(torch.device("cpu")))
     before = trainer.network.sf.kernels().detach().clone()
     trainer.train_epoch(lambda _: None)
     after = trainer.network.sf.kernels()

@@ -10,11 +10,11 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import robench
-from robench.api import panel
-from robench.attacks import transfer
-from robench.attacks.goal import Goal
-from robench.attacks.probe import Probe
+from robench.attacks import full_strength as transfer
+from robench.attacks.criterion import Criterion
+from robench.attacks.model import AttackModel
 from robench.attacks.threats import L2, Dct, Linf
+from robench.loading import group as panel
 from robench.render.transfer import transfer_tables
 from robench.results.attack import AttackResult
 
@@ -36,11 +36,13 @@ def matrix(*models, **options):
 
 def crafted(spec, models, threat, batch_size=None, images=24):
     (attack,) = transfer.parse_full_strength([spec])
-    probes = [Probe(model, X[:8], batch_size) for model in models]
+    probes = [AttackModel(model, X[:8], batch_size) for model in models]
     for probe in probes:
         probe._half = None  # 16-bit gradients would differ from the reference's in a few signs
     torch.manual_seed(0)
-    return transfer.craft(attack, transfer.Attempt(probes, threat, X[:images], Goal(Y[:images]), set(), lambda n: None))
+    return transfer.craft(
+        attack, transfer.Attempt(probes, threat, X[:images], Criterion(Y[:images]), set(), lambda n: None)
+    )
 
 
 def curved():
@@ -56,7 +58,7 @@ def nets(tmp_path):
 
 @pytest.mark.parametrize("attack", ["pgd", "cw", "fgsm", "mi-fgsm", "torchattacks:BIM"])
 def test_every_cell_is_the_closed_form(attack, monkeypatch):
-    monkeypatch.setattr("robench.api.inquiry.VALUES_AT_A_TIME", 192 * 90)
+    monkeypatch.setattr("robench.evaluation.measurement.VALUES_AT_A_TIME", 192 * 90)
     models = [Linear(1), Linear(2), Linear(3)]
     cells = iter(matrix(*models, attack=attack, steps=None if attack == "fgsm" else 8))
     for source in models:

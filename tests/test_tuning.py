@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from robench.attacks import judge
-from robench.attacks.surrogates import Surrogate
+from robench.attacks.masking.surrogates import Surrogate
+from robench.evaluation import judge
 from robench.extras import import_quickly
 from robench.runtime.convolutions import FirstLayer, InnerLayer
 from robench.runtime.tuning import HalfPrecision, streamlined
@@ -31,7 +31,7 @@ def test_the_rewritten_first_layer_has_the_convolutions_own_gradient(size, strid
     assert isinstance(quick[0], FirstLayer)
     torch.testing.assert_close(quick(x), model(x))
     torch.testing.assert_close(gradient(quick, x), gradient(model, x))
-    torch.testing.assert_close(gradient(Surrogate(bridged=True)(quick), x), gradient(model, x))
+    torch.testing.assert_close(gradient(Surrogate(skips_preprocessing=True)(quick), x), gradient(model, x))
 
 
 @pytest.mark.parametrize("stride", [1, 2])

@@ -16,18 +16,20 @@ from long_runs import A_CHUNK_IS_KEPT, linear_images, project, weights, without 
 from torch import nn
 
 import robench
-from robench.api import evaluation, processes, site
-from robench.api.cluster import connected
-from robench.api.evaluation import _chunk_size as real_chunk_size
-from robench.api.journal import code_digest
-from robench.api.pool import TRIES, Link, Pool, WorkerLost
-from robench.api.subjects import load_subject
-from robench.api.worker import Parcel, Worker
-from robench.attacks import sieve
+from robench.attacks.criterion import Criterion
 from robench.attacks.findings import Finding
-from robench.attacks.goal import Goal
-from robench.attacks.recheck import Recheck
+from robench.attacks.sieve import attack as sieve
+from robench.attacks.sieve.recheck import Recheck
 from robench.data.sources import load_images
+from robench.evaluation import robustness as evaluation
+from robench.evaluation.robustness import _chunk_size as real_chunk_size
+from robench.execution import executor as site
+from robench.execution import processes
+from robench.execution.pool import TRIES, Link, Pool, WorkerLost
+from robench.execution.ray_cluster import connected
+from robench.execution.resume import code_digest
+from robench.execution.worker import ModelPayload, Worker
+from robench.loading.model_and_data import load_model_and_data
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -117,7 +119,7 @@ def test_ray_keeps_to_loopback_and_a_killed_workers_shard_is_run_again(cli, monk
                         end.ip for one in links for end in (one.laddr, one.raddr) if end
                     }
 
-    monkeypatch.setattr("robench.api.cluster.connected", watched)
+    monkeypatch.setattr("robench.execution.ray_cluster.connected", watched)
     shared = cli(*command, "--ray", "local", "--device", "cpu")
     assert "A worker was lost" in shared.err
     assert without(shared.rows, *OF_THE_WORKERS) == without(alone.rows, *OF_THE_WORKERS)
@@ -158,7 +160,7 @@ def test_workers_that_keep_dying_end_the_run(cli, nearby, fatal, message):
 
 def test_a_worker_with_other_code_is_refused(cli, nearby, monkeypatch):
     nearby()
-    monkeypatch.setattr("robench.api.worker.code_digest", lambda: "older")
+    monkeypatch.setattr("robench.execution.worker.code_digest", lambda: "older")
     ran = cli(*QUICK, "--device", "cpu,cpu")
     assert ran.status == 2 and "another version of robench" in ran.err
 
@@ -173,7 +175,7 @@ def test_what_one_chunk_finds_escalates_the_others_on_workers_too(nearby, monkey
     escalated = []
 
     def fails_at_first(standings, count, rank):
-        return Recheck(standings.everyone[:0], held=bool(rank) or not count, search_competes=False)
+        return Recheck(standings.all_images[:0], held=bool(rank) or not count, search_competes=False)
 
     monkeypatch.setattr(evaluation, "RECHECKED_AMONG", 40)
     monkeypatch.setattr(sieve, "descend_again", lambda standings, attempt: escalated.append(attempt))
@@ -216,8 +218,8 @@ def exported():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("make", [linear, local_class, scripted, exported, lambda: "nets.py:Net"])
 def test_any_kind_of_model_reaches_a_worker_without_its_files(make):
-    subject = load_subject(make(), dataset="data.npz")
-    parcel = Parcel.of(subject, None)
+    loaded = load_model_and_data(make(), dataset="data.npz")
+    parcel = ModelPayload.of(loaded, None)
     for file in [*Path().glob("*.py"), *Path().glob("model.*")]:
         file.unlink()
     worker = Worker("cpu", torch.get_num_threads())
@@ -226,7 +228,7 @@ def test_any_kind_of_model_reaches_a_worker_without_its_files(make):
             patch.setitem(sys.modules, name, None)
         worker.ready(code_digest())
         worker.load(parcel)
-    x = subject.images.read(slice(None))
+    x = loaded.images.read(slice(None))
     assert torch.allclose(worker._probe.exact(x), linear()(x), atol=1e-5)
 
 
@@ -248,7 +250,7 @@ def test_every_gpu_is_used_unless_some_are_named(monkeypatch, device, indices):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3,7")
-    visible = [processes.worker_environment(one)["CUDA_VISIBLE_DEVICES"] for one in site.Site(device).devices]
+    visible = [processes.worker_environment(one)["CUDA_VISIBLE_DEVICES"] for one in site.Executor(device).devices]
     assert visible == ["537"[index] for index in indices]
 
 
@@ -258,7 +260,7 @@ def test_every_gpu_is_used_unless_some_are_named(monkeypatch, device, indices):
 def test_there_are_chunks_enough_for_several_gpus(monkeypatch, kind, workers, chunks):
     monkeypatch.setattr(evaluation, "_chunk_size", real_chunk_size)
     images = load_images(linear_images(10_000))
-    plan = evaluation.Plan([], Goal(images.labels), 0, torch.device("cpu"), False)
+    plan = evaluation.Plan([], Criterion(images.labels), 0, torch.device("cpu"), False)
     cut = evaluation._cut(sieve.Sieve(), plan, SimpleNamespace(images=images, kind=kind, workers=workers))
     assert len(cut) == chunks
     assert torch.equal(torch.cat([chunk.rows for chunk in cut]).sort().values, torch.arange(10_000))

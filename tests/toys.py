@@ -38,10 +38,10 @@ def everything(images):
     return images.read(slice(None))
 
 
-def accuracy(subject):
+def accuracy(loaded):
     with torch.no_grad():
-        predicted = subject.classifier.eval()(everything(subject.images)).argmax(1)
-    return (predicted == subject.images.labels).float().mean().item()
+        predicted = loaded.classifier.eval()(everything(loaded.images)).argmax(1)
+    return (predicted == loaded.images.labels).float().mean().item()
 
 
 def save_picture(path, pixels, **options):

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from robench.analysis.frequency import jpeg_coefficients
-from robench.data.framing import MAX_SIDE, Framing
+from robench.data.transform import MAX_SIDE, ImageTransform
 from robench.documents import Document, parse_document
 from robench.files import PathLike, write_text
 from robench.registry.card import Share
@@ -54,7 +54,7 @@ class Detector(Document):
         return self
 
     @classmethod
-    def fit(cls, clean: np.ndarray, attacked: np.ndarray, fitted_on: str, framing: Framing) -> "Detector":
+    def fit(cls, clean: np.ndarray, attacked: np.ndarray, fitted_on: str, transform: ImageTransform) -> "Detector":
         from sklearn.tree import DecisionTreeClassifier
 
         fitted = DecisionTreeClassifier(min_samples_leaf=SMALLEST_LEAF, random_state=0)
@@ -64,7 +64,7 @@ class Detector(Document):
             Node(score=score, bin=bin_, threshold=threshold, children=(left, right)) if left > 0 else Node(score=score)
             for score, bin_, threshold, left, right in zip(*(column.tolist() for column in columns), strict=True)
         ]
-        return cls(fitted_on=fitted_on, nodes=nodes, **vars(framing.plain()))
+        return cls(fitted_on=fitted_on, nodes=nodes, **vars(transform.plain()))
 
     @classmethod
     def load(cls, path: PathLike) -> "Detector":
@@ -78,8 +78,8 @@ class Detector(Document):
         write_text(path, json.dumps(values, indent=1, ensure_ascii=False) + "\n")
 
     @property
-    def framing(self) -> Framing:
-        return Framing(self.size, self.channels, self.crop, self.interpolation)
+    def transform(self) -> ImageTransform:
+        return ImageTransform(self.size, self.channels, self.crop, self.interpolation)
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         """One for each row of `histograms`. Above a half, the image is taken to be attacked."""

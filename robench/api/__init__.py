@@ -1,1 +1,1 @@
-"""What the commands do, as functions that return records."""
+"""One module per command: each takes the command's options and returns its records."""

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, Unpack
 
-from robench.api.adaptive import AdaptiveOptions, adapted
-from robench.api.assignment import Assignment, Settings, parse_threats, session
-from robench.api.site import Devices
-from robench.api.subjects import Model, Source, load_subject
 from robench.attacks.names import StepOptions
 from robench.data.saving import reserved_for_examples
 from robench.errors import InputError
+from robench.evaluation.task import EvalConfig, EvalTask, parse_threats, session
+from robench.execution.executor import Devices
 from robench.files import PathLike
+from robench.loading.adaptive import AdaptiveOptions, adapted
+from robench.loading.model_and_data import LoadOptions, Model, load_model_and_data
 from robench.quantities import listed
 from robench.results.attack import AttackResult
 
 
-class AttackOptions(Source, StepOptions, AdaptiveOptions, total=False):
+class AttackOptions(LoadOptions, StepOptions, AdaptiveOptions, total=False):
     pass
 
 
@@ -46,14 +46,14 @@ def attack(
     source: dict[str, Any] = dict(options)
     tuning, adaptive = _taken(source, StepOptions), _taken(source, AdaptiveOptions)
     models, threats = listed(model) or [None], parse_threats(norm, eps)
-    settings = Settings(threats, listed(attack), tuning, target, per_class, calibration, batch_size, seed)
+    settings = EvalConfig(threats, listed(attack), tuning, target, per_class, calibration, batch_size, seed)
     if save_adversarial and len(models) * len(threats) > 1:
         raise InputError("--save-adversarial holds one example an image: give one model and one --eps")
     guard = reserved_for_examples(save_adversarial) if save_adversarial else nullcontext()
     with guard, session(device, ray, store) as work:
         where = work.site.device
-        subjects = (adapted(load_subject(one, device=where, **source), adaptive, where) for one in models)
-        assignments = [Assignment(subject, settings, where) for subject in subjects]
+        subjects = (adapted(load_model_and_data(one, device=where, **source), adaptive, where) for one in models)
+        assignments = [EvalTask(loaded, settings, where) for loaded in subjects]
         return [row for assignment in assignments for row in work.run(assignment, save_adversarial)]
 
 

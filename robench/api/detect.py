@@ -13,23 +13,23 @@ from robench import progress
 from robench.analysis import benign
 from robench.analysis.detector import Detector, flagged, histograms
 from robench.analysis.frequency import jpeg_coefficients
-from robench.api.assignment import parse_threats
-from robench.api.inquiry import Inquiry, InquiryOptions, Models, Names, Radii, Trial
-from robench.api.runner import probing
-from robench.api.subjects import Subject
-from robench.attacks import judge
-from robench.attacks.eight_bits import to_eight_bits
 from robench.attacks.findings import Finding
-from robench.attacks.probe import Probe
+from robench.attacks.full_strength import parse_full_strength
+from robench.attacks.model import AttackModel
 from robench.attacks.threats import Ball, searchable
-from robench.attacks.transfer import parse_full_strength
 from robench.data.folders import picture_files
 from robench.data.images import ImageSet, require_images, runs
 from robench.data.pictures import FileStore
 from robench.data.sampling import deal
 from robench.errors import InputError, writing
+from robench.evaluation import judge
+from robench.evaluation.eight_bits import to_eight_bits
+from robench.evaluation.measurement import Inquiry, InquiryOptions, Models, Names, Radii, Trial
+from robench.evaluation.task import parse_threats
+from robench.execution.runner import probing
 from robench.extras import import_quickly
 from robench.files import PathLike, check_writable
+from robench.loading.model_and_data import ModelAndData
 from robench.outputs import Kind, matching, reserved
 from robench.quantities import format_eps, listed
 from robench.results.detection import DetectionResult, FileVerdict, Histogram, UnseenAttack
@@ -67,10 +67,10 @@ def detect(
     results = []
     guard = reserved("--save-detector", save_detector, DETECTOR) if save_detector else nullcontext()
     with guard, inquiry.running():
-        for subject in inquiry.subjects(model, FEWEST_IMAGES, "fitting and testing a detector"):
-            with probing(subject, inquiry.device, inquiry.batch_size) as probe:
+        for loaded in inquiry.subjects(model, FEWEST_IMAGES, "fitting and testing a detector"):
+            with probing(loaded, inquiry.device, inquiry.batch_size) as probe:
                 for trial, others in zip(inquiry.trials, unseen, strict=True):
-                    detector, result = _fit_and_test(inquiry, subject, probe, trial, others)
+                    detector, result = _fit_and_test(inquiry, loaded, probe, trial, others)
                     results.append(result)
         if save_detector:
             with writing(save_detector):
@@ -93,16 +93,18 @@ def _unseen_trials(trial: Trial, names: list[str], radii: list[str | float]) -> 
 class _Survey:
     """The detector's features: clean and attacked for fitting, and of the held-out images in every version."""
 
-    def __init__(self, inquiry: Inquiry, subject: Subject, probe: Probe, trial: Trial, held_out: np.ndarray) -> None:
+    def __init__(
+        self, inquiry: Inquiry, loaded: ModelAndData, probe: AttackModel, trial: Trial, held_out: np.ndarray
+    ) -> None:
         self.findings: set[Finding] = set()
         self.correct = self.pixel_distance = 0.0
         self._coefficients, self._pixels = (
             {name: np.zeros(len(edges) - 1) for name in PLOTTED} for edges in (COEFFICIENT_EDGES, PIXEL_EDGES)
         )
         fitting, testing, threat = defaultdict(list), defaultdict(list), searchable(trial[1])
-        self.count, is_held_out = 0, torch.from_numpy(np.isin(np.arange(len(subject.images)), held_out))
-        for batch in inquiry.examples(subject.name, [probe], subject.images, trial, self.findings):
-            self.correct += float(judge.rule(probe, batch.attacked, batch.goal, self.findings).correct.sum())
+        self.count, is_held_out = 0, torch.from_numpy(np.isin(np.arange(len(loaded.images)), held_out))
+        for batch in inquiry.examples(loaded.name, [probe], loaded.images, trial, self.findings):
+            self.correct += float(judge.rule(probe, batch.attacked, batch.criterion, self.findings).correct.sum())
             self.pixel_distance = max(self.pixel_distance, batch.pixel_distance)
             held = is_held_out[self.count : self.count + len(batch.clean)].to(batch.clean.device)
             self.count += len(held)
@@ -145,18 +147,18 @@ def _shares(values: Tensor, edges: np.ndarray) -> np.ndarray:
 
 
 def _fit_and_test(
-    inquiry: Inquiry, subject: Subject, probe: Probe, trial: Trial, others: list[Trial]
+    inquiry: Inquiry, loaded: ModelAndData, probe: AttackModel, trial: Trial, others: list[Trial]
 ) -> tuple[Detector, DetectionResult]:
     roc_auc_score = import_quickly("sklearn.metrics").roc_auc_score
-    images, (attack, threat) = subject.images, trial
+    images, (attack, threat) = loaded.images, trial
     # Images are dealt, not their versions, so an image and its attacked twin land on the same side.
     _, held_out = deal(images.labels, [len(images) // 2])
-    survey = _Survey(inquiry, subject, probe, trial, held_out)
+    survey = _Survey(inquiry, loaded, probe, trial, held_out)
     detector = Detector.fit(
         survey.fitting["clean"],
         survey.fitting["attacked"],
-        f"{subject.name}, {images.name}, {attack.name}, {threat.norm} ε = {format_eps(threat.eps)}",
-        images.full_framing(),
+        f"{loaded.name}, {images.name}, {attack.name}, {threat.norm} ε = {format_eps(threat.eps)}",
+        images.full_transform(),
     )
     scores = {name: detector.scores(features) for name, features in survey.testing.items()}
     rates = {name: float(flagged(values).mean()) for name, values in scores.items()}
@@ -166,11 +168,11 @@ def _fit_and_test(
 
     unseen = []
     for other in others:
-        batches = inquiry.examples(subject.name, [probe], images.subset(held_out), other, survey.findings)
+        batches = inquiry.examples(loaded.name, [probe], images.subset(held_out), other, survey.findings)
         its = detector.scores(np.concatenate([histograms(batch.attacked) for batch in batches]))
         unseen.append(UnseenAttack(attack=other[0].name, eps=other[1].eps, tpr=flagged(its).mean(), auroc=auroc(its)))
     return detector, DetectionResult(
-        **inquiry.heading(subject, trial, survey.findings),
+        **inquiry.heading(loaded, trial, survey.findings),
         pixel_distance=survey.pixel_distance,
         held_out=len(held_out),
         accuracy=(rates["attacked"] + 1 - rates["clean"]) / 2,
@@ -197,7 +199,7 @@ def apply_detector(detector: PathLike, images: PathLike) -> list[FileVerdict]:
     folder, files = (path, picture_files(path)) if path.is_dir() else (path.parent, [path.name])
     require_images(len(files), path)
     store, unlabelled = FileStore(path.name, folder, files), torch.zeros(len(files), dtype=torch.int64)
-    pictures, parts = ImageSet(path.name, store, unlabelled, framing=loaded.framing), []
+    pictures, parts = ImageSet(path.name, store, unlabelled, transform=loaded.transform), []
     with progress.task(f"Reading {path}", len(files)) as advance:
         for rows in runs(pictures.store_rows, pictures.shape):
             parts.append(loaded.scores(histograms(pictures.read(rows))))

@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from robench.analysis.gradcam import GradCam
-from robench.api.inquiry import Inquiry, InquiryOptions, Models, Radii, Trial, layers_of
-from robench.api.panel import Panel
-from robench.api.source import positive_count
-from robench.api.subjects import Model, Subject
-from robench.attacks import judge
+from robench.attacks.criterion import Criterion
 from robench.attacks.findings import Finding
-from robench.attacks.goal import Goal
-from robench.attacks.probe import Probe
+from robench.attacks.model import AttackModel
 from robench.errors import InputError
+from robench.evaluation import judge
+from robench.evaluation.measurement import Inquiry, InquiryOptions, Models, Radii, Trial, layers_of
+from robench.loading.group import ModelGroup
+from robench.loading.model_and_data import Model, ModelAndData
+from robench.loading.options import positive_count
 from robench.quantities import listed
 from robench.results.explanation import Explanation
 from robench.runtime.device import true_float32
@@ -62,38 +62,38 @@ def explain(
     everyone = list(dict.fromkeys([*shown, *listed(source)]))
     results: list[Explanation] = []
     with inquiry.running(), ExitStack() as cleanup:
-        panel, shared = Panel(everyone, inquiry, cleanup), None
+        panel, shared = ModelGroup(everyone, inquiry, cleanup), None
         for index in range(len(shown)) if layer else ():
-            with inquiry.layers(panel.subject(index)) as layers:
+            with inquiry.layers(panel.loaded(index)) as layers:
                 layers.require(layer or "")
         for attacked in listed(source):
-            with panel.probing(everyone.index(attacked)) as (subject, probe):
-                shared = _attack(inquiry, subject, probe)
+            with panel.probing(everyone.index(attacked)) as (loaded, probe):
+                shared = _attack(inquiry, loaded, probe)
         for index in range(len(shown)):
-            with panel.probing(index) as (subject, probe):
-                results += _explain(inquiry, subject, probe, layer, shared)
+            with panel.probing(index) as (loaded, probe):
+                results += _explain(inquiry, loaded, probe, layer, shared)
     return sorted(results, key=lambda row: row.image)
 
 
-def _attack(inquiry: Inquiry, subject: Subject, probe: Probe) -> list[_Examples]:
+def _attack(inquiry: Inquiry, loaded: ModelAndData, probe: AttackModel) -> list[_Examples]:
     made = []
     for trial in inquiry.trials:
         findings: set[Finding] = set()
-        batches = inquiry.examples(subject.name, [probe], subject.images, trial, findings)
-        made.append(_Examples(subject.name, trial, torch.cat([batch.attacked for batch in batches]), findings))
+        batches = inquiry.examples(loaded.name, [probe], loaded.images, trial, findings)
+        made.append(_Examples(loaded.name, trial, torch.cat([batch.attacked for batch in batches]), findings))
     return made
 
 
 def _explain(
-    inquiry: Inquiry, subject: Subject, probe: Probe, layer: str | None, shared: list[_Examples] | None
+    inquiry: Inquiry, loaded: ModelAndData, probe: AttackModel, layer: str | None, shared: list[_Examples] | None
 ) -> list[Explanation]:
-    images, goal = subject.images, Goal(subject.images.labels.to(probe.device))
-    layers, sample = layers_of(subject, probe.unmodified, probe.device), images.read(slice(2)).to(probe.device)
+    images, criterion = loaded.images, Criterion(loaded.images.labels.to(probe.device))
+    layers, sample = layers_of(loaded, probe.unmodified, probe.device), images.read(slice(2)).to(probe.device)
     grad_cam = GradCam.at(layers, probe.differentiable(probe.unmodified), sample, layer)
-    names = images.classes or [str(label) for label in range(subject.class_count)]
-    made, results = shared or _attack(inquiry, subject, probe), []
+    names = images.classes or [str(label) for label in range(loaded.class_count)]
+    made, results = shared or _attack(inquiry, loaded, probe), []
     for examples in made:
-        ruling = judge.rule(probe, examples.x, goal, findings := set(examples.findings))
+        ruling = judge.rule(probe, examples.x, criterion, findings := set(examples.findings))
         predictions, delta = ruling.scores.argmax(1), examples.x - made[0].x
         with true_float32(probe.device):
             cams = probe.batcher.map(grad_cam, examples.x, predictions)
@@ -104,7 +104,7 @@ def _explain(
             distance = float(delta[at].abs().max())
             results.append(
                 Explanation(
-                    **inquiry.heading(subject, examples.trial, findings),
+                    **inquiry.heading(loaded, examples.trial, findings),
                     pixel_distance=distance,
                     source=examples.source,
                     image=at,

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from robench import progress
-from robench.api.currency import Currency, provenance_of, with_todays_checksums
 from robench.api.models import spellings
 from robench.attacks.findings import Finding
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike
 from robench.quantities import format_eps, listed, parse_number
 from robench.results.attack import WORST_CASE, AttackResult, unpack_bits
-from robench.results.leaderboard import Standing
+from robench.results.leaderboard import LeaderboardEntry
 from robench.results.provenance import Provenance
+from robench.results.staleness import Staleness, provenance_of, with_todays_checksums
 from robench.results.statistics import CHANCE, paired_p_value, wilson_interval
 from robench.results.store import load_runs
 from robench.results.transfer import TransferResult
@@ -33,7 +33,7 @@ def leaderboard(
     dataset: PathLike | None = None,
     norm: str | None = None,
     eps: float | str | Sequence[float | str] | None = None,
-) -> list[Standing]:
+) -> list[LeaderboardEntry]:
     """Ranks the stored results of `attack` and `transfer_matrix`, board by board. The arguments narrow them down."""
     radii = {round(parse_number(radius, "--eps"), EPS_DIGITS) for radius in listed(eps)}
     runs: list[Sequence[AttackResult]] = [
@@ -41,7 +41,7 @@ def leaderboard(
         *load_runs("transfer-matrix", TransferResult),
     ]
     stored = with_todays_checksums(sorted((row for run in runs for row in run), key=lambda row: row.created))
-    currency = Currency(one for row in stored for one in (provenance_of(row), *getattr(row, "source_provenance", ())))
+    currency = Staleness(one for row in stored for one in (provenance_of(row), *getattr(row, "source_provenance", ())))
     fitting = [
         row
         for row in stored
@@ -83,7 +83,7 @@ def _names(row: AttackResult) -> set[str]:
     return {row.model, provenance_of(row).origin.get("model") or row.model}
 
 
-def _ranked(board: dict[Key, list[AttackResult]], currency: Currency) -> list[Standing]:
+def _ranked(board: dict[Key, list[AttackResult]], currency: Staleness) -> list[LeaderboardEntry]:
     namesakes, shared = Counter(name for name, _ in board), next(iter(board.values()))[0]
     names = {key: f"{key[0]} [{key[1][:6]}]" if namesakes[key[0]] > 1 else key[0] for key in board}
     entries = [_standing(names[key], rows, _transfers(key, rows, names, currency)) for key, rows in board.items()]
@@ -99,7 +99,7 @@ def _ranked(board: dict[Key, list[AttackResult]], currency: Currency) -> list[St
     return standings
 
 
-def _transfers(key: Key, rows: list[AttackResult], names: dict[Key, str], currency: Currency) -> list[TransferResult]:
+def _transfers(key: Key, rows: list[AttackResult], names: dict[Key, str], currency: Staleness) -> list[TransferResult]:
     """The latest cell from each current source, under the names that the board uses."""
 
     def named(models: list[Provenance]) -> str:
@@ -115,7 +115,9 @@ def _transfers(key: Key, rows: list[AttackResult], names: dict[Key, str], curren
     return list({(cell.source, cell.attack, cell.steps): cell for cell in cells}.values())
 
 
-def _standing(name: str, rows: list[AttackResult], transfers: list[TransferResult]) -> tuple[Standing, np.ndarray]:
+def _standing(
+    name: str, rows: list[AttackResult], transfers: list[TransferResult]
+) -> tuple[LeaderboardEntry, np.ndarray]:
     """One model's worst case, and which images stood."""
     latest, lowest = rows[-1], min(rows, key=lambda row: row.robust_accuracy)
     # Over many runs, a random model would lose every image once by chance.
@@ -123,7 +125,7 @@ def _standing(name: str, rows: list[AttackResult], transfers: list[TransferResul
     bits = [unpack_bits(row.robust_bits, row.samples) for row in ([lowest] if is_random else rows)]
     stood = np.logical_and.reduce(bits)
     standing = lowest.robust_accuracy * lowest.samples if is_random else int(stood.sum())
-    return Standing(
+    return LeaderboardEntry(
         **latest.model_dump(include={"dataset", "norm", "eps", "samples", "model_checksum", "data_fingerprint"}),
         **latest.model_dump(include={"clean_correct", "clean_accuracy", "created"}),
         rank=0,

@@ -4,13 +4,13 @@ from contextlib import ExitStack
 from typing import Unpack
 
 from robench.analysis.frequency import FREQUENCIES
-from robench.api.inquiry import Inquiry, InquiryOptions, Models, Names, Radii
-from robench.api.runner import probing
-from robench.api.spectrum_views import VIEWS, Choices, View
-from robench.api.subjects import Subject
 from robench.attacks.findings import Finding
-from robench.attacks.probe import Probe
+from robench.attacks.model import AttackModel
 from robench.errors import InputError, unknown_name
+from robench.evaluation.measurement import Inquiry, InquiryOptions, Models, Names, Radii
+from robench.evaluation.spectrum import VIEWS, Choices, View
+from robench.execution.runner import probing
+from robench.loading.model_and_data import ModelAndData
 from robench.quantities import listed
 from robench.results.spectrum import SpectrumResult
 
@@ -36,25 +36,25 @@ def spectrum(
     results: list[SpectrumResult] = []
     with inquiry.running():
         subjects = inquiry.subjects(model, max(kind.fewest_images for kind in kinds), "a spectrum")
-        waiting = [[kind(inquiry, subject, choices) for kind in kinds] for subject in subjects]
-        for subject in subjects:
+        waiting = [[kind(inquiry, loaded, choices) for kind in kinds] for loaded in subjects]
+        for loaded in subjects:
             views = waiting.pop(0)
-            with probing(subject, inquiry.device, inquiry.batch_size) as probe, ExitStack() as cleanup:
+            with probing(loaded, inquiry.device, inquiry.batch_size) as probe, ExitStack() as cleanup:
                 for one in views:
                     one.begin(probe, cleanup)
-                results += _look(inquiry, subject, probe, views)
+                results += _look(inquiry, loaded, probe, views)
     return sorted(results, key=lambda row: names.index(row.view))
 
 
-def _look(inquiry: Inquiry, subject: Subject, probe: Probe, views: list[View]) -> list[SpectrumResult]:
+def _look(inquiry: Inquiry, loaded: ModelAndData, probe: AttackModel, views: list[View]) -> list[SpectrumResult]:
     results: list[SpectrumResult] = []
     for trial in inquiry.trials:
         findings, distance = set[Finding](), 0.0
-        for batch in inquiry.examples(subject.name, [probe], subject.images, trial, findings):
+        for batch in inquiry.examples(loaded.name, [probe], loaded.images, trial, findings):
             distance = max(distance, batch.pixel_distance)
             for view in views:
                 view.see(batch)
-        heading = inquiry.heading(subject, trial, findings) | {"pixel_distance": distance}
+        heading = inquiry.heading(loaded, trial, findings) | {"pixel_distance": distance}
         results += [row for view in views for row in view.conclude(heading)]
     return results
 

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from robench import progress
-from robench.api.zoo import choose_entry
 from robench.data.named import DEFAULT
 from robench.data.sources import Data
 from robench.errors import InputError
 from robench.files import PathLike, check_writable
+from robench.loading.registered import choose_entry
 from robench.quantities import require_positive
 from robench.registry import Card, store
 from robench.registry.card import LAST, check_name, slug
 from robench.results.training import Epoch, TrainResult
-from robench.training.peers import joining
-from robench.training.plan import Plan, make_plan, recipe_of
+from robench.training.distributed import joining
+from robench.training.plan import TrainingPlan, make_plan, recipe_of
 from robench.training.recipe import load_recipe
 from robench.training.run import LOG_FILE, STATE_FILE, Run, run_folder
 from robench.training.validation import overfitting_began
@@ -61,22 +61,22 @@ def train(
     name = check_name(slug(f"{arch}-{label}") if name is None else name)
     check_name(name + LAST)
 
-    with joining(device) as peers, ExitStack() as held:
-        if not peers.first:
+    with joining(device) as distributed, ExitStack() as held:
+        if not distributed.first:
             held.enter_context(progress.shown(False))
         dataset = DEFAULT if dataset is None else dataset
 
-        def planned() -> Plan:
+        def planned() -> TrainingPlan:
             return make_plan(
                 name, arch, dataset, chosen, seed=seed or 0, samples=samples, data_root=data_root, labels=labels
             )
 
-        plan = peers.in_turn(planned)
+        plan = distributed.in_turn(planned)
         folder = run_folder(plan.card)
-        peers.from_first(lambda: _claim(plan.card, folder, replace, held))
-        run = Run(plan, peers, folder)
+        distributed.from_first(lambda: _claim(plan.card, folder, replace, held))
+        run = Run(plan, distributed, folder)
         run.finish(on_epoch)
-        best, last = peers.from_first(lambda: _register(run, replace))
+        best, last = distributed.from_first(lambda: _register(run, replace))
 
     return TrainResult(
         model=best.name,
@@ -101,7 +101,7 @@ def _claim(card: Card, folder: Path, replace: bool, held: ExitStack) -> None:
 
 
 def _register(run: Run, replace: bool) -> tuple[Card, Card]:
-    plan, device, last_weights = run.plan, run.peers.device, run.trainer.weights()
+    plan, device, last_weights = run.plan, run.distributed.device, run.trainer.weights()
     last = best = plan.measured_card(last_weights, plan.recipe.epochs, device)
     if run.best.epoch != last.epoch:
         best = plan.measured_card(run.best_weights, run.best.epoch, device)

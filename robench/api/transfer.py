@@ -8,14 +8,14 @@ from typing import IO, Any, Unpack
 
 from robench import progress
 from robench.analysis.spool import Spool, spool_file
-from robench.api.inquiry import Inquiry, InquiryOptions, Models, Names, Radii
 from robench.api.models import list_models
-from robench.api.panel import Panel
-from robench.api.subjects import Model
-from robench.api.transfer_scoring import Examples, score_target
 from robench.attacks.findings import Finding
-from robench.attacks.transfer import FullStrength
+from robench.attacks.full_strength import FullStrength
 from robench.errors import InputError
+from robench.evaluation.measurement import Inquiry, InquiryOptions, Models, Names, Radii
+from robench.evaluation.transfer import Examples, score_target
+from robench.loading.group import ModelGroup
+from robench.loading.model_and_data import Model
 from robench.quantities import listed
 from robench.registry.card import IN_MEMORY, LAST
 from robench.results.store import store_run
@@ -46,7 +46,7 @@ def transfer_matrix(
         _check_ensemble(inquiry, cast.sources)
         groups.append(cast.sources)
     with inquiry.running(), ExitStack() as cleanup:
-        panel = Panel(cast.models, inquiry, cleanup)
+        panel = ModelGroup(cast.models, inquiry, cleanup)
         sets = len(groups) * len(inquiry.trials)
         file = cleanup.enter_context(spool_file(sets * len(panel.images) * math.prod(panel.images.shape)))
         made = [examples for group in groups for examples in _attack(panel, group, file)]
@@ -105,7 +105,7 @@ def _check_ensemble(inquiry: Inquiry, sources: Sequence[int]) -> None:
             raise InputError(f"{attack.name} attacks one model at a time: leave out --ensemble, or use pgd or mi-fgsm")
 
 
-def _attack(panel: Panel, sources: list[int], file: IO[bytes]) -> list[Examples]:
+def _attack(panel: ModelGroup, sources: list[int], file: IO[bytes]) -> list[Examples]:
     inquiry, name, made = panel.inquiry, " + ".join(panel.names[index] for index in sources), []
     with ExitStack() as stack:
         probes = [stack.enter_context(panel.probing(index))[1] for index in sources]
@@ -117,9 +117,9 @@ def _attack(panel: Panel, sources: list[int], file: IO[bytes]) -> list[Examples]
     return made
 
 
-def _repeat(panel: Panel, cast: _Cast) -> dict[str, Any]:
+def _repeat(panel: ModelGroup, cast: _Cast) -> dict[str, Any]:
     """The arguments of `transfer_matrix` that repeat the run."""
-    inquiry, origins = panel.inquiry, [member.subject.origin for member in panel.members]
+    inquiry, origins = panel.inquiry, [member.loaded.origin for member in panel.members]
     shared = {key: value for key, value in origins[0].items() if key in {"dataset", "data_root", *inquiry.source}}
     return shared | {
         "sources": [origins[index]["model"] for index in cast.sources],

@@ -1,1 +1,1 @@
-"""Threat models, the step loop, the attacks built on it, and the judge."""
+"""Threat models, losses, the step loop, and the attacks built on it."""

@@ -14,7 +14,7 @@ from robench.runtime.batching import Batcher
 Loss = Callable[[Tensor, Tensor], Tensor]
 """(scores, rows) to one value a row, which the attack lowers. `rows` says which of the loop's rows are in the batch."""
 
-Slope = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+GradFn = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """(images, rows) to the scores and the gradient of a loss with respect to the images."""
 
 
@@ -26,15 +26,15 @@ class Watcher(Protocol):
         """Those of `rows` that need another step."""
 
 
-def slope_of(model: Callable[[Tensor], Tensor], loss: Loss) -> Slope:
-    def slope(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+def make_grad_fn(model: Callable[[Tensor], Tensor], loss: Loss) -> GradFn:
+    def grad_fn(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             x = x.detach().requires_grad_()
             scores = model(x).float()
             (gradient,) = torch.autograd.grad(loss(scores, rows).sum(), x)
         return scores.detach(), gradient
 
-    return slope
+    return grad_fn
 
 
 def cosine_sizes(steps: int, first: float) -> list[float]:
@@ -51,9 +51,9 @@ def accelerated(velocity: Tensor, rows: Tensor, gradient: Tensor, momentum: floa
 
 @torch.no_grad()
 def descend(
-    slope: Slope,
+    grad_fn: GradFn,
     threat: Ball,
-    origin: Tensor,
+    x_clean: Tensor,
     start: Tensor,
     sizes: Sequence[float],
     *,
@@ -73,13 +73,13 @@ def descend(
     def advance(size: float, part: slice) -> None:
         rows = active[part]
         here = x.index_select(0, rows)
-        scores, gradient = slope(here, rows)
+        scores, gradient = grad_fn(here, rows)
         gradient = gradient.contiguous().nan_to_num_(0, 0, 0)
         if watcher:
             watcher.see(rows, here, scores)
         if velocity is not None:
             gradient = accelerated(velocity, rows, gradient, momentum)
-        x.index_copy_(0, rows, threat.step(here, gradient, size, origin.index_select(0, rows)))
+        x.index_copy_(0, rows, threat.step(here, gradient, size, x_clean.index_select(0, rows)))
 
     for size in sizes:
         batcher.run(len(active), partial(advance, size))

@@ -5,13 +5,13 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypedDict, Unpack
 
-from robench.attacks import catalogue
-from robench.attacks.carlini import CarliniWagner
-from robench.attacks.classic import Pgd
-from robench.attacks.foreign import OwnAttack
-from robench.attacks.job import Attack
-from robench.attacks.reference import AutoAttack
-from robench.attacks.sieve import Sieve
+from robench.attacks.adapters import torchattacks
+from robench.attacks.adapters.autoattack import AutoAttack
+from robench.attacks.adapters.custom import CustomAttack
+from robench.attacks.base import Attack
+from robench.attacks.carlini_wagner import CarliniWagner
+from robench.attacks.pgd import Pgd
+from robench.attacks.sieve.attack import Sieve
 from robench.errors import InputError, unknown_name
 from robench.models.factories import is_own_code, parse_arguments
 from robench.quantities import parse_number, require_positive
@@ -78,13 +78,13 @@ def _parse(spec: str, shared: dict[str, Any], known: Mapping[str, Attack], tunab
         raise InputError(f"an attack is a name or file.py:function, not a {type(spec).__name__}")
     name, *rest = (part.strip() for part in spec.split(":"))
     if is_own_code(spec):
-        return OwnAttack.named(":".join([name, *rest[:1]]), parse_arguments(rest[1:]), shared)
+        return CustomAttack.named(":".join([name, *rest[:1]]), parse_arguments(rest[1:]), shared)
     name = name.lower()
-    if f"{name}:" == catalogue.PREFIX and rest:
+    if f"{name}:" == torchattacks.PREFIX and rest:
         renamed = {_TORCHATTACKS_NAMES.get(key, key): value for key, value in shared.items()}
-        return catalogue.Torchattack.named(rest[0], parse_arguments(rest[1:]), renamed)
+        return torchattacks.Torchattack.named(rest[0], parse_arguments(rest[1:]), renamed)
     if name not in known:
-        raise unknown_name("attack", name, [*known, f"{catalogue.PREFIX}NAME", "file.py:function"])
+        raise unknown_name("attack", name, [*known, f"{torchattacks.PREFIX}NAME", "file.py:function"])
     tunable, given = tunables.get(name, ()), parse_arguments(rest)
     for key in given.keys() - tunable:
         raise unknown_name(f"parameter of {name}", key, tunable)

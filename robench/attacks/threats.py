@@ -41,11 +41,11 @@ class Threat(ABC):
     """What float32 pixels may add to a distance."""
 
     @abstractmethod
-    def distance(self, x: Tensor, origin: Tensor) -> Tensor: ...
+    def distance(self, x: Tensor, x_clean: Tensor) -> Tensor: ...
 
-    def contains(self, x: Tensor, origin: Tensor) -> Tensor:
+    def contains(self, x: Tensor, x_clean: Tensor) -> Tensor:
         pixels = x.flatten(1)
-        near = self.distance(x, origin) <= self.eps * (1 + 1e-5) + self.rounding
+        near = self.distance(x, x_clean) <= self.eps * (1 + 1e-5) + self.rounding
         return near & (pixels.amin(1) >= 0) & (pixels.amax(1) <= 1)
 
 
@@ -60,38 +60,38 @@ class Ball(Threat):
         """The step of length 1 that gains most along `gradient`."""
 
     @abstractmethod
-    def project_within(self, x: Tensor, origin: Tensor, radius: Radius) -> Tensor:
+    def project_within(self, x: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
         """An image near `x` that is within `radius` of `origin`. May overwrite `x`."""
 
-    def project(self, x: Tensor, origin: Tensor) -> Tensor:
-        return self.project_within(x, origin, self.eps)
+    def project(self, x: Tensor, x_clean: Tensor) -> Tensor:
+        return self.project_within(x, x_clean, self.eps)
 
-    def noise(self, origin: Tensor) -> Tensor:
+    def noise(self, x_clean: Tensor) -> Tensor:
         """A random offset of length at most ε."""
-        return self.direction(torch.randn_like(origin)).mul_(self.eps)
+        return self.direction(torch.randn_like(x_clean)).mul_(self.eps)
 
-    def sample(self, origin: Tensor) -> Tensor:
-        return self.project(self.noise(origin).add_(origin), origin)
+    def sample(self, x_clean: Tensor) -> Tensor:
+        return self.project(self.noise(x_clean).add_(x_clean), x_clean)
 
-    def step(self, x: Tensor, gradient: Tensor, size: float, origin: Tensor) -> Tensor:
+    def step(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor) -> Tensor:
         """Moves `size`·ε against the gradient and stays inside."""
-        return self.project(torch.add(x, self.direction(gradient), alpha=-size * self.eps), origin)
+        return self.project(torch.add(x, self.direction(gradient), alpha=-size * self.eps), x_clean)
 
 
 class Linf(Ball):
     norm = "linf"
 
-    def distance(self, x: Tensor, origin: Tensor) -> Tensor:
-        return (x - origin).abs_().flatten(1).amax(1)
+    def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
+        return (x - x_clean).abs_().flatten(1).amax(1)
 
     def direction(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
 
-    def project_within(self, x: Tensor, origin: Tensor, radius: Radius) -> Tensor:
-        return _clamp(x.sub_(origin), radius).add_(origin).clamp_(0, 1)
+    def project_within(self, x: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
+        return _clamp(x.sub_(x_clean), radius).add_(x_clean).clamp_(0, 1)
 
-    def noise(self, origin: Tensor) -> Tensor:
-        return torch.empty_like(origin).uniform_(-self.eps, self.eps)
+    def noise(self, x_clean: Tensor) -> Tensor:
+        return torch.empty_like(x_clean).uniform_(-self.eps, self.eps)
 
 
 class L2(Ball):
@@ -99,25 +99,25 @@ class L2(Ball):
     reach = 2.0
     rounding = 2e-6
 
-    def distance(self, x: Tensor, origin: Tensor) -> Tensor:
-        return length(x - origin)
+    def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
+        return length(x - x_clean)
 
     def direction(self, gradient: Tensor) -> Tensor:
         # Scaled first, or the squares of a tiny gradient underflow.
         gradient = gradient / per_image(gradient.abs().flatten(1).amax(1).clamp_min(TINY))
         return gradient.div_(per_image(length(gradient).clamp_min(TINY)))
 
-    def project_within(self, x: Tensor, origin: Tensor, radius: Radius) -> Tensor:
+    def project_within(self, x: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
         """Clipping to [0, 1] frees some of the budget, which goes to the pixels that are not clipped."""
-        delta = x.sub_(origin)
+        delta = x.sub_(x_clean)
         scale = (radius / length(delta).clamp_min(TINY)).clamp_max(1)
         for _ in range(2):
-            wanted = torch.addcmul(origin, delta, per_image(scale))
+            wanted = torch.addcmul(x_clean, delta, per_image(scale))
             clipped = wanted.clamp(0, 1)
             free = length(delta * (wanted - clipped).sign_().abs_().neg_().add_(1))
-            spare = (radius**2 - length(clipped.sub_(origin)) ** 2).clamp_min(0)
+            spare = (radius**2 - length(clipped.sub_(x_clean)) ** 2).clamp_min(0)
             scale = (scale**2 + spare / (free**2).clamp_min(TINY)).sqrt().clamp_max(1)
-        return torch.addcmul(origin, delta, per_image(scale)).clamp_(0, 1)
+        return torch.addcmul(x_clean, delta, per_image(scale)).clamp_(0, 1)
 
 
 class Dct(Ball):
@@ -125,40 +125,40 @@ class Dct(Ball):
 
     norm = "dct"
 
-    def distance(self, x: Tensor, origin: Tensor) -> Tensor:
-        return block_dct(x - origin).abs_().flatten(1).amax(1) / COEFFICIENT_RANGE
+    def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
+        return block_dct(x - x_clean).abs_().flatten(1).amax(1) / COEFFICIENT_RANGE
 
     def direction(self, gradient: Tensor) -> Tensor:
         return inverse_block_dct(block_dct(gradient).sign_()).mul_(COEFFICIENT_RANGE)
 
-    def step(self, x: Tensor, gradient: Tensor, size: float, origin: Tensor) -> Tensor:
+    def step(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor) -> Tensor:
         """A pixel that is already black or white must not steer the coefficients towards where it cannot go."""
         blocked = ((x < 2e-3) & (gradient > 0)) | ((x > 1 - 2e-3) & (gradient < 0))
-        return super().step(x, gradient.masked_fill(blocked, 0), size, origin)
+        return super().step(x, gradient.masked_fill(blocked, 0), size, x_clean)
 
-    def project_within(self, x: Tensor, origin: Tensor, radius: Radius) -> Tensor:
+    def project_within(self, x: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
         """Clipping pixels moves coefficients, so the two limits take turns, and what still sticks out is shrunk."""
         limit = radius * COEFFICIENT_RANGE
-        coefficients = block_dct(x - origin)
+        coefficients = block_dct(x - x_clean)
         for _ in range(3):
-            x = inverse_block_dct(_clamp(coefficients, limit)).add_(origin).clamp_(0, 1)
-            coefficients = block_dct(x - origin)
+            x = inverse_block_dct(_clamp(coefficients, limit)).add_(x_clean).clamp_(0, 1)
+            coefficients = block_dct(x - x_clean)
         largest = coefficients.unflatten(1, (BLOCK**2, -1)).abs().amax(1)
         scale = ((per_image(limit) if isinstance(limit, Tensor) else limit) / largest.clamp_min(TINY)).clamp_max(1)
         scale = scale.repeat_interleave(BLOCK, 2).repeat_interleave(BLOCK, 3)
-        return torch.lerp(origin, x, scale).clamp_(0, 1).contiguous()
+        return torch.lerp(x_clean, x, scale).clamp_(0, 1).contiguous()
 
-    def noise(self, origin: Tensor) -> Tensor:
+    def noise(self, x_clean: Tensor) -> Tensor:
         limit = self.eps * COEFFICIENT_RANGE
-        return inverse_block_dct(block_dct(origin).uniform_(-limit, limit))
+        return inverse_block_dct(block_dct(x_clean).uniform_(-limit, limit))
 
 
 class L1(Threat):
     norm = "l1"
     rounding = 1e-4
 
-    def distance(self, x: Tensor, origin: Tensor) -> Tensor:
-        return length(x - origin, 1)
+    def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
+        return length(x - x_clean, 1)
 
 
 NORMS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "dct": Dct, "l1": L1}

@@ -6,9 +6,9 @@ import typer
 
 from robench import progress
 from robench.cli import options
+from robench.cli.loading import LoadOptions, with_source
 from robench.cli.options import option
 from robench.cli.output import Destination
-from robench.cli.source import Source, with_source
 from robench.quantities import format_eps, parse_share
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def attack(
     *,
     model: options.Models = [],  # noqa: B006
     eps: options.Eps,
-    source: Source,
+    source: LoadOptions,
     norm: options.Norm = "linf",
     attack: Annotated[list[str] | None, option("--attack", ATTACKS_HELP, "ATTACK")] = None,
     steps: options.Steps = None,
@@ -69,8 +69,8 @@ def attack(
     floor = None if fail_under is None else parse_share(fail_under, "--fail-under")
     destination = Destination(form, output, plot)
 
-    from robench.api.assignment import ExamplesNotSaved
     from robench.api.attack import attack as run
+    from robench.evaluation.task import ExamplesNotSaved
     from robench.render.attack import attack_tables, robustness_curves
 
     unsaved = None

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from robench.cli import options
-from robench.cli.inquiry import InquiryOptions, attack_option, emit_illustrated, eps_option, with_inquiry
+from robench.cli.analysis import InquiryOptions, attack_option, emit_illustrated, eps_option, with_inquiry
 from robench.cli.options import option
 from robench.cli.output import Destination
 from robench.errors import InputError

@@ -6,8 +6,8 @@ import typer
 
 from robench import progress
 from robench.cli import options
+from robench.cli.loading import LoadOptions, with_source
 from robench.cli.output import Destination
-from robench.cli.source import Source, with_source
 
 app = typer.Typer(help="List, show, add and remove registered models.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -43,7 +43,7 @@ def add(
         str | None, options.option("--model", "file.py:factory, timm:NAME, a TorchScript file and so on.", "MODEL")
     ] = None,
     *,
-    source: Source,
+    source: LoadOptions,
     replace: options.Replace = False,
     device: options.Device = None,
     form: options.Format = None,
@@ -52,7 +52,7 @@ def add(
     """Check a model, measure its clean accuracy, and register it."""
     destination = Destination(form, output)
 
-    from robench.api.add import add_model
+    from robench.api.add_model import add_model
     from robench.render.models import details
 
     entry = add_model(name, model, replace=replace, device=device, **source)

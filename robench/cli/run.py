@@ -51,7 +51,7 @@ def run(
             require_study(suite, "--report")
             check_writable(report / "report.html")
 
-        from robench.api.suite import run as run_suite
+        from robench.suites.run import run as run_suite
 
         result = run_suite(
             suite,

@@ -50,7 +50,7 @@ def train(
     from robench.api.train import train as run
     from robench.render import plots
     from robench.render.training import curves, summary
-    from robench.training.peers import is_first_process
+    from robench.training.distributed import is_first_process
     from robench.training.recipe import Recipe, parse_settings
 
     flags = {key: given[key] for key in Recipe.model_fields if given.get(key) is not None}

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from robench.data.framing import Framing, write_pixels
 from robench.data.images import ImageSet, Store, require_images, runs
 from robench.data.labels import labelled
+from robench.data.transform import ImageTransform, write_pixels
 from robench.errors import InputError, blaming
 
 MAX_PIXELS = 8192 * 8192
@@ -39,10 +39,10 @@ class ArrayStore(Store):
     def channels(self) -> int:
         return self.depth
 
-    def read(self, rows: np.ndarray, framing: Framing, out: np.ndarray) -> None:
+    def read(self, rows: np.ndarray, transform: ImageTransform, out: np.ndarray) -> None:
         done = 0
         for images in self._images(rows):
-            write_pixels(framing.apply(images), out[done : done + len(images)])
+            write_pixels(transform.apply(images), out[done : done + len(images)])
             done += len(images)
 
     def contents(self, rows: np.ndarray) -> Iterator[Any]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from robench import progress
-from robench.data.framing import Framing, Size, parse_size
+from robench.data.transform import ImageTransform, Size, parse_size
 from robench.errors import InputError
 
 VALUES_AT_A_TIME = 2**22
@@ -36,7 +36,7 @@ class Store(ABC):
     def channels(self) -> int: ...
 
     @abstractmethod
-    def read(self, rows: np.ndarray, framing: Framing, out: np.ndarray) -> None:
+    def read(self, rows: np.ndarray, transform: ImageTransform, out: np.ndarray) -> None:
         """Fills `out`, float32 N×C×H×W, with pixels in [0, 1]."""
 
     @abstractmethod
@@ -57,7 +57,7 @@ class ImageSet:
     classes: list[str] | None = None
     numbered: bool = True
     """Whether the source gave the indices. If not, they are only the alphabetical order of `classes`."""
-    framing: Framing = field(default_factory=Framing)
+    transform: ImageTransform = field(default_factory=ImageTransform)
     adversarial: bool = False
     """Whether robench saved these as adversarial examples, on which low accuracy is no mistake."""
     path: Path | None = None
@@ -80,7 +80,7 @@ class ImageSet:
     @property
     def shape(self) -> tuple[int, int, int]:
         """Channels, height and width of what `read` returns."""
-        return (self.framing.channels or self.store.channels, *(self.framing.size or self.store.size))
+        return (self.transform.channels or self.store.channels, *(self.transform.size or self.store.size))
 
     @property
     def class_count(self) -> int:
@@ -91,25 +91,25 @@ class ImageSet:
         wanted = self.store_rows[_index(rows)]
         out = torch.empty(len(wanted), *self.shape, dtype=torch.float32, device="cpu")
         if len(wanted):
-            self.store.read(wanted, self.full_framing(), out.numpy())
+            self.store.read(wanted, self.full_transform(), out.numpy())
         return out
 
     def subset(self, rows: Rows) -> "ImageSet":
         index = _index(rows)
         return replace(self, labels=torch.from_numpy(self.labels.numpy()[index]), rows=self.store_rows[index])
 
-    def framed(self, size: Size | None = None, channels: int | None = None) -> "ImageSet":
+    def transformed(self, size: Size | None = None, channels: int | None = None) -> "ImageSet":
         """The same images, brought to this size and these channels as they are read."""
-        old = self.framing
+        old = self.transform
         new = replace(old, size=old.size if size is None else parse_size(size), channels=channels or old.channels)
-        return self if new == old else replace(self, framing=new)
+        return self if new == old else replace(self, transform=new)
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two sets only if they hold the same pixels and labels in the same order. Paths do not count."""
         # Cards and baselines store this, so what goes into it must never change.
-        framing = f"{'x'.join(map(str, self.shape))} {self.framing.method}"
-        digest = hashlib.sha256(framing.encode() + self.labels.numpy().tobytes())
+        transform = f"{'x'.join(map(str, self.shape))} {self.transform.method}"
+        digest = hashlib.sha256(transform.encode() + self.labels.numpy().tobytes())
         for rows in self._runs():
             for buffer in self.store.contents(rows):
                 digest.update(buffer)
@@ -122,9 +122,9 @@ class ImageSet:
                 self.store.verify(rows)
                 advance(len(rows))
 
-    def full_framing(self) -> Framing:
+    def full_transform(self) -> ImageTransform:
         channels, height, width = self.shape
-        return replace(self.framing, size=(height, width), channels=channels)
+        return replace(self.transform, size=(height, width), channels=channels)
 
     def _runs(self) -> list[np.ndarray]:
         return runs(self.store_rows, self.shape)
@@ -168,10 +168,10 @@ class JoinedStore(Store):
     def channels(self) -> int:
         return self.sets[0].store.channels
 
-    def read(self, rows: np.ndarray, framing: Framing, out: np.ndarray) -> None:
+    def read(self, rows: np.ndarray, transform: ImageTransform, out: np.ndarray) -> None:
         for store, its_rows, places in self._shares(rows):
             share = np.empty((len(its_rows), *out.shape[1:]), np.float32)
-            store.read(its_rows, framing, share)
+            store.read(its_rows, transform, share)
             out[places] = share
 
     def contents(self, rows: np.ndarray) -> Iterator[Any]:

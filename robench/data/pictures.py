@@ -17,8 +17,8 @@ from PIL import ExifTags, Image, ImageMode, ImageOps, UnidentifiedImageError
 
 from robench import progress
 from robench.data.arrays import MAX_PIXELS, checked_pixels
-from robench.data.framing import Framing, write_pixels
 from robench.data.images import Store
+from robench.data.transform import ImageTransform, write_pixels
 from robench.errors import InputError, blaming
 
 MAX_FILE_BYTES = 2**28
@@ -57,11 +57,11 @@ class PictureStore(Store):
     def channels(self) -> int:
         return 1 if all(grey for _, grey in self._survey) else 3
 
-    def read(self, rows: np.ndarray, framing: Framing, out: np.ndarray) -> None:
+    def read(self, rows: np.ndarray, transform: ImageTransform, out: np.ndarray) -> None:
         def decode(place: int) -> None:
             with self._opened(rows[place]) as picture:
                 pixels = picture_pixels(picture, self.describe(rows[place]))
-            write_pixels(framing.apply(pixels[None]), out[place : place + 1])
+            write_pixels(transform.apply(pixels[None]), out[place : place + 1])
 
         self._each(rows, decode)
 

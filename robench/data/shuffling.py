@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from robench.data.framing import Framing
 from robench.data.images import ImageSet, JoinedStore
+from robench.data.transform import ImageTransform
 from robench.errors import InputError
 
 # Published results are on the first images of these. MNIST is known in any file, since it is not wholly shuffled.
@@ -82,7 +82,7 @@ def _pixels_drift(images: ImageSet) -> bool:
     starts = np.linspace(0, max(len(images) - RUN_LENGTH, 0), RUNS).astype(int)
     rows = np.unique((starts[:, None] + np.arange(RUN_LENGTH)).clip(max=len(images) - 1))
     # The model's own framing must not count, or two models would get different images.
-    thumbnails = replace(images, framing=Framing(THUMBNAIL, 3 if images.store.channels_are_loose else None))
+    thumbnails = replace(images, transform=ImageTransform(THUMBNAIL, 3 if images.store.channels_are_loose else None))
     with suppress(InputError):  # a bad image is reported if it is among those tested
         x = thumbnails.read(rows)
         measures = torch.stack([x.mean((1, 2, 3)), x.std((1, 2, 3)), x.diff().abs().mean((1, 2, 3))]).numpy()

@@ -12,10 +12,10 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from robench.data.arrays import ArrayStore, as_array, from_arrays
-from robench.data.framing import Framing
 from robench.data.images import ImageSet, Store, require_images
 from robench.data.labels import LABEL_NAMES, labelled
 from robench.data.pictures import picture_pixels
+from robench.data.transform import ImageTransform
 from robench.errors import InputError, blaming
 from robench.runtime.seeding import seeded
 
@@ -40,9 +40,9 @@ class DatasetStore(Store):
     def channels(self) -> int:
         return self.first.channels
 
-    def read(self, rows: np.ndarray, framing: Framing, out: np.ndarray) -> None:
+    def read(self, rows: np.ndarray, transform: ImageTransform, out: np.ndarray) -> None:
         for place, row in enumerate(rows):
-            self._one(row).read(np.zeros(1, int), framing, out[place : place + 1])
+            self._one(row).read(np.zeros(1, int), transform, out[place : place + 1])
 
     def contents(self, rows: np.ndarray) -> Iterator[Any]:
         for row in rows:

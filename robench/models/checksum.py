@@ -1,6 +1,7 @@
 """A digest of how a model is written: its tensors, its settings and the user's own code.
 
-Results of format 1 know their model by it alone, so what goes into it must never change.
+Results of format 1 know their model by it alone, so what goes into it must never change. That includes the class and
+attribute names of `Classifier` and of the built-in architectures: `tests/stored` fails if one of those is renamed.
 """
 
 import hashlib
@@ -14,14 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from robench.own_code import is_installed
-from robench.runtime.handling import Handling
+from robench.runtime.workarounds import Workarounds
 
 _PLAIN = (bool, int, float, str, bytes, type(None), np.generic, torch.dtype)
 
 
-def source_checksum(model: object, *more: object) -> str:
-    """The same on any device and in either mode."""
-    digest = hashlib.sha256(repr(more).encode())
+def source_checksum(model: object, prefix: str = "()") -> str:
+    """The same on any device and in either mode. `prefix` is hashed first."""
+    digest = hashlib.sha256(prefix.encode())
     for piece in _pieces(model, {}):
         digest.update(piece.encode() if isinstance(piece, str) else piece)
     return digest.hexdigest()
@@ -68,8 +69,8 @@ def _parts(value: Any) -> list[Any]:
             for key, item in vars(value).items()
         }
         settings.pop("training", None)
-        if isinstance(settings.get("handling"), Handling):
-            del settings["handling"]
+        if isinstance(settings.get("workarounds"), Workarounds):
+            del settings["workarounds"]
         return [type(value), settings]
     if isinstance(value, Mapping):
         return list(value.items())

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from robench.errors import InputError, ModelError, first_line
 from robench.runtime.batching import is_out_of_memory
-from robench.runtime.handling import Handling
+from robench.runtime.workarounds import Workarounds
 
 # Keeps the logit of a saturated probability finite.
 TINY = 1e-30
@@ -39,7 +39,7 @@ class Classifier(nn.Module):
         self.network = network
         self.size = size
         self.classes = classes
-        self.handling = Handling()
+        self.workarounds = Workarounds()
         self.output: str | None = None
         """Which of several outputs holds the scores, by its name in `outputs_of`. By default the first."""
         self.single_probability = False
@@ -67,7 +67,7 @@ class Classifier(nn.Module):
         if self.training:
             return outputs_of(self.network(inputs))
         try:
-            return self.handling.call(self.network, inputs, outputs_of)
+            return self.workarounds.call(self.network, inputs, outputs_of)
         except Exception as error:
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
@@ -92,7 +92,7 @@ class Classifier(nn.Module):
         """A classifier around the same network, with these entries of `preprocessing` replaced."""
         twin = Classifier(self.network, size=self.size, classes=self.classes, **self.preprocessing | changes)
         twin.output, twin.single_probability = self.output, self.single_probability
-        twin.handling, twin.training = self.handling, self.training
+        twin.workarounds, twin.training = self.workarounds, self.training
         return twin
 
     @property

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from robench.data.framing import Framing
+from robench.data.transform import ImageTransform
 from robench.errors import InputError, blaming
 from robench.models.checkpoints import read_checkpoint, require_file
 
 _TRAINING_FLAGS = ("training", "train")
 
 
-def load_model_file(path: Path, device: torch.device, layout: str) -> tuple[nn.Module, Framing]:
+def load_model_file(path: Path, device: torch.device, layout: str) -> tuple[nn.Module, ImageTransform]:
     """The model, and the input that it was exported for, as far as the file says."""
     require_file(path, "the model file")
     with blaming(f"cannot load the model in {path}"), warnings.catch_warnings(action="ignore"):
@@ -27,7 +27,7 @@ def load_model_file(path: Path, device: torch.device, layout: str) -> tuple[nn.M
             with zipfile.ZipFile(path) as archive:
                 names = {name.rpartition("/")[2] for name in archive.namelist()}
                 if "constants.pkl" in names:
-                    return _torchscript(path, device), Framing()
+                    return _torchscript(path, device), ImageTransform()
                 if names & {"archive_format", "serialized_exported_program.json"}:
                     _refuse_pickled_code(path, archive)
                     return _exported(path, device, layout)
@@ -78,7 +78,7 @@ def _is_plain(name: str, archive: zipfile.ZipFile) -> bool:
     return True
 
 
-def _exported(path: Path, device: torch.device, layout: str) -> tuple[nn.Module, Framing]:
+def _exported(path: Path, device: torch.device, layout: str) -> tuple[nn.Module, ImageTransform]:
     from torch.export.passes import move_to_device_pass
 
     with path.open("rb") as file:
@@ -96,7 +96,7 @@ def _exported(path: Path, device: torch.device, layout: str) -> tuple[nn.Module,
         raise InputError(f"{path} takes N×H×W×C input: add --layout nhwc")
     graph = program.module(check_guards=False)
     graph.validate_inputs = False  # type: ignore[assignment]
-    return Exported(graph, batch), Framing((height, width) if height and width else None, channels)
+    return Exported(graph, batch), ImageTransform((height, width) if height and width else None, channels)
 
 
 class Exported(nn.Module):

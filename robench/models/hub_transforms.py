@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from robench.data.framing import Framing, centre
+from robench.data.transform import ImageTransform, centre
 
 Transform = Callable[[Image.Image], Tensor]
 """From a picture to the network's normalised C×H×W input."""
@@ -20,7 +20,7 @@ ROUNDING = 2
 
 
 @dataclass(frozen=True)
-class HubTransform:
+class LibraryTransform:
     name: str
     """The settings that decide its output. It goes into checksums and fingerprints."""
     call: Transform = field(repr=False, compare=False)
@@ -36,17 +36,21 @@ class HubTransform:
 
 
 @dataclass(frozen=True)
-class HubFraming(Framing):
+class HubTransform(ImageTransform):
     """`crop` and `interpolation` are only the nearest to what `transform` does."""
 
-    transform: HubTransform = field(kw_only=True)
+    transform: LibraryTransform = field(kw_only=True)
 
     @property
     def method(self) -> str:
         return self.transform.name
 
-    def plain(self) -> Framing:
-        return Framing(self.size, self.channels, self.crop, self.interpolation)
+    @property
+    def stored_form(self) -> str:
+        return f"HubFraming({self._stored_fields()}, transform=HubTransform(name={self.transform.name!r}))"
+
+    def plain(self) -> ImageTransform:
+        return ImageTransform(self.size, self.channels, self.crop, self.interpolation)
 
     def resized(self, images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         if images.shape[3] not in (1, 3):
@@ -59,11 +63,13 @@ class HubFraming(Framing):
         return done if done.shape[1:3] == size else replace(self.plain(), crop=1).resized(done, size)
 
 
-def hub_framing(nearest: Framing, name: str, call: Transform, mean: Sequence[float], std: Sequence[float]) -> Framing:
+def hub_transform(
+    nearest: ImageTransform, name: str, call: Transform, mean: Sequence[float], std: Sequence[float]
+) -> ImageTransform:
     """The library's transform, unless `nearest` gives the same pixels: that is faster, and other models share it."""
     assert nearest.size
-    transform = HubTransform(name, call, mean, std, "L" if nearest.channels == 1 else "RGB")
-    exact = HubFraming(**vars(nearest), transform=transform)
+    transform = LibraryTransform(name, call, mean, std, "L" if nearest.channels == 1 else "RGB")
+    exact = HubTransform(**vars(nearest), transform=transform)
     coarse = Image.fromarray(np.random.default_rng(0).integers(64, 192, (24, 24, 3), np.uint8))
     # Libraries round the place of a crop in different ways, which shows at one of four widths in a row.
     side = int(nearest.size[0] / (nearest.crop or 1) + 1e-6)

@@ -11,14 +11,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from robench.data.framing import Framing
+from robench.data.transform import ImageTransform
 from robench.errors import InputError, blaming, unknown_name
 from robench.extras import import_extra
 from robench.models.classifier import Classifier
-from robench.models.hub_transforms import hub_framing
+from robench.models.hub_transforms import hub_transform
 from robench.models.weights import Checkpoint
 
-Published = tuple[Classifier, Framing]
+Published = tuple[Classifier, ImageTransform]
 
 _GEOMETRY = ("do_resize", "size", "resample", "do_center_crop", "crop_size", "crop_pct")
 
@@ -54,12 +54,12 @@ def _timm(name: str, checkpoint: Checkpoint | None) -> Published:
         values if len(values) == channels else [sum(values) / len(values)] for values in (config["mean"], config["std"])
     )
     crop = 0 if config["crop_mode"] == "squash" else min(config["crop_pct"], 1)
-    nearest = Framing((height, width), channels, crop, _interpolation(config["interpolation"]))
+    nearest = ImageTransform((height, width), channels, crop, _interpolation(config["interpolation"]))
     transform = timm.data.create_transform(**config | {"mean": mean, "std": std})
     settings = [config[key] for key in ("crop_mode", "crop_pct", "interpolation")]
     return (
         Classifier(network, mean=mean, std=std, classes=_timm_classes(timm, network)),
-        hub_framing(nearest, f"timm {settings}", transform, mean, std),
+        hub_transform(nearest, f"timm {settings}", transform, mean, std),
     )
 
 
@@ -98,11 +98,13 @@ def _torchvision(name: str, checkpoint: Checkpoint | None) -> Published:
         return models.get_model(name, num_classes=classes or len(names), **settings)
 
     network = checkpoint.built(build) if checkpoint else models.get_model(name, weights=weights, progress=False)
-    nearest = Framing((side, side), 3, min(side / steps.resize_size[0], 1), _interpolation(steps.interpolation.value))
+    nearest = ImageTransform(
+        (side, side), 3, min(side / steps.resize_size[0], 1), _interpolation(steps.interpolation.value)
+    )
     method = f"torchvision {steps.resize_size} {steps.interpolation.value}"
     return (
         Classifier(network, mean=steps.mean, std=steps.std, classes=names or None),
-        hub_framing(nearest, method, steps, steps.mean, steps.std),
+        hub_transform(nearest, method, steps, steps.mean, steps.std),
     )
 
 
@@ -134,12 +136,14 @@ def _hugging_face(repo: str, checkpoint: Checkpoint | None) -> Published:
     scale = 1 / (white - black)
     mean, std = (-black * scale).tolist(), scale.tolist()
     resample = Image.Resampling(getattr(processor, "resample", None) or Image.Resampling.BILINEAR)
-    nearest = Framing((height, width), channels, _hugging_face_crop(processor, height), _interpolation(resample.name))
+    nearest = ImageTransform(
+        (height, width), channels, _hugging_face_crop(processor, height), _interpolation(resample.name)
+    )
     saved = json.loads(processor.to_json_string())
     settings = [saved.get(key) for key in _GEOMETRY]
     return (
         Classifier(network, mean=mean, std=std, classes=names if len(names) > 1 else None),
-        hub_framing(nearest, f"hf {type(processor).__name__.partition('Image')[0]} {settings}", transform, mean, std),
+        hub_transform(nearest, f"hf {type(processor).__name__.partition('Image')[0]} {settings}", transform, mean, std),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from robench.quantities import format_eps
-from robench.render.inquiry import attack_title, caveats
+from robench.render.analysis import attack_title, caveats
 from robench.render.plots import literal, new_figure
 from robench.render.table import Cell, Table, percent, percent_range
 from robench.results.detection import DetectionResult, FileVerdict

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from robench.quantities import format_eps
+from robench.render.analysis import attack_text, caveats, eps_text
 from robench.render.attack import NORM_NAMES
-from robench.render.inquiry import attack_text, caveats, eps_text
 from robench.render.plots import literal, new_figure
 from robench.render.table import Cell, Table, grouped
 from robench.results.explanation import Explanation

@@ -9,7 +9,7 @@ from robench.render.page import illustrated_page
 from robench.render.plots import literal, new_figure
 from robench.render.table import Cell, Table, grouped, percent, percent_range
 from robench.render.transfer import heat_maps, transfer_tables
-from robench.results.leaderboard import Standing
+from robench.results.leaderboard import LeaderboardEntry
 from robench.results.transfer import TransferResult
 
 if TYPE_CHECKING:
@@ -25,30 +25,30 @@ MARKS = {
 NOTHING = "No current results are stored: `robench attack` and `robench transfer-matrix` make some."
 
 
-def _boards(standings: Sequence[Standing]) -> list[list[Standing]]:
+def _boards(standings: Sequence[LeaderboardEntry]) -> list[list[LeaderboardEntry]]:
     return list(grouped(standings, lambda row: row.board).values())
 
 
-def _title(board: list[Standing]) -> str:
+def _title(board: list[LeaderboardEntry]) -> str:
     first = board[0]
     images = f"{first.samples:,} images [{first.data_fingerprint[:6]}]"
     return f"{first.dataset}, {images}, {NORM_NAMES.get(first.norm, first.norm)} ε = {format_eps(first.eps)}"
 
 
-def _marks(row: Standing) -> list[str]:
+def _marks(row: LeaderboardEntry) -> list[str]:
     return [
         mark for mark, due in zip(MARKS, (row.verdict == "suspect", row.weak, row.tied_with_next), strict=True) if due
     ]
 
 
-def _transfers(board: list[Standing]) -> list[TransferResult]:
+def _transfers(board: list[LeaderboardEntry]) -> list[TransferResult]:
     """Sources stand in the order of the board, and those that are not on it come last."""
     places = {row.model: at for at, row in enumerate(board)}
     cells = [cell for row in board for cell in row.transfers]
     return sorted(cells, key=lambda cell: places.get(cell.source, len(board)))
 
 
-def _ranking(board: list[Standing]) -> Table:
+def _ranking(board: list[LeaderboardEntry]) -> Table:
     rows: list[list[str | Cell]] = [
         [
             str(row.rank),
@@ -68,13 +68,13 @@ def _ranking(board: list[Standing]) -> Table:
     return Table(_title(board), HEADERS, rows, notes, ["Rank", "Clean", "Robust", "95% interval"])
 
 
-def leaderboard_tables(standings: Sequence[Standing]) -> list[Table]:
+def leaderboard_tables(standings: Sequence[LeaderboardEntry]) -> list[Table]:
     tables = [table for board in _boards(standings) for table in (_ranking(board), *transfer_tables(_transfers(board)))]
     return tables or [Table("Leaderboard", HEADERS, [], [NOTHING])]
 
 
-def leaderboard_page(standings: Sequence[Standing]) -> str:
-    def parts(board: list[Standing]) -> Iterator["Table | Figure"]:
+def leaderboard_page(standings: Sequence[LeaderboardEntry]) -> str:
+    def parts(board: list[LeaderboardEntry]) -> Iterator["Table | Figure"]:
         yield from (_ranking(board), ranking_plots(board))
         if cells := _transfers(board):
             yield from transfer_tables(cells)
@@ -84,7 +84,7 @@ def leaderboard_page(standings: Sequence[Standing]) -> str:
     return illustrated_page("robench leaderboard", content if standings else leaderboard_tables([]))
 
 
-def ranking_plots(standings: Sequence[Standing]) -> "Figure":
+def ranking_plots(standings: Sequence[LeaderboardEntry]) -> "Figure":
     boards = _boards(standings)
     heights = [0.32 * len(board) + 1.1 for board in boards]
     figure = new_figure(8, sum(heights) + 0.4)
@@ -100,7 +100,7 @@ def ranking_plots(standings: Sequence[Standing]) -> "Figure":
     return figure
 
 
-def _draw_ranking(axes: "Axes", board: list[Standing]) -> None:
+def _draw_ranking(axes: "Axes", board: list[LeaderboardEntry]) -> None:
     places, robust = range(len(board)), [row.robust_accuracy for row in board]
     errors = [[abs(row.interval[side] - row.robust_accuracy) for row in board] for side in (0, 1)]
     axes.barh(places, [row.clean_accuracy for row in board], 0.7, color="#dddddd", label="clean")

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from robench.render.analysis import attack_title, eps_text
 from robench.render.attack import NORM_NAMES
 from robench.render.detection import detection_tables, histogram_plots
 from robench.render.explanation import explanation_tables, picture_grid, tile
-from robench.render.inquiry import attack_title, eps_text
 from robench.render.plots import literal, new_figure
 from robench.render.spectrum import draw_eigenvalues, spectrum_plots, spectrum_tables
 from robench.render.table import Table, grouped, percent

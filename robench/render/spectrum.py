@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from robench.render.analysis import attack_text, caveats, eps_text
 from robench.render.attack import NORM_NAMES
-from robench.render.inquiry import attack_text, caveats, eps_text
 from robench.render.plots import literal, new_figure
 from robench.render.table import Table, grouped, percent
 from robench.results.spectrum import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult

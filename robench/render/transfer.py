@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from robench.render.inquiry import attack_title, caveats
+from robench.render.analysis import attack_title, caveats
 from robench.render.plots import literal, new_figure
 from robench.render.table import Cell, Table, grouped, percent
 from robench.results.transfer import TransferResult

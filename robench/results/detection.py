@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from robench.results.inquiry import InquiryRecord
+from robench.results.analysis import AnalysisRecord
 from robench.results.record import Record
 
 
@@ -21,7 +21,7 @@ class Histogram(Record):
     """Of all values, in each bin: for clean, attacked and noisy images."""
 
 
-class DetectionResult(InquiryRecord):
+class DetectionResult(AnalysisRecord):
     """Every rate is measured on `held_out` images, of which the detector has seen no version."""
 
     held_out: int

@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from robench.results.inquiry import InquiryRecord
+from robench.results.analysis import AnalysisRecord
 
 
-class Explanation(InquiryRecord):
+class Explanation(AnalysisRecord):
     """One model's view of one image at one ε. The clean image has ε = 0."""
 
     source: str

@@ -78,7 +78,7 @@ def attacks_of(row: AttackResult) -> str:
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Decision:
     outcome: Outcome
     reason: str
     measured: float
@@ -91,17 +91,17 @@ class Gate:
     accuracy: Accuracy = "robust"
     allow_suspect: bool = False
 
-    def floor(self, row: AttackResult, floor: float, bound: Bound = "estimate") -> Ruling:
+    def floor(self, row: AttackResult, floor: float, bound: Bound = "estimate") -> Decision:
         if bound == "lower":
             measured = (row.interval if self.accuracy == "robust" else row.clean_interval)[0]
         else:
             measured = self._share(row)
         figure = f"{'the lower bound of ' * (bound == 'lower')}{self.accuracy} accuracy is {measured:.2%}"
         if round(measured, 12) < floor:  # as floors are rounded, so that 2/3 meets a floor of 2/3
-            return Ruling(Outcome.FAILED, f"{figure}, under {floor:.2%}", measured, floor)
-        return Ruling(*self._qualified_pass(row, f"{figure}, against a floor of {floor:.2%}"), measured, floor)
+            return Decision(Outcome.FAILED, f"{figure}, under {floor:.2%}", measured, floor)
+        return Decision(*self._qualified_pass(row, f"{figure}, against a floor of {floor:.2%}"), measured, floor)
 
-    def no_regression(self, row: AttackResult, baseline: AttackResult, alpha: float, tolerance: float) -> Ruling:
+    def no_regression(self, row: AttackResult, baseline: AttackResult, alpha: float, tolerance: float) -> Decision:
         """Both must be of the same images. It fails on a drop that is both significant and beyond `tolerance`."""
         now, before = (unpack_bits(getattr(one, f"{self.accuracy}_bits"), row.samples) for one in (row, baseline))
         lost, gained = int((before & ~now).sum()), int((now & ~before).sum())
@@ -119,7 +119,7 @@ class Gate:
             outcome, reason = Outcome.INCONCLUSIVE, f"{reason}, and on so few images no drop could be significant"
         else:
             outcome, reason = self._qualified_pass(row, reason)
-        return Ruling(outcome, reason, measured, reference, p_value)
+        return Decision(outcome, reason, measured, reference, p_value)
 
     def _share(self, row: AttackResult) -> float:
         return row.robust_accuracy if self.accuracy == "robust" else row.clean_accuracy

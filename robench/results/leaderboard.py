@@ -6,7 +6,7 @@ from robench.results.record import Record
 from robench.results.transfer import TransferResult
 
 
-class Standing(Record):
+class LeaderboardEntry(Record):
     """Only rows with the same `data_fingerprint`, `norm` and `eps` are ranked against each other."""
 
     rank: int

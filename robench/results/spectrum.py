@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from robench.results.inquiry import InquiryRecord
+from robench.results.analysis import AnalysisRecord
 
 
-class FeatureSpectrum(InquiryRecord):
+class FeatureSpectrum(AnalysisRecord):
     """Lists have one value for each direction in which the features vary, that of the largest eigenvalue first."""
 
     view: Literal["features"] = "features"
@@ -22,7 +22,7 @@ class FeatureSpectrum(InquiryRecord):
     variation: list[float]
 
 
-class FrequencyResponse(InquiryRecord):
+class FrequencyResponse(AnalysisRecord):
     view: Literal["frequency"] = "frequency"
     cutoff: int
     """How many of the 64 frequencies, in zigzag order, count as low."""
@@ -36,7 +36,7 @@ class FrequencyResponse(InquiryRecord):
     """The share of the perturbation's energy in each frequency."""
 
 
-class LayerSimilarity(InquiryRecord):
+class LayerSimilarity(AnalysisRecord):
     view: Literal["layers"] = "layers"
     layers: list[str]
     similarity: list[float]

@@ -9,9 +9,9 @@ from torch import nn
 
 from robench.errors import InputError
 from robench.runtime.copying import duplicate
-from robench.runtime.handling import handlings_in
 from robench.runtime.references import modules_in, outermost
 from robench.runtime.state import preserved
+from robench.runtime.workarounds import workarounds_in
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -19,14 +19,14 @@ M = TypeVar("M", bound=nn.Module)
 @contextmanager
 def working_copy(model: M, device: torch.device) -> Iterator[M]:
     """Yields `model` in evaluation mode on `device`. What cannot be copied is borrowed, and put back afterwards."""
-    handlings, twin = handlings_in(model), model
-    if all(handling.copied for handling in handlings):
+    workarounds, twin = workarounds_in(model), model
+    if all(workarounds.copied for workarounds in workarounds):
         with suppress(Exception):
             twin = duplicate(model)
     theirs, modules = {id(module) for module in modules_in(model)}, modules_in(twin)
     borrowed = [module for module in modules if id(module) in theirs]
-    float32 = all(handling.float32 for handling in handlings)
-    frozen = not any(handling.takes_gradients for handling in handlings)
+    float32 = all(workarounds.float32 for workarounds in workarounds)
+    frozen = not any(workarounds.takes_gradients for workarounds in workarounds)
     with preserved(borrowed):
         # The model itself comes last, so that its own train() has the last word.
         for module in reversed(outermost(modules)):

@@ -7,19 +7,19 @@ from functools import cache, partial
 
 import torch
 
-from robench.api.zoo import load_entry
-from robench.attacks.classic import Pgd
+from robench.attacks.full_strength import parse_full_strength
 from robench.attacks.names import parse_attacks
-from robench.attacks.transfer import parse_full_strength
-from robench.data.framing import parse_size
+from robench.attacks.pgd import Pgd
 from robench.data.named import READERS
+from robench.data.transform import parse_size
+from robench.loading.registered import load_entry
 from robench.models.architectures import build_architecture, is_architecture
 from robench.models.factories import is_own_code
 from robench.results.report import Cost
 from robench.runtime.device import half_precision
 from robench.runtime.seeding import seeded
-from robench.studies.bench import Bench
-from robench.studies.work import Learner, Measurement, at_most
+from robench.studies.runner import StudyRunner
+from robench.studies.work import Measurement, StudyModel, at_most
 from robench.training.plan import usual_size
 from robench.training.recipe import Recipe
 
@@ -54,7 +54,7 @@ SECONDS_TO_LOAD_AND_STORE = 0.2
 LARGEST_TIMED_SIDE = 64
 
 
-def cost(bench: Bench) -> Cost:
+def cost(bench: StudyRunner) -> Cost:
     plan, pace = bench.plan, cache(partial(_pace, bench))
     learners = [one for one in plan.learners if not one.registered]
     untrained = [one for one in learners if not bench.card(one)]
@@ -78,21 +78,21 @@ def cost(bench: Bench) -> Cost:
     )
 
 
-def _extent(bench: Bench, learner: Learner) -> Extent:
+def _extent(bench: StudyRunner, learner: StudyModel) -> Extent:
     if learner.dataset in READERS:
         return EXTENTS[learner.dataset]
     parts = bench.data[learner.dataset]
     count, size = sum(map(len, parts.values())), learner.recipe.image_size or getattr(bench.card(learner), "size", None)
     tested = len(parts["test"]) if "test" in parts else count // 10
-    return Extent(count, tested, next(iter(parts.values())).framed(size).shape)
+    return Extent(count, tested, next(iter(parts.values())).transformed(size).shape)
 
 
-def _test_images(bench: Bench, learner: Learner, *limits: int | None) -> int:
+def _test_images(bench: StudyRunner, learner: StudyModel, *limits: int | None) -> int:
     extent = _extent(bench, learner)
     return at_most(extent.test_images if learner.recipe.split == "official" else extent.images // 10, *limits) or 0
 
 
-def _training(bench: Bench, learner: Learner) -> float:
+def _training(bench: StudyRunner, learner: StudyModel) -> float:
     recipe, images, tested = learner.recipe, _extent(bench, learner).images, _test_images(bench, learner)
     trained = min(images - tested * (1 if recipe.split == "official" else 2), learner.samples or math.inf)
     validated = min(recipe.validation_samples, images // 10, learner.samples or math.inf)
@@ -110,7 +110,7 @@ def _steps(attack: str, steps: int | None) -> float:
     return steps or getattr(parse_full_strength([attack])[0], "steps", OTHER_ATTACK)
 
 
-def _measuring(bench: Bench, one: Measurement) -> float:
+def _measuring(bench: StudyRunner, one: Measurement) -> float:
     options, images = one.options, _test_images(bench, one.model, one.options.samples)
     if one.source:
         passes = 0.0
@@ -124,7 +124,7 @@ def _measuring(bench: Bench, one: Measurement) -> float:
     return CHECKS + images * (passes + 2 * FORWARD)
 
 
-def _pace(bench: Bench, learner: Learner) -> float:
+def _pace(bench: StudyRunner, learner: StudyModel) -> float:
     """Seconds for one unit of work."""
     if card := bench.card(learner):
         arch, channels, size = card.architecture, card.channels, card.size

@@ -6,7 +6,7 @@ from typing import Any
 from robench.results.report import Departure
 from robench.studies.columns import Column
 from robench.studies.plan import StudyPlan
-from robench.studies.work import Learner
+from robench.studies.work import StudyModel
 
 KINDS = ("table and figure", "model", "measure")
 UNSET = {"training images": "all", "test images": "all"}
@@ -46,7 +46,7 @@ def _pairs(plan: StudyPlan, paper: StudyPlan) -> Iterator[tuple[str, str, dict[s
             yield "measure", measure, _of_measure(paper.columns[measure]), _of_measure(plan.columns[measure])
 
 
-def _of_model(seeds: list[Learner]) -> dict[str, Any]:
+def _of_model(seeds: list[StudyModel]) -> dict[str, Any]:
     first = seeds[0]
     if first.registered:
         return {"model": f"{first.registered}, as registered"}

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from robench.results.report import Comparison, Series, StudyFigure, StudyTable
-from robench.studies.bench import Bench
 from robench.studies.estimates import are_paired, difference, estimate, stood
 from robench.studies.file import FigureEntry, TableEntry
 from robench.studies.plan import Cell, Planned
+from robench.studies.runner import StudyRunner
 from robench.studies.work import Measurement
 
 Records = Mapping[Measurement, list[Any]]
@@ -83,7 +83,7 @@ def _difference(row: Comparison, other: Comparison, cell: Cell, its: Cell, recor
     return row.model_copy(update=changes)
 
 
-def figure(planned: Planned, records: Records, bench: Bench) -> StudyFigure:
+def figure(planned: Planned, records: Records, bench: StudyRunner) -> StudyFigure:
     assert isinstance(planned.entry, FigureEntry)
     series, heading = [], _heading(planned)
     for model, seeds in planned.learners.items():

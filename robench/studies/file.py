@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from robench.api.suite_file import FORMAT, Count, Several
 from robench.documents import Document, Keys
 from robench.errors import unknown_name
 from robench.models.architectures import check_architecture
 from robench.models.factories import is_own_code
 from robench.quantities import listed, parse_number
 from robench.results.report import Plot
+from robench.suites.file import FORMAT, Count, Several
 from robench.training.recipe import load_recipe
 
 CLEAN, ROBUST = "attack.clean_accuracy", "attack.robust_accuracy"

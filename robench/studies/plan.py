@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from robench.api.suite_file import read_suite
 from robench.data.named import known_name
 from robench.documents import Keys
 from robench.errors import unknown_name
@@ -26,7 +25,8 @@ from robench.studies.file import (
     may_be_empty,
 )
 from robench.studies.references import as_typed, is_called, require_known_names
-from robench.studies.work import Learner, Measurement, at_most
+from robench.studies.work import Measurement, StudyModel, at_most
+from robench.suites.file import read_suite
 from robench.training.recipe import load_recipe, recipe_path
 
 MOST_MEASUREMENTS = 20_000
@@ -61,7 +61,7 @@ class Planned:
     entry: TableEntry | FigureEntry
     dataset: str | None
     """None if this size does not run it."""
-    learners: dict[str, list[Learner]]
+    learners: dict[str, list[StudyModel]]
     cells: list[Cell]
     published: dict[tuple[object, ...], Figure]
     """By model and the subject of a column."""
@@ -84,7 +84,7 @@ class StudyPlan:
         self.size = self.file.sizes[self.size_name] if self.size_name else Size()
         require_known_names(self.file, self.parsed)
         self.columns = {name: self._columns(name, self.size) for name in self.file.measures}
-        self._learners: dict[tuple[str, str], list[Learner]] = {}
+        self._learners: dict[tuple[str, str], list[StudyModel]] = {}
         self._room = MOST_MEASUREMENTS
         exhibits = [self._planned(keys, entry) for keys, entry in self.file.exhibits.items()]
         if not exhibits:
@@ -100,7 +100,7 @@ class StudyPlan:
         return list(dict.fromkeys(one for cell in cells for one in (*cell.measured, *cell.sieve)))
 
     @property
-    def learners(self) -> list[Learner]:
+    def learners(self) -> list[StudyModel]:
         shown = [one for exhibit in self.exhibits for seeds in exhibit.learners.values() for one in seeds]
         return list(dict.fromkeys([*shown, *(one.source for one in self.measurements if one.source)]))
 
@@ -114,7 +114,7 @@ class StudyPlan:
             for learner in seeds
         }
 
-    def seeds_of(self, model: str, dataset: str) -> list[Learner]:
+    def seeds_of(self, model: str, dataset: str) -> list[StudyModel]:
         """`dataset` is as the file has it. Empty if this size does not run the model."""
         if (model, dataset) not in self._learners:
             runs = self.size.models is None or model in self.size.models
@@ -122,7 +122,7 @@ class StudyPlan:
                 self._learners[model, dataset] = self._resolved(model, dataset) if runs else []
         return self._learners[model, dataset]
 
-    def _resolved(self, model: str, dataset: str) -> list[Learner]:
+    def _resolved(self, model: str, dataset: str) -> list[StudyModel]:
         file, size, nothing = self.file, self.size, ModelEntry()
         layers = [file.training, file.training_on.get(dataset, nothing), file.models[model], size.training]
         settings: dict[str, Any] = {}
@@ -130,7 +130,7 @@ class StudyPlan:
             settings |= layer.model_dump(exclude_unset=True)
         keys = ("model", "arch", "recipe", "seeds", "samples", "test_samples")
         registered, arch, recipe, seeds, samples, test_samples = (settings.pop(key, None) for key in keys)
-        learner = Learner(model, self._located((size.data or {}).get(dataset, dataset)), test_samples=test_samples)
+        learner = StudyModel(model, self._located((size.data or {}).get(dataset, dataset)), test_samples=test_samples)
         if registered and not resized.arch:
             return [replace(learner, registered=registered)]
         arch = beside(self.folder, arch or model)
@@ -193,7 +193,7 @@ class StudyPlan:
         )
 
     def _cell(
-        self, model: str, seeds: list[Learner], column: Column, command: str, entry: TableEntry | FigureEntry
+        self, model: str, seeds: list[StudyModel], column: Column, command: str, entry: TableEntry | FigureEntry
     ) -> Cell:
         sources = self.seeds_of(column.source, entry.dataset) if column.source and seeds else []
         if column.source and not sources:

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from robench.api.assignment import Settings, parse_threats
-from robench.api.inquiry import Inquiry
 from robench.attacks.names import parse_attacks
 from robench.errors import InputError
+from robench.evaluation.measurement import Inquiry
+from robench.evaluation.task import EvalConfig, parse_threats
 from robench.models.factories import is_own_code
 from robench.training.recipe import Recipe
 
 
 @dataclass(frozen=True)
-class Learner:
+class StudyModel:
     """One model of a study, on one data set, from one seed. Two that are trained alike are equal."""
 
     label: str = field(compare=False)
@@ -53,7 +53,7 @@ class Options:
         tuning = self.given()
         attack, eps, norm, _ = (tuning.pop(key, None) for key in ("attack", "eps", "norm", "samples"))
         if command == "attack":
-            Settings(parse_threats(norm, eps), [attack], tuning)  # type: ignore[arg-type]
+            EvalConfig(parse_threats(norm, eps), [attack], tuning)  # type: ignore[arg-type]
         elif self.restarts:
             raise InputError("restarts are for an attack on the model itself, whose accuracy a table reads")
         else:
@@ -66,11 +66,11 @@ class Measurement:
 
     command: str
     """attack, transfer, detect, explain, or a view of spectrum."""
-    model: Learner
+    model: StudyModel
     options: Options
     last: bool = False
     """Of the last checkpoint, not the best."""
-    source: Learner | None = None
+    source: StudyModel | None = None
 
     def under_sieve(self) -> "Measurement":
         """The same threat model and images, under the strongest attack on the model itself."""

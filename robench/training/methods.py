@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from robench.attacks.descent import descend, slope_of
+from robench.attacks.descent import descend, make_grad_fn
 from robench.attacks.losses import log_odds
 from robench.attacks.threats import Ball
 from robench.models.classifier import Classifier
@@ -60,7 +60,7 @@ class Method:
         recipe = self.recipe
         if recipe.method == "standard":
             return x
-        slope = slope_of(self.model, lambda scores, rows: log_odds(scores, y[rows]))
+        slope = make_grad_fn(self.model, lambda scores, rows: log_odds(scores, y[rows]))
         # One context for all steps, so that the weights are cast to 16 bits once.
         with autocast(x.device, recipe):
             if recipe.method == "n-fgsm":
@@ -70,7 +70,7 @@ class Method:
             self.model.eval()
             if recipe.method == "trades":
                 clean = self.model(x).detach().float()
-                slope = slope_of(self.model, lambda scores, rows: -divergence(clean[rows], scores))
+                slope = make_grad_fn(self.model, lambda scores, rows: -divergence(clean[rows], scores))
                 start = threat.project(torch.randn_like(x).mul_(TRADES_NOISE).add_(x), x)
             else:
                 start = threat.sample(x)

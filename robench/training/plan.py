@@ -35,7 +35,7 @@ VALUES_FOR_STATISTICS = 2**23
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     card: Card
     """Complete but for what only the trained weights can tell."""
     recipe: Recipe
@@ -67,14 +67,14 @@ def make_plan(
     samples: int | None = None,
     data_root: PathLike | None = None,
     labels: PathLike | None = None,
-) -> Plan:
+) -> TrainingPlan:
     own_code, architecture = check_architecture(architecture), absolute_spec(architecture)
     key = dataset_key(dataset, data_root) or IN_MEMORY
     parts = open_parts(dataset, data_root, labels)
     whole = [divide(parts, recipe.split, part) for part in ("train", "validation", "test")]
     size = recipe.image_size or usual_size(architecture, key, lambda: whole[0].shape)
-    channels = recipe.channels or (3 if key == "digits" else whole[0].framed(size).shape[0])
-    train, validation, test = (_at_most(samples, part).framed(size, channels) for part in whole)
+    channels = recipe.channels or (3 if key == "digits" else whole[0].transformed(size).shape[0])
+    train, validation, test = (_at_most(samples, part).transformed(size, channels) for part in whole)
     if takes_raw_pixels(architecture):
         require_whole_blocks(*train.shape[1:])
     if len(train.labels.unique()) < 2:
@@ -92,7 +92,7 @@ def make_plan(
         architecture=architecture,
         dataset=key,
         split="80/10/10" if "all" in parts else recipe.split,
-        held_out=whole[2].framed(size, channels).fingerprint if "all" in parts else None,
+        held_out=whole[2].transformed(size, channels).fingerprint if "all" in parts else None,
         data_options={"labels": str(Path(labels).expanduser().resolve())} if labels else {},
         size=train.shape[1:],
         channels=channels,
@@ -103,7 +103,7 @@ def make_plan(
         seed=seed,
         run=hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
     )
-    return Plan(card, recipe, seed, train, _at_most(recipe.validation_samples, validation), test)
+    return TrainingPlan(card, recipe, seed, train, _at_most(recipe.validation_samples, validation), test)
 
 
 def usual_size(architecture: str, dataset: str, own_shape: Callable[[], tuple[int, ...]]) -> int | tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
 from robench.attacks.threats import Ball, parse_threat, searchable
-from robench.data.framing import parse_size
+from robench.data.transform import parse_size
 from robench.documents import Document, Parsed, parse_document
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike

@@ -15,8 +15,8 @@ from robench.errors import InputError, blaming
 from robench.files import home, replacing, write_text
 from robench.registry.card import Card, dataset_key
 from robench.results.training import Epoch
-from robench.training.peers import Peers
-from robench.training.plan import Plan
+from robench.training.distributed import Distributed
+from robench.training.plan import TrainingPlan
 from robench.training.trainer import Diverged, Trainer
 from robench.training.validation import overfitting_began, validate
 
@@ -38,14 +38,14 @@ def read_log(folder: Path) -> list[Epoch]:
 
 
 class Run:
-    def __init__(self, plan: Plan, peers: Peers, folder: Path) -> None:
-        self.plan, self.peers, self.folder = plan, peers, folder
+    def __init__(self, plan: TrainingPlan, distributed: Distributed, folder: Path) -> None:
+        self.plan, self.distributed, self.folder = plan, distributed, folder
         self._state_path = folder / STATE_FILE
-        self.trainer = Trainer(plan, peers)
+        self.trainer = Trainer(plan, distributed)
         self.history: list[Epoch] = []
         self.best_weights = b""
-        peers.from_first(self._require_room)
-        if state := peers.from_first(self._read_state):
+        distributed.from_first(self._require_room)
+        if state := distributed.from_first(self._read_state):
             self._resume(state)
             progress.say(f"Resuming after epoch {len(self.history)} of {plan.recipe.epochs}.")
 
@@ -62,14 +62,14 @@ class Run:
                     self._run_epoch(advance)
                 except Diverged as error:
                     raise Diverged(f"{error} in epoch {len(self.history) + 1}: {self._salvage()}") from None
-                if on_epoch and self.peers.first:
+                if on_epoch and self.distributed.first:
                     on_epoch(self.history[-1])
 
     def _run_epoch(self, advance: progress.Advance) -> None:
         recipe, started, rate = self.plan.recipe, time.perf_counter(), self.trainer.rate
         loss, accuracy = self.trainer.train_epoch(advance)
-        measured = self.peers.from_first(
-            lambda: validate(self.trainer.result, self.plan.validation, recipe, self.peers.device)
+        measured = self.distributed.from_first(
+            lambda: validate(self.trainer.result, self.plan.validation, recipe, self.distributed.device)
         )
         epoch = Epoch(
             epoch=len(self.history) + 1,
@@ -82,7 +82,7 @@ class Run:
         self.history.append(epoch)
         if self.best is epoch:
             self.best_weights = self.trainer.weights()
-        if self.peers.first:
+        if self.distributed.first:
             self._write_state()
             self._write_log()
         progress.say(
@@ -125,7 +125,7 @@ class Run:
         self.trainer.load_state_dict(state["trainer"])
         self.history = [Epoch(**epoch) for epoch in state["history"]]
         self.best_weights = state["best"].numpy().tobytes()
-        if self.peers.first:
+        if self.distributed.first:
             self._write_log()
 
     def discard_state(self) -> None:
@@ -140,7 +140,7 @@ class Run:
 
     def _salvage(self) -> str:
         """Writes out the weights of the epochs that went well, and says what to do."""
-        state = self._read_state() if self.peers.first else None
+        state = self._read_state() if self.distributed.first else None
         if not state:
             return "try a lower --lr"
         self._resume(state)

@@ -16,11 +16,11 @@ from robench.registry.weights import as_classifier, encode_weights, fresh_networ
 from robench.runtime.batching import is_out_of_memory
 from robench.runtime.seeding import derive_seed, seeded
 from robench.runtime.tuning import keep_freed_memory
+from robench.training.distributed import Distributed
 from robench.training.feed import Feed, augment
 from robench.training.methods import Method
 from robench.training.optimizers import Optimizer, initialise, rate_factor
-from robench.training.peers import Peers
-from robench.training.plan import Plan
+from robench.training.plan import TrainingPlan
 from robench.training.regularisers import update_average
 
 STEPS_BETWEEN_CHECKS = 50
@@ -37,26 +37,26 @@ class Diverged(ArithmeticError):
 class Trainer:
     """An epoch's randomness comes from the seed and its number alone, so a resumed run needs only `state_dict`."""
 
-    def __init__(self, plan: Plan, peers: Peers) -> None:
-        self.plan, self.recipe, self.peers = plan, plan.recipe, peers
-        self.share = min(self.recipe.batch_size, len(plan.train)) // peers.count
+    def __init__(self, plan: TrainingPlan, distributed: Distributed) -> None:
+        self.plan, self.recipe, self.distributed = plan, plan.recipe, distributed
+        self.share = min(self.recipe.batch_size, len(plan.train)) // distributed.count
         """This process's part of a batch."""
         if self.share < 2:
-            raise InputError(f"a batch is too small to give two images to each of {peers.count} processes")
-        self.steps_an_epoch = len(plan.train) // (self.share * peers.count)
+            raise InputError(f"a batch is too small to give two images to each of {distributed.count} processes")
+        self.steps_an_epoch = len(plan.train) // (self.share * distributed.count)
         self.steps = self.steps_an_epoch * self.recipe.epochs
         self.step = 0
         keep_freed_memory()
-        self.feed = Feed(plan.train, peers.device)
+        self.feed = Feed(plan.train, distributed.device)
         with seeded(derive_seed(plan.seed, "weights")), torch.inference_mode(False):
             self.network = fresh_network(plan.card)
             initialise(self.network, self.recipe.init)
             self.model = as_classifier(self.network, plan.card)
-            self.model.to(peers.device, memory_format=_layout(self.model, plan))  # type: ignore[call-overload]
+            self.model.to(distributed.device, memory_format=_layout(self.model, plan))  # type: ignore[call-overload]
             self.result = copy.deepcopy(self.model) if self.recipe.ema else self.model
             """What is validated and kept: the average of the weights, if the recipe takes one."""
             self.optimizer = Optimizer(self.network, self.recipe)
-        self._totals = torch.zeros(3, device=peers.device)
+        self._totals = torch.zeros(3, device=distributed.device)
 
     @property
     def rate(self) -> float:
@@ -66,8 +66,8 @@ class Trainer:
         """Returns the mean loss, and the accuracy on the examples that were trained on."""
         epoch = self.step // self.steps_an_epoch
         method = Method(self.model.train(), self.recipe, self._update)
-        with _training(self.peers.device), seeded(derive_seed(self.plan.seed, epoch, self.peers.rank)):
-            self._totals = torch.zeros(3, device=self.peers.device)
+        with _training(self.distributed.device), seeded(derive_seed(self.plan.seed, epoch, self.distributed.rank)):
+            self._totals = torch.zeros(3, device=self.distributed.device)
             for x, y in self.feed.batches(self._order(epoch)):
                 if self.step * NORM_MOMENTUM < 1:
                     _set_norm_momentum(self.model, 1 / (self.step + 1))
@@ -81,7 +81,7 @@ class Trainer:
                     _require_finite([self._totals])
             if self.step < NORM_LAG:
                 update_bn(self.feed.batches(self._order(epoch)), self.result)
-            self.peers.average([t for t in (*self.model.buffers(), *self.result.buffers()) if t.ndim == 1])
+            self.distributed.average([t for t in (*self.model.buffers(), *self.result.buffers()) if t.ndim == 1])
             _require_finite([self._totals, *self.network.state_dict().values()])
         loss, accuracy, updates = self._totals.tolist()
         return loss / updates, accuracy / updates
@@ -90,12 +90,12 @@ class Trainer:
         """This process's rows for each step. All processes shuffle alike, and a last short batch is left out."""
         generator = torch.Generator().manual_seed(derive_seed(self.plan.seed, epoch, "order"))
         rows = torch.randperm(len(self.plan.train), generator=generator)
-        shape = torch.Size([self.steps_an_epoch, self.peers.count, self.share])
-        return rows[: shape.numel()].view(shape)[:, self.peers.rank]
+        shape = torch.Size([self.steps_an_epoch, self.distributed.count, self.share])
+        return rows[: shape.numel()].view(shape)[:, self.distributed.rank]
 
     def _update(self, loss: Tensor, scores: Tensor, labels: Tensor) -> None:
         figures = torch.stack([loss, (scores.argmax(1) == labels).float().mean(), torch.ones_like(loss)])
-        self.peers.average([figures, *(w.grad for w in self.network.parameters() if w.grad is not None)])
+        self.distributed.average([figures, *(w.grad for w in self.network.parameters() if w.grad is not None)])
         self._totals += figures
         self.optimizer.step(self.rate)
 
@@ -118,7 +118,7 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
 
 
-def _layout(model: nn.Module, plan: Plan) -> torch.memory_format:
+def _layout(model: nn.Module, plan: TrainingPlan) -> torch.memory_format:
     """Channels last is faster, but a user's network that calls `view` on a feature map cannot run in it."""
     if is_own_code(plan.card.architecture):
         try:

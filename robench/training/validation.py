@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from robench.attacks.descent import cosine_sizes, descend, slope_of
+from robench.attacks.descent import cosine_sizes, descend, make_grad_fn
 from robench.attacks.losses import margin
 from robench.data.images import ImageSet
 from robench.models.classifier import Classifier
@@ -28,7 +28,7 @@ def validate(model: Classifier, images: ImageSet, recipe: Recipe, device: torch.
         robust = correct.clone()
         if correct.any():
             x, y = x[correct], y[correct]
-            slope = slope_of(model, lambda scores, rows: margin(scores, y[rows]))
+            slope = make_grad_fn(model, lambda scores, rows: margin(scores, y[rows]))
             found = descend(slope, threat, x, threat.sample(x), cosine_sizes(recipe.validation_steps, threat.reach))
             robust[correct] = model(found).argmax(1) == y
         return torch.stack([confidence, correct, robust]).cpu()

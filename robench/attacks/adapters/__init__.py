@@ -1,0 +1,1 @@
+"""Attacks from other packages, and the user's own."""

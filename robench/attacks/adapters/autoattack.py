@@ -1,0 +1,100 @@
+"""The reference AutoAttack, whole or a part at a time."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from robench.attacks.base import Attack, Problem
+from robench.attacks.findings import Finding
+from robench.attacks.threats import Threat
+from robench.errors import InputError
+from robench.runtime.device import true_float32
+
+NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
+VERSIONS = {
+    "standard": ("apgd-ce", "apgd-t", "fab-t", "square"),
+    "plus": ("apgd-ce", "apgd-dlr", "fab", "square", "apgd-t", "fab-t"),
+    "rand": ("apgd-ce", "apgd-dlr"),
+}
+DLR_PARTS, FEWEST_CLASSES_FOR_DLR = ("apgd-t", "apgd-dlr"), 4
+
+# robench reports its own findings. The package's would reach standard error once a chunk, even from the API.
+logging.getLogger("auto-attack").addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True)
+class AutoAttack(Attack):
+    name: str = "autoattack"
+    version: Literal["standard", "plus", "rand"] = "standard"
+    part: str | None = None
+    """Run only this one."""
+    steps: int | None = None
+    restarts: int | None = None
+    queries: int | None = None
+    chunk_limit = 250
+
+    @property
+    def weak(self) -> bool:  # type: ignore[override]
+        return self.part is not None
+
+    def check(self, threat: Threat, targeted: bool) -> None:
+        if threat.norm not in NORMS:
+            raise InputError(f"{self.name} has no --norm {threat.norm}: use sieve or pgd")
+        if targeted:
+            raise InputError(f"{self.name} is untargeted: leave out --target, or use sieve")
+
+    def parts(self, classes: int) -> list[str]:
+        named = [self.part] if self.part else VERSIONS[self.version]
+        return [part for part in named if classes >= FEWEST_CLASSES_FOR_DLR or part not in DLR_PARTS]
+
+    def run(self, problem: Problem) -> Tensor:
+        model, classes = problem.model, problem.clean_scores.shape[1]
+        if Finding.NO_GRADIENT in problem.log.findings and not model.follows_user and self.part != "square":
+            raise InputError(
+                f"{self.name} needs gradients, and this model cannot be differentiated: use sieve or --bpda"
+            )
+        if not (parts := self.parts(classes)):
+            raise InputError(f"{self.name} needs four classes for its DLR loss, not {classes}: use apgd")
+        if not self.part and len(parts) < len(VERSIONS[self.version]):
+            problem.log.findings.add(Finding.FEW_CLASSES)
+        reference = self._reference(problem)
+
+        def attack(x: Tensor, labels: Tensor) -> Tensor:
+            return reference.run_standard_evaluation(x, labels, batch_size=len(x))[0]
+
+        examples, problem.log.part = problem.x_clean.clone(), torch.zeros_like(problem.criterion.labels)
+        left = torch.arange(len(examples), device=examples.device)
+        # Each part seeds itself, so this is the package's own sequence. It changes only the images that it breaks.
+        for index, part in enumerate(parts):
+            if not len(left):
+                break
+            reference.attacks_to_run = [part]
+            with true_float32(model.device):
+                examples[left] = model.batcher.map(attack, problem.x_clean[left], problem.criterion.labels[left])
+            problem.log.part[left] = index
+            left = left[(examples[left] == problem.x_clean[left]).flatten(1).all(1)]
+        return examples
+
+    def _reference(self, problem: Problem) -> Any:
+        import pyautoattack
+
+        reference = pyautoattack.AutoAttack(
+            problem.model.as_module(),
+            norm=NORMS[problem.threat.norm],
+            eps=problem.threat.eps,
+            version=self.version,
+            seed=int(torch.randint(2**31, ())),
+            device=problem.model.device,
+        )
+        # It assumes 10 classes or more.
+        for part in (reference.apgd_targeted, reference.fab):
+            part.n_target_classes = min(part.n_target_classes, problem.clean_scores.shape[1] - 1)
+        settings = {"n_iter": self.steps, "n_restarts": self.restarts, "n_queries": self.queries}
+        for part in (reference.apgd, reference.apgd_targeted, reference.fab, reference.square):
+            for key, value in (settings | {"eot_iter": problem.model.eot_samples}).items():
+                if value and hasattr(part, key):
+                    setattr(part, key, value)
+        return reference

@@ -1,0 +1,114 @@
+"""Carlini and Wagner's L2 attack: the smallest perturbation that it can find, whatever ε is."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from robench.attacks.base import Attack, Problem
+from robench.attacks.descent import cosine_sizes
+from robench.attacks.state import AttackState
+from robench.attacks.threats import L2, Threat, length, per_image
+from robench.errors import InputError
+
+OVERSHOOT = 1e-3
+"""The share of the clean margin by which an example must be wrong."""
+ON_THE_BOUNDARY = 0.01
+"""The share of it beyond which an example has overshot, and a lower constant would shorten it."""
+NEAR_MISS = 1.25
+"""In units of ε. An example up to this long may yet be shortened to within ε."""
+
+
+@dataclass(frozen=True)
+class CarliniWagner(Attack):
+    name: str = "cw-l2"
+    steps: int = 100
+    step_size: float | None = None
+    """Adam's first rate. By default it suits a perturbation of length ε."""
+    searches: int = 7
+    knows_reject_class = True
+
+    def check(self, threat: Threat, targeted: bool) -> None:
+        if not isinstance(threat, L2):
+            raise InputError("cw-l2 is an L2 attack: add --norm l2, or use --attack cw for CW∞")
+
+    def run(self, problem: Problem) -> Tensor:
+        state = AttackState(problem)
+        best, images = state.best, state.survivors()
+        if not problem.model.has_gradients or not len(images):
+            return best
+        eps, shortest = problem.threat.eps, torch.full_like(state.margin_tolerance, torch.inf)
+        constant = torch.full_like(shortest, _needed(eps))
+        low, high = torch.zeros_like(shortest), shortest.clone()
+        for _ in range(self.searches):
+            succeeded = torch.zeros_like(state.broken)
+            problem.model.batcher.run(
+                len(images),
+                lambda part: self._minimise(state, images[part], constant, shortest, succeeded),  # noqa: B023
+            )
+            low, high = torch.where(succeeded, low, constant), torch.where(succeeded, constant, high)
+            depth = (-state.best_margin / state.clean_gaps.amin(1)).clamp_min(0)
+            # An example that lies deep in the wrong class is further away than the boundary is.
+            lower = torch.minimum(high / 2, 2 * _needed(shortest / (1 + depth)))
+            constant = torch.where(high.isinf(), constant * 10, torch.where(low > 0, (low * high).sqrt(), lower))
+            images = images[~(_is_settled(shortest, high, eps) & (depth < ON_THE_BOUNDARY))[images]]
+            problem.advance(1 / self.searches)
+        return torch.where(per_image(shortest <= eps), best, problem.x_clean)
+
+    def _minimise(
+        self, state: AttackState, images: Tensor, constant: Tensor, shortest: Tensor, succeeded: Tensor
+    ) -> None:
+        """Adam on ‖δ‖² + constant·margin, in tanh space. The margin is a share of the clean one, so scale drops out."""
+        x_clean, criterion = state.x_clean[images], state.criterion
+        clean = state.clean_gaps[images].amin(1).clamp_min(1e-30)
+
+        def penalty(scores: Tensor, rows: Tensor) -> Tensor:
+            return constant[images] * (criterion.margin(scores, images) / clean + OVERSHOOT).clamp_min(0)
+
+        grad_fn = state.model.grad_fn(penalty, state.threat, precise=True)
+        # (tanh + 1) / 2 is a sigmoid of twice the value. It starts short of 0 and 1, where a pixel could never move.
+        latent = x_clean.logit(5e-4)
+        typical = state.threat.eps / x_clean[0].numel() ** 0.5
+        optimiser = _Adam(latent)
+        for rate in cosine_sizes(self.steps, self.step_size or 2 * typical):
+            x = latent.sigmoid()
+            scores, gradient = grad_fn(x, images)
+            delta = x - x_clean
+            distance, margin = length(delta), criterion.margin(scores, images)
+            wrong = margin / clean < -OVERSHOOT / 2
+            better = wrong & (distance < shortest[images])
+            state.best[images] = torch.where(per_image(better), x, state.best[images])
+            for kept, found in ((state.best_margin, margin), (shortest, distance)):
+                kept[images] = torch.where(better, found, kept[images])
+            succeeded[images] |= wrong
+            gradient = delta.mul_(2).add_(gradient.nan_to_num_(0, 0, 0)).mul_(x.addcmul_(x, x, value=-1))
+            optimiser.step(gradient, 2 * rate)
+
+
+def _needed(distance: Any) -> Any:
+    """The least constant that breaks an image at this distance from a linear model's boundary."""
+    return 2 * distance**2
+
+
+def _is_settled(shortest: Tensor, constant: Tensor, eps: float) -> Tensor:
+    """Whether `constant`, the lowest that succeeded, was near enough to the least for another search to gain nothing.
+
+    A near miss never is, nor an image on which misleading gradients call for a far larger constant.
+    """
+    spare = constant / _needed(shortest)
+    return ((shortest <= eps) & (spare <= 3)) | ((shortest > NEAR_MISS * eps) & (spare <= 10))
+
+
+class _Adam:
+    """torch's own class would import the compiler, which takes a second."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.count = weight, weight.new_zeros(())
+        self.mean, self.square = torch.zeros_like(weight), torch.zeros_like(weight)
+
+    def step(self, gradient: Tensor, rate: float) -> None:
+        usual: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        moments = [self.mean], [self.square]
+        adam([self.weight], [gradient], *moments, [], [self.count], fused=True, lr=rate, weight_decay=0, **usual)

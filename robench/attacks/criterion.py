@@ -1,0 +1,57 @@
+"""What counts as breaking an image."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from robench.attacks.losses import log_odds, margin, others, score_of, standardised_log_odds
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """Any wrong class, or with `targets` that class alone. `images` below says which images the scores belong to."""
+
+    labels: Tensor
+    targets: Tensor | None = None
+    reject: int | None = None
+    """The class by which the model declines to answer. It defends an image as well as its label does."""
+
+    def subset(self, images: Tensor) -> "Criterion":
+        return replace(self, labels=self.labels[images], targets=None if self.targets is None else self.targets[images])
+
+    def to(self, device: torch.device) -> "Criterion":
+        targets = None if self.targets is None else self.targets.to(device)
+        return replace(self, labels=self.labels.to(device), targets=targets)
+
+    def is_defended(self, predicted: Tensor) -> Tensor:
+        right = predicted == self.labels
+        return right if self.reject is None else right | (predicted == self.reject)
+
+    def is_reached(self, predicted: Tensor) -> Tensor:
+        return ~self.is_defended(predicted) if self.targets is None else predicted == self.targets
+
+    def gaps(self, scores: Tensor, images: Tensor) -> Tensor:
+        """One column for each way to reach the goal: how far the scores are from it."""
+        if self.targets is not None:
+            return -margin(scores, self.targets[images])[:, None]
+        labels = self.labels[images]
+        scores = self._folded(scores, labels)
+        return score_of(scores, labels)[:, None] - others(scores, labels)
+
+    def margin(self, scores: Tensor, images: Tensor) -> Tensor:
+        """Negative once the goal is reached."""
+        return self.gaps(scores, images).amin(1)
+
+    def cross_entropy(self, scores: Tensor, images: Tensor, *, standardised: bool = False) -> Tensor:
+        odds = standardised_log_odds if standardised else log_odds
+        if self.targets is not None:
+            return -odds(scores, self.targets[images])
+        return odds(self._folded(scores, self.labels[images]), self.labels[images])
+
+    def _folded(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """The label scores as the higher of itself and the reject class, which is then no rival."""
+        if self.reject is None:
+            return scores
+        higher = torch.maximum(score_of(scores, labels), scores[:, self.reject])
+        return others(scores.scatter(1, labels[:, None], higher[:, None]), torch.full_like(labels, self.reject))

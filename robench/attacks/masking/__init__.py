@@ -1,0 +1,1 @@
+"""Finding gradient masking, and building surrogates that get past it."""

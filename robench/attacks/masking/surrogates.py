@@ -1,0 +1,76 @@
+"""Views of a model that decide exactly as it does, but give an attack better scores and gradients to follow."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from robench.attacks.losses import spread
+from robench.attacks.masking.replay import Replay
+from robench.attacks.masking.trace import Call, Model, Trace, record
+
+
+@dataclass(frozen=True)
+class Surrogate:
+    """By default, the model as it is."""
+
+    heads: tuple[int, ...] = ()
+    """Follow the mean of these of the trace's heads, in place of the scores."""
+    logarithm: bool = False
+    """The scores are probabilities."""
+    bpda: bool = False
+    skips_preprocessing: bool = False
+    detached: bool = False
+    """The model fails on an input that requires a gradient."""
+    lifted: bool = True
+    """False for a random model, whose heads and scores need not come from the same draw."""
+
+    @property
+    def keeps_scores(self) -> bool:
+        return not (self.heads or self.logarithm)
+
+    def __call__(self, model: Model) -> Model:
+        def run(x: Tensor) -> Tensor:
+            replayed = x.requires_grad and (self.bpda or self.skips_preprocessing)
+            if not (self.heads or replayed):
+                return self.on_logit_scale(model(x))
+            trace = record(model, x.detach() if self.detached else x)
+            heads = trace.heads() if self.heads else []
+            # Which calls a model makes may depend on its input.
+            if heads := [heads[index] for index in self.heads if index < len(heads)]:
+                logits = torch.stack([self._logits(trace, head, x, replayed) for head in heads]).mean(0)
+                return deciding_as(trace.scores.tensor, logits) if self.lifted else logits
+            if not replayed:
+                return self.on_logit_scale(trace.scores.tensor)
+            replay = Replay(trace, x, bpda=True, skips_preprocessing=self.skips_preprocessing)
+            replay.run(trace.leading_to([trace.scores]))
+            smooth = self.on_logit_scale(replay[trace.scores])
+            return self.on_logit_scale(trace.scores.tensor.detach()) + (smooth - smooth.detach()).nan_to_num(0, 0, 0)
+
+        return run
+
+    def on_logit_scale(self, scores: Tensor) -> Tensor:
+        return scores.float().clamp_min(1e-37).log() if self.logarithm else scores
+
+    def _logits(self, trace: Trace, head: Call, x: Tensor, replayed: bool) -> Tensor:
+        lost_its_gradient = x.requires_grad and not head.outputs[0].tensor.requires_grad
+        if not (replayed or lost_its_gradient or trace.is_overwritten(head)):
+            return as_logits(head.outputs[0].tensor)
+        replay = Replay(trace, x, bpda=replayed, skips_preprocessing=self.skips_preprocessing)
+        replay.run(trace.leading_to(head.outputs, head))
+        return as_logits(replay[head.outputs[0]])
+
+
+def as_logits(head: Tensor) -> Tensor:
+    """One logit is that of class 1."""
+    logits = head.reshape(len(head), -1).float()
+    return logits if logits.shape[1] > 1 else functional.pad(logits, (1, 0))
+
+
+def deciding_as(scores: Tensor, logits: Tensor) -> Tensor:
+    """`logits`, with the class that `scores` choose lifted just clear of the rest wherever the two disagree."""
+    fixed, choice = logits.detach(), scores.argmax(1, keepdim=True)
+    behind = fixed.amax(1, keepdim=True) - fixed.gather(1, choice)
+    lift = behind + (behind > 0) * 1e-3 * spread(fixed)[:, None]
+    return logits.scatter_add(1, choice, lift).masked_fill(scores.isnan().any(1, keepdim=True), torch.nan)

@@ -1,0 +1,293 @@
+"""The model as attacks see it: checked, mended, sped up, and with every pass counted."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+
+from robench.attacks.descent import GradFn, Loss, make_grad_fn
+from robench.attacks.findings import HIDES_GRADIENT, MISLEADING, Finding
+from robench.attacks.losses import margin
+from robench.attacks.masking import diagnostics as checks
+from robench.attacks.masking.adaptive import Adaptive
+from robench.attacks.masking.softening import softened
+from robench.attacks.masking.surrogates import Surrogate
+from robench.attacks.masking.trace import Model, Wrapper
+from robench.attacks.threats import Ball
+from robench.errors import InputError, blaming
+from robench.models.classifier import Function
+from robench.runtime import tuning
+from robench.runtime.batching import Batcher, fitting_batch_size
+from robench.runtime.device import half_precision, true_float32
+from robench.runtime.workarounds import workarounds_in
+
+EOT_SAMPLES = 6
+SCORE_DRAWS = 12
+BATCH_EFFECT_ALLOWED = 0.05
+"""Up to this, as with dynamic quantisation, an image alone meets all but the same model."""
+HALF_ERROR_ALLOWED = 0.035
+"""As a share of what one full step gains. Beyond it, 16-bit rounding would decide which lanes go on."""
+
+
+@dataclass
+class Passes:
+    forward: int = 0
+    backward: int = 0
+
+
+@dataclass
+class _Measurement:
+    x: Tensor
+    labels: Tensor
+    margins: Tensor
+    gradient: Tensor
+
+
+class Counted(nn.Module):
+    def __init__(self, model: nn.Module, passes: Passes) -> None:
+        super().__init__()
+        self.model, self.passes = model, passes
+        self.training = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A copy, since some models normalise their input in place.
+        x = x.clone()
+        if x.requires_grad:
+            x.register_hook(self._count_backward)
+        scores = self.model(x)
+        self.passes.forward += len(x)
+        return scores
+
+    def _count_backward(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.passes.backward += len(gradient)
+
+
+class AttackModel:
+    """`model` is a working copy, and `sample` a few clean images on its device. `traits` are an earlier probe's."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sample: Tensor,
+        batch_size: int | None = None,
+        diagnostics: checks.Diagnostics | None = None,
+    ) -> None:
+        tuning.keep_freed_memory()
+        self.device = sample.device
+        self.passes = Passes()
+        adaptive = model if isinstance(model, Adaptive) else None
+        self.unmodified = Counted(adaptive.model if adaptive else model, self.passes)
+        self.eot_samples = adaptive.eot_samples if adaptive else None
+        """As the user set them."""
+        self._half_suffices: dict[Ball, bool] = {}
+        self.sample = sample
+        self.batcher = Batcher(batch_size or len(sample))
+        with true_float32(self.device):
+            # The checks try things that the model was not made for, and report what they find.
+            with warnings.catch_warnings(action="ignore"):
+                self.diagnostics = diagnostics or checks.examine(self.unmodified, sample, self.batcher)
+            if self.diagnostics.batch_effect > BATCH_EFFECT_ALLOWED:
+                raise InputError(
+                    "the model's scores depend on the other images in a batch, as with batch norm that has no running "
+                    "statistics, so one image has no robustness of its own: --batch-size 1 evaluates each image alone"
+                )
+            if any(workarounds.state_matters for workarounds in workarounds_in(self.unmodified)):
+                self.diagnostics.findings.add(Finding.STATEFUL)
+            given = adaptive.surrogates(self.diagnostics.logits) if adaptive else []
+            for surrogate in given:
+                self._require_gradient(surrogate)
+            self.follows_user = bool(given)
+            self.surrogates: list[Wrapper] = [*given, *self.diagnostics.surrogates]
+            """Each gives another gradient. This probe follows the first."""
+            self._surrogate = self.surrogates[0] if self.surrogates else self.diagnostics.logits
+            self._tunable = not given
+            if not batch_size:
+                self.batcher.size = fitting_batch_size(self.differentiable(self.unmodified), model, sample[:1])
+            if Finding.BATCH_DEPENDENT in self.diagnostics.findings:
+                self.batcher.size = 1
+
+    def _require_gradient(self, surrogate: Wrapper) -> None:
+        with blaming("the model fails under the given --surrogate or --bpda"):
+            measured = self._measure(surrogate(self.unmodified), self.sample[:2], self.exact(self.sample[:2]).argmax(1))
+        if not measured.gradient.any():
+            raise InputError("the given --surrogate or --bpda leaves the gradient zero: something else blocks it")
+        self.diagnostics.findings.add(Finding.USER_GRADIENT)
+
+    def findings_on(self, x: Tensor) -> set[Finding]:
+        """Beyond those of the first checks. It costs nothing unless the model branches or detaches."""
+        diagnostics = self.diagnostics
+        if diagnostics.findings & MISLEADING or not (diagnostics.path or diagnostics.detaches):
+            return set()
+        with true_float32(self.device), warnings.catch_warnings(action="ignore"):
+            found = self.batcher.run(len(x), lambda rows: checks.examine_again(self.unmodified, x[rows], diagnostics))
+        return set().union(*found)
+
+    def further_surrogates(self, findings: set[Finding]) -> list[Wrapper]:
+        """For what a run has found and the first checks did not."""
+        if self.diagnostics.findings & HIDES_GRADIENT:
+            return []
+        if findings & HIDES_GRADIENT:
+            return [replace(self.diagnostics.logits, bpda=True)]
+        if Finding.RECHECK_FAILED not in findings:
+            return []
+        # Preprocessing can be flat or steep enough to mislead, and yet be differentiable.
+        skips_preprocessing, own, x = (
+            replace(self.diagnostics.logits, skips_preprocessing=True),
+            self.diagnostics.logits,
+            self.sample,
+        )
+        with true_float32(self.device):
+            labels = self.exact(x).argmax(1)
+            differs = checks.gives_another_gradient(
+                skips_preprocessing(self.unmodified), own(self.unmodified), x, labels
+            )
+        return [skips_preprocessing] if differs else []
+
+    @property
+    def is_random(self) -> bool:
+        return Finding.RANDOM in self.diagnostics.findings
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self.surrogates)
+
+    @property
+    def keeps_scores(self) -> bool:
+        """Whether `logits` are the model's scores as they are."""
+        return isinstance(self._surrogate, Surrogate) and self._surrogate.keeps_scores and not self.is_random
+
+    def through(self, surrogate: Wrapper) -> "AttackModel":
+        """The same model, attacked by way of another of its views."""
+        if surrogate is self._surrogate:
+            return self
+        other = copy.copy(self)
+        other._surrogate, other._tunable = surrogate, False
+        return other
+
+    def as_module(self, *, averaged: bool = False) -> nn.Module:
+        """For attacks that are not robench's: the unmodified model, but for any gradient that the user gave.
+
+        `averaged` is for those with no EOT of their own, which get the mean scores of the user's EOT samples.
+        """
+        model = self.unmodified.model
+        surrogate = self._surrogate(model) if self.follows_user else model
+        once = Counted(Function(lambda x: surrogate(x) if x.requires_grad else model(x)), self.passes)
+        draws = self.eot_samples if averaged else None
+        return Function((lambda x: torch.stack([once(x) for _ in range(draws)]).mean(0)) if draws else once)
+
+    def exact(self, x: Tensor) -> Tensor:
+        """The unmodified model's own output, in true float32."""
+        with torch.no_grad(), true_float32(self.device):
+            return self.batcher.map(self.unmodified, x).float()
+
+    def logits(self, x: Tensor) -> Tensor:
+        """`exact` on the scale that attacks follow; for a random model, the mean over draws."""
+        with true_float32(self.device):
+            return self._scores(self.unmodified, x)
+
+    def scorer(self, threat: Ball, *, precise: bool = False) -> Model:
+        """A quick estimate of `logits`."""
+        model = self._steering(threat, precise)
+        return lambda x: self._scores(model, x)
+
+    def grad_fn(self, loss: Loss, threat: Ball, *, precise: bool = False, softness: float = 0) -> GradFn:
+        """Gradients of `loss`, in 16 bits where that is safe unless `precise`."""
+        if self.diagnostics.backward_error and not self.follows_user:
+            raise InputError(
+                f"the model's backward pass fails ({self.diagnostics.backward_error}): fix it, or give --bpda or --surrogate"
+            )
+        model = self.differentiable(self._steering(threat, precise))
+        once = make_grad_fn(_connected(softened(model, softness) if softness else model), loss)
+
+        def grad_fn(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            counted, draws = self.passes.backward, self.eot_samples or (EOT_SAMPLES if self.is_random else 1)
+            scores, gradient = once(x, rows)
+            for _ in range(draws - 1):
+                gradient += once(x, rows)[1]
+            # A surrogate's gradient may go round the hook that counts.
+            self.passes.backward = counted + draws * len(x)
+            return scores, gradient
+
+        return grad_fn
+
+    def differentiable(self, model: Model) -> Model:
+        return self._surrogate(model) if self.has_gradients else lambda x: model(x.detach())
+
+    @torch.no_grad()
+    def _scores(self, model: Model, x: Tensor) -> Tensor:
+        draw = partial(self.batcher.map, self._surrogate(model))
+        if not self.is_random:
+            return draw(x).float()
+        return torch.stack([draw(x).float() for _ in range(max(SCORE_DRAWS, self.eot_samples or 0))]).mean(0)
+
+    def _steering(self, threat: Ball, precise: bool) -> Model:
+        if not self._tunable:
+            return self.unmodified
+        if precise or self._half is None:
+            return self._float32
+        if threat not in self._half_suffices:
+            self._half_suffices[threat] = self._holds_up(self._half, threat)
+        return self._half if self._half_suffices[threat] else self._float32
+
+    def _holds_up(self, stand_in: Model, threat: Ball) -> bool:
+        """Measured a full step away, since rounding that is harmless on clean images need not be so there."""
+        clean = self._clean
+        x = threat.step(clean.x, clean.gradient, 1, clean.x)
+        with true_float32(self.device):
+            exact, half = (margin(self._scores(model, x), clean.labels) for model in (self._float32, stand_in))
+        return _rms(half - exact) <= HALF_ERROR_ALLOWED * float((clean.margins - exact).median())
+
+    def _measure(self, model: Model, x: Tensor, labels: Tensor) -> _Measurement:
+        grad_fn = make_grad_fn(model, lambda scores, rows: margin(scores, labels[rows]))
+        parts = self.batcher.run(len(x), lambda part: grad_fn(x[part], torch.arange(len(x), device=x.device)[part]))
+        scores, gradient = (torch.cat(values) for values in zip(*parts, strict=True))
+        return _Measurement(x, labels, margin(scores, labels), gradient.nan_to_num(0, 0, 0))
+
+    @cached_property
+    def _clean(self) -> _Measurement:
+        return self._measure(self.differentiable(self.unmodified), self.sample, self.exact(self.sample).argmax(1))
+
+    # Stand-ins are made when first steered by: a model that is only scored is spared them.
+    @cached_property
+    def _float32(self) -> Counted:
+        streamlined = self._vetted(lambda: tuning.streamlined(self.unmodified.model, self.device), 0.99, 1e-4)
+        return streamlined or self.unmodified
+
+    @cached_property
+    def _half(self) -> Counted | None:
+        dtype, model = half_precision(self.device), self._float32.model
+        return self._vetted(lambda: tuning.HalfPrecision(model, dtype), 0.9, 0.1) if dtype else None
+
+    def _vetted(self, build: Callable[[], nn.Module], least_agreement: float, most_error: float) -> Counted | None:
+        """A faster stand-in, provided that its margins and gradients match the model's own."""
+        if self.is_random or not self.has_gradients:
+            return None
+        with torch.inference_mode(False), true_float32(self.device):
+            own = self._clean
+            try:
+                candidate = Counted(build(), self.passes)
+                its = self._measure(self.differentiable(candidate), own.x, own.labels)
+            except Exception:
+                return None
+        agreement = (its.gradient.sign() * own.gradient).sum() / own.gradient.abs().sum()
+        close = _rms(its.margins - own.margins) <= most_error * _rms(own.margins)
+        return candidate if close and agreement >= least_agreement else None
+
+
+def _connected(model: Model) -> Model:
+    """A model may detach some batches whole. Their gradient is then zero."""
+
+    def run(x: Tensor) -> Tensor:
+        scores = model(x)
+        return scores if scores.requires_grad else scores + 0 * x.sum()
+
+    return run
+
+
+def _rms(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())

@@ -1,0 +1,1 @@
+"""Sieve, the default attack."""

@@ -1,0 +1,99 @@
+"""An attack that starts on the wrong side of the decision boundary and works inwards, as DDN and FMN do.
+
+It never looks at the scores near the clean image, so it shares no assumption with sieve's pruning.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from robench.attacks.descent import GradFn, accelerated, cosine_sizes
+from robench.attacks.sieve.rounds import MOMENTUM
+from robench.attacks.state import AttackState, CandidateBatch
+from robench.attacks.threats import per_image
+
+BISECTIONS = 6
+SLOWEST_PACE = 0.1
+"""The least by which the logarithm of a radius falls in a first step."""
+SMALLEST_STEP = 0.1
+"""As a share of the first."""
+
+Schedule = Sequence[tuple[float, int]]
+"""For each stage, the share of the lanes that take part, nearest first, and their steps."""
+
+
+def attack_from_boundary(state: AttackState, images: Tensor, rank: int, schedule: Schedule, softness: float) -> None:
+    """Each `rank` has other starting points."""
+    images, starts = _starts(state, images, rank)
+    if len(images):
+        batch = _BoundaryBatch(state, images, starts)
+        for share, steps in schedule:
+            batch.approach(batch.nearest(share), steps, softness)
+
+
+def _starts(state: AttackState, images: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """The nearest image of the `rank`-th nearest wrong class. With too few classes, the next nearest image."""
+    others, classes = state.problem.neighbours()
+    distances = torch.cdist(state.x_clean[images].flatten(1), others.flatten(1))
+    distances.masked_fill_(~state.criterion.subset(images).is_reached(classes[:, None]).T, torch.inf)
+    choice, found = distances.argmin(1), distances.amin(1).isfinite()
+    unused = distances.clone()
+    for _ in range(rank):
+        unused.scatter_(1, choice[:, None], torch.inf)
+        distances.masked_fill_(classes == classes[choice, None], torch.inf)
+        distances = torch.where(distances.amin(1, keepdim=True).isfinite(), distances, unused)
+        choice = torch.where(distances.amin(1).isfinite(), distances.argmin(1), choice)
+    return images[found], others[choice[found]]
+
+
+class _BoundaryBatch(CandidateBatch):
+    """`points` lie within ε, as in any race. `closest` is each lane's nearest misclassified point, at `distances`."""
+
+    def __init__(self, state: AttackState, images: Tensor, starts: Tensor) -> None:
+        super().__init__(state, images)
+        threat = state.threat
+        score = state.model.scorer(threat, precise=state.precise)
+        low, self.closest, self.distances = torch.zeros_like(self.values), starts, threat.distance(starts, self.x_clean)
+        for _ in range(BISECTIONS):
+            middle = (low + self.distances) / 2
+            x = threat.project_within(starts.clone(), self.x_clean, middle)
+            wrong = self.loss(score(x), self.candidates) < 0
+            low, self.distances = torch.where(wrong, low, middle), torch.where(wrong, middle, self.distances)
+            self.closest = torch.where(per_image(wrong), x, self.closest)
+
+    def nearest(self, share: float) -> Tensor:
+        unbroken = self.candidates[~self.state.broken[self.images]]
+        return unbroken[self.distances[unbroken].argsort(stable=True)[: math.ceil(share * len(self.candidates))]]
+
+    def approach(self, rows: Tensor, steps: int, softness: float) -> None:
+        """Margin steps, in a ball that shrinks towards ε while the point is misclassified and grows while it is not."""
+        state, threat = self.state, self.state.threat
+        radii = self.distances.clamp_min(threat.eps)
+        x, velocity = threat.project_within(self.closest.clone(), self.x_clean, radii), torch.zeros_like(self.x_clean)
+        # Enough to arrive in half the steps.
+        pace = ((radii / threat.eps).log() * 2 / steps).clamp_min(SLOWEST_PACE)
+
+        def advance(grad_fn: GradFn, size: float, part: slice) -> None:
+            some = rows[part]
+            here, x_clean = x[some], self.x_clean[some]
+            scores, gradient = grad_fn(here, some)
+            inside = radii[some] <= threat.eps
+            self.see(some[inside], here[inside], scores[inside])
+            wrong, distances = self.loss(scores, some) < 0, threat.distance(here, x_clean)
+            closer = wrong & (distances < self.distances[some])
+            self.closest[some[closer]], self.distances[some[closer]] = here[closer], distances[closer]
+            radii[some] = (radii[some] * (pace[some] * torch.where(wrong, -size, size / 2)).exp()).clamp_min(threat.eps)
+            direction = threat.direction(accelerated(velocity, some, gradient.nan_to_num(0, 0, 0), MOMENTUM))
+            x[some] = threat.project_within(here - direction * per_image(size * radii[some]), x_clean, radii[some])
+
+        for size in cosine_sizes(steps, 1):
+            if not len(rows):
+                break
+            soft = softness * size**2 if size > 0.3 else 0
+            grad_fn = state.model.grad_fn(self.loss, threat, precise=state.precise, softness=soft)
+            state.model.batcher.run(len(rows), partial(advance, grad_fn, max(size, SMALLEST_STEP)))
+            rows = self.unfinished(rows)
+        self.finish()

@@ -1,0 +1,93 @@
+"""Brings images to the size and channels that a model takes. Bytes stay bytes."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from robench.errors import InputError
+
+Size = int | str | Sequence[int]
+
+MAX_SIDE = 4096
+MAX_ELONGATION = 8
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+@dataclass(frozen=True)
+class ImageTransform:
+    """What is left as None stays as the data has it."""
+
+    size: tuple[int, int] | None = None
+    channels: int | None = None
+    crop: float = 1.0
+    """The share of the shorter side that the central crop keeps. 0 stretches the whole image instead."""
+    interpolation: str = "bilinear"
+
+    @property
+    def method(self) -> str:
+        """How images are resized. Fingerprints hold this, so it must never change."""
+        return f"{self.crop:.6f} {self.interpolation}"
+
+    @property
+    def stored_form(self) -> str:
+        """What `source_checksum` hashes, so it must never change either."""
+        return f"Framing({self._stored_fields()})"
+
+    def _stored_fields(self) -> str:
+        return f"size={self.size}, channels={self.channels}, crop={self.crop!r}, interpolation={self.interpolation!r}"
+
+    def plain(self) -> "ImageTransform":
+        """With nothing but these four fields, which can be stored and changed."""
+        return self
+
+    def apply(self, images: np.ndarray) -> np.ndarray:
+        """N×H×W×C to the same. An image that has the size already is untouched, so saved examples read back exactly."""
+        if self.channels == 1 and images.shape[3] == 3:
+            grey = (images @ LUMA)[..., None]
+            images = grey.round().astype(np.uint8) if images.dtype == np.uint8 else grey.clip(0, 1)
+        if self.size and images.shape[1:3] != self.size:
+            images = self.resized(images, self.size)
+        if self.channels and images.shape[3] not in (1, self.channels):
+            raise InputError(f"the images have {images.shape[3]} channels, but the model takes {self.channels}")
+        return np.broadcast_to(images, (*images.shape[:3], self.channels or images.shape[3]))
+
+    def resized(self, images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        scaled = size
+        if self.crop:
+            # Most of a long strip is cropped away in the end, and enlarging it first could take gigabytes.
+            longest = min(images.shape[1:3]) * MAX_ELONGATION * -(-max(size) // min(size))
+            images = centre(images, (min(images.shape[1], longest), min(images.shape[2], longest)))
+            height, width = images.shape[1:3]
+            tall, wide = (int(side / self.crop + 1e-6) for side in size)
+            scaled = (max(tall, wide * height // width), max(wide, tall * width // height))
+        batch = torch.from_numpy(np.require(images, requirements=["C", "W"])).permute(0, 3, 1, 2)
+        batch = functional.interpolate(batch, scaled, mode=self.interpolation, antialias=True)
+        if batch.is_floating_point():
+            batch.clamp_(0, 1)
+        return centre(batch.permute(0, 2, 3, 1).numpy(), size)
+
+
+def centre(images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    top, left = (round((have - want) / 2) for have, want in zip(images.shape[1:3], size, strict=True))
+    return images[:, top : top + size[0], left : left + size[1]]
+
+
+def parse_size(size: Size) -> tuple[int, int]:
+    """Reads 224, 96x128 or (96, 128), height first."""
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+    match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[xX×,]\s*(\d{1,9})\s*)?", text)
+    height, width = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
+        raise InputError(f"--image-size must be a side or HEIGHTxWIDTH, from 1 to {MAX_SIDE} pixels, not {size!r}")
+    return height, width
+
+
+def write_pixels(images: np.ndarray, out: np.ndarray) -> None:
+    """Fills float32 N×C×H×W with N×H×W×C. A byte becomes exactly x/255."""
+    out[...] = images.transpose(0, 3, 1, 2)
+    if images.dtype == np.uint8:
+        out /= 255

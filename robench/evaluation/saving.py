@@ -1,0 +1,55 @@
+"""Saving adversarial examples as they come, in such a way that a full disk costs no figure."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from robench import progress
+from robench.data.images import ImageSet
+from robench.data.saving import Writer, adversarial_writer
+from robench.errors import InputError
+from robench.evaluation import judge
+from robench.evaluation.chunk import ChunkResult
+from robench.files import PathLike
+
+
+class WorstExamples:
+    """Sends a writer, for each image, the example that is worst for the model over all attacks."""
+
+    def __init__(self, writer: Writer, images: int) -> None:
+        self.writer = writer
+        self.correct = torch.full((images,), torch.inf)
+        self._harm = torch.full((images,), -torch.inf)
+        self.failure: Exception | None = None
+        """Why the examples could not be saved."""
+
+    def offer(self, result: ChunkResult) -> None:
+        assert result.examples is not None and result.examples_correct is not None
+        harm = judge.harm(result.examples_correct, result.attacked[-1].hit)
+        worse = harm > self._harm[result.rows]
+        rows = result.rows[worse]
+        self._harm[rows], self.correct[rows] = harm[worse], result.examples_correct[worse]
+        try:
+            if not self.failure:
+                self.writer.write(rows, result.examples[worse])
+        except OSError as error:
+            self.failure = error
+
+
+@contextmanager
+def saving_examples(path: PathLike, images: ImageSet) -> Iterator[WorstExamples]:
+    """A bad path is refused at once. A later failure is not raised, but left in `failure`."""
+    with ExitStack() as stack:
+        saving = WorstExamples(stack.enter_context(adversarial_writer(path, images)), len(images))
+        yield saving
+        commit = stack.pop_all()
+    try:
+        with commit:
+            if saving.failure:
+                raise saving.failure
+    except (OSError, InputError) as error:
+        saving.failure = error
+    if saving.writer.eight_bit and not saving.failure:
+        right = f"{saving.correct.sum():g} of {len(images)}"
+        progress.say(f"Rounded to 8 bits and scored again, the saved images leave {right} right.")

@@ -1,0 +1,1 @@
+"""Where chunks run (this process, one process per GPU, or Ray), and resuming."""

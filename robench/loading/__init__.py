@@ -1,0 +1,1 @@
+"""From what a user names to a checked model and its images."""

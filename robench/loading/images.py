@@ -1,0 +1,135 @@
+"""Which of a data set's images a model is tested on."""
+
+from dataclasses import replace
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robench import progress
+from robench.data.images import ImageSet, Parts, runs
+from robench.data.named import DEFAULT, READERS, is_at_hand
+from robench.data.parts import names_training
+from robench.data.sampling import spread_order
+from robench.data.sources import Data, open_parts, own_part
+from robench.data.splits import DEALT, divide
+from robench.data.transform import ImageTransform
+from robench.errors import InputError
+from robench.registry import Card
+from robench.registry.card import IN_MEMORY
+
+_verified: set[str] = set()
+
+COMPARED, THUMBNAIL = 256, (8, 8)
+
+
+def dataset_of(given: dict[str, Any], card: Card | None) -> Data:
+    if "dataset" not in given and card and card.dataset == IN_MEMORY:
+        raise InputError(f"{card.name} was trained on images in memory: say what to test it on with --dataset")
+    return given.get("dataset", card.dataset if card else DEFAULT)
+
+
+def choose_images(given: dict[str, Any], transform: ImageTransform, card: Card | None = None) -> tuple[ImageSet, bool]:
+    """The images, framed for the model, and whether they are the ones that the card's accuracy was measured on."""
+    dataset, part = dataset_of(given, card), given.get("part", "test")
+    parts = _parts(dataset, given["data_root"], given.get("labels"))
+    if card and part in DEALT and (own := _own_data(card, dataset, parts)):
+        parts, trained_here = own, card.recipe is not None or card.split != "official"
+        images = divide(parts, card.split, part) if trained_here else _as_asked(parts, given)
+        as_on_card = part == "test" and not given.keys() & {"image_size", "crop", "weights"}
+        if "all" in parts and trained_here:
+            progress.say(f"{card.name} was trained on {images.name}, so only its {part} part is used.")
+    else:
+        images, as_on_card = _as_asked(parts, given), False
+        if card and card.split != "official" and part in ("test", "validation") and not images.adversarial:
+            _require_unseen(card, images, given["data_root"])
+    if images.transform != ImageTransform() and transform == ImageTransform():
+        transform = images.transform
+    transform = replace(transform, crop=given.get("crop", transform.crop))
+    return replace(images, transform=transform).transformed(given.get("image_size")), as_on_card
+
+
+def _as_asked(parts: Parts, given: dict[str, Any]) -> ImageSet:
+    part = given.get("part")
+    images = own_part(parts, part or "test")
+    if "all" not in parts:
+        if part in (None, "test") and "test" not in parts:
+            progress.say(f"{images.name} has no labelled test part, so its validation part is used.")
+    elif images.path and names_training(images.path):
+        if part in ("test", "validation"):
+            raise InputError(
+                f"{images.path} is named as training images, so it has no {part} part: "
+                "give other images with --dataset, or test these with --part train"
+            )
+    elif part in ("train", "validation") and not parts["all"]().not_for_testing:
+        progress.say(f"{images.name} is not divided into parts, so all of it stands for --part {part}.")
+    return images
+
+
+def _require_unseen(card: Card, images: ImageSet, data_root: str) -> None:
+    """A model that was trained on 80% of a whole data set has seen most of any copy of its official test part."""
+    if not (is_at_hand(card.dataset, Path(data_root)) if card.dataset in READERS else Path(card.dataset).exists()):
+        progress.say(f"{card.name} was trained on 80% of {card.dataset}, which is not here to compare with.")
+        return
+    sample = _thumbnails(images.subset(spread_order(images.labels)[:COMPARED]))
+    labels: Any = card.data_options.get("labels")
+    trained_on = divide(_parts(card.dataset, data_root, labels), card.split, "train")
+    # One or two may be chance duplicates, which public data sets have.
+    if (seen := len(sample & _thumbnails(trained_on))) > max(2, len(sample) // 20):
+        raise InputError(
+            f"{card.name} was trained on {seen} of {len(sample)} images sampled from {images.name}: "
+            f"use --dataset {card.dataset} for the images that it held out, or test all of these with --part all"
+        )
+
+
+def _thumbnails(images: ImageSet) -> set[bytes]:
+    small = replace(images, transform=ImageTransform(THUMBNAIL, 1))
+    pixels = ((small.read(rows) * 255).round().byte() for rows in runs(np.arange(len(small)), small.shape))
+    return {one.tobytes() for batch in pixels for one in batch.numpy()}
+
+
+def _own_data(card: Card, dataset: Data, parts: Parts) -> Parts | None:
+    """The data that the card was made on, if this is it.
+
+    A data set that robench divided is known by its contents, since it may have been moved, or have gained a test part.
+    """
+    same_name = isinstance(dataset, str) and dataset == card.dataset
+    if card.held_out is None or card.dataset in READERS:
+        return parts if same_name else None
+    for name in ("all", "train") if same_name or "all" in parts else ():
+        if name == "all" or name in parts:
+            pool: Parts = {"all": cache(partial(own_part, parts, name))}
+            enough = len(pool["all"]()) >= len(DEALT)
+            if (
+                enough
+                and divide(pool, card.split, "test").transformed(card.size, card.channels).fingerprint == card.held_out
+            ):
+                return pool
+    if same_name:
+        raise InputError(
+            f"{dataset} has changed since {card.name} was trained on it, so the held-out images cannot be told from "
+            "the rest: give other images, train again, or take all of them knowingly with --part all"
+        )
+    return None
+
+
+def _parts(dataset: Data, data_root: str, labels: str | None) -> Parts:
+    """Several models in a row share one reading of a named set, or of a file that has not changed."""
+    if isinstance(dataset, str) and dataset in READERS:
+        return _kept_parts(dataset, data_root, None)
+    if isinstance(dataset, str) and dataset.endswith((".npz", ".parquet")) and not labels and Path(dataset).is_file():
+        status = Path(dataset).stat()
+        return _kept_parts(dataset, data_root, (status.st_ino, status.st_size, status.st_ctime_ns))
+    return {part: cache(opener) for part, opener in open_parts(dataset, data_root, labels).items()}
+
+
+@lru_cache(maxsize=1)
+def _kept_parts(dataset: str, data_root: str, version: object) -> Parts:
+    return {part: cache(opener) for part, opener in open_parts(dataset, data_root).items()}
+
+
+def verify_once(images: ImageSet) -> None:
+    if images.fingerprint not in _verified:
+        images.verify()
+        _verified.add(images.fingerprint)

@@ -1,0 +1,118 @@
+"""Pairs a model with the images that it is to be tested on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Unpack
+
+import torch
+from torch import nn
+
+from robench import progress
+from robench.attacks.model import Counted, Passes
+from robench.data.classes import match_classes
+from robench.data.images import ImageSet
+from robench.data.sampling import subset_rows
+from robench.data.transform import ImageTransform
+from robench.errors import InputError, unknown_name
+from robench.loading.accuracy_check import AccuracyCheck, takes_any_range
+from robench.loading.images import choose_images, dataset_of, verify_once
+from robench.loading.model_check import checking_model
+from robench.loading.models import Model as Model
+from robench.loading.models import load_model
+from robench.loading.options import LoadOptions as LoadOptions
+from robench.loading.options import checked_options
+from robench.models.checksum import source_checksum
+from robench.models.classifier import Classifier
+from robench.models.computation import computation_checksum
+from robench.models.factories import factory_hint
+from robench.registry import Card
+from robench.results.provenance import weights_digest
+from robench.runtime.device import pick_device
+from robench.runtime.seeding import seeded
+
+
+@dataclass
+class ModelAndData:
+    name: str
+    classifier: Classifier
+    """It may hold the caller's own module, in any mode: run it through `working_copy`."""
+    images: ImageSet
+    """At the model's input size, and labelled with the model's class indices."""
+    checksum: str
+    """Of the weights, and of what the model and its preprocessing compute."""
+    source_checksum: str
+    origin: dict[str, object]
+    """The arguments of `load_subject` that load all this again, as JSON. A model or data set in memory is None."""
+    class_count: int
+    """How many scores the model gives."""
+    check_passes: Passes = field(default_factory=Passes)
+    """How many images the checks passed through the model."""
+    card: Card | None = None
+    weights_digest: str | None = None
+    held_to: Card | None = None
+    """The card, if its clean accuracy is what these images should give."""
+    adaptive: nn.Module | None = None
+    """The classifier with the user's own gradients and EOT samples, if any were given."""
+    reject_class: int | None = None
+
+    @property
+    def attacked(self) -> nn.Module:
+        return self.classifier if self.adaptive is None else self.adaptive
+
+    def class_index(self, given: int | str, option: str, more_choices: Sequence[str] = ()) -> int:
+        """From an index or a name."""
+        names, text = list(self.classifier.classes or self.images.classes or []), str(given).strip()
+        if not text.isdecimal() and text not in names:
+            raise unknown_name(option, text, [*more_choices, *(names or map(str, range(self.class_count)))])
+        index = int(text) if text.isdecimal() else names.index(text)
+        if index >= self.class_count:
+            raise InputError(f"{option} {index} is beyond the model's {self.class_count} classes, which count from 0")
+        return index
+
+
+def load_model_and_data(
+    model: Model, *, device: str | torch.device | None = None, **source: Unpack[LoadOptions]
+) -> ModelAndData:
+    """Loads both, and raises InputError unless they fit each other. The checks run on `device`."""
+    given, where = checked_options(source), pick_device(device)
+    with seeded(0):
+        loaded = load_model(model, given, lambda: choose_images(given, ImageTransform())[0], where)
+        classifier, card = loaded.classifier, loaded.card
+        if card and given.get("dataset", card.dataset) == card.dataset:
+            given = {str(key): value for key, value in card.data_options.items()} | given
+        whole, as_on_card = choose_images(given, loaded.transform, card)
+        if given.get("samples", 0) > len(whole):
+            progress.say(f"{whole.name} has only {len(whole):,} images.")
+        rows = subset_rows(whole, given.get("samples", len(whole)))
+        checked = not (whole.adversarial or given.get("allow_low_accuracy"))
+        any_range = checked and not loaded.declared and takes_any_range(classifier, whole.subset(rows), where)
+        expected = card if checked and as_on_card and card and card.clean_accuracy is not None else None
+        with checking_model(classifier, whole.subset(rows), where) as trial:
+            try:
+                sample, classes = trial.fit(whole.subset(rows), whole.class_count)
+            except InputError as error:
+                raise InputError(f"{error}{factory_hint(classifier.network, loaded.name)}") from error
+            whole = replace(whole, transform=sample.transform)
+            matched = match_classes(whole, classes, classifier.classes, given.get("class_map"))
+            images = matched.subset(rows)
+            verify_once(images)
+            if checked:
+                check = AccuracyCheck(trial, whole, matched.labels, rows, classes)
+                check.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
+            counted, pair = Counted(trial.model, trial.passes), images.read([0, 0]).to(where)
+            checksum = computation_checksum(counted, classifier.network, pair, images.transform.method)
+    dataset = dataset_of(given, card)
+    origin = {"model": loaded.spec} | given | {"dataset": dataset if isinstance(dataset, str) else None}
+    return ModelAndData(
+        name=loaded.name,
+        classifier=classifier,
+        images=images,
+        checksum=checksum,
+        source_checksum=source_checksum(classifier, f"({loaded.code!r}, {images.transform.stored_form})"),
+        origin=origin,
+        class_count=classes,
+        check_passes=trial.passes,
+        card=card,
+        weights_digest=weights_digest(origin, card),
+        held_to=expected,
+    )

@@ -1,0 +1,146 @@
+"""The first passes of a model over its images, which find out what it takes and what it returns."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from robench import progress
+from robench.attacks.model import Passes
+from robench.data.classes import IMAGENET_CLASSES
+from robench.data.images import VALUES_AT_A_TIME, ImageSet
+from robench.data.sampling import spread_order
+from robench.errors import InputError, ModelError
+from robench.loading.alternatives import NO_ANSWER
+from robench.loading.conventions import Preprocessing
+from robench.loading.workaround_search import find_workarounds
+from robench.models.classifier import Classifier
+from robench.runtime.batching import Batcher
+from robench.runtime.device import true_float32
+from robench.runtime.working_copy import working_copy
+
+BATCH = 256
+USUAL_SIDES = (8, 28, 32, 64, 96, 128, 224, 256, 299, 384)
+
+
+@dataclass
+class ModelCheck:
+    """`model` is a working copy on `device`. Call without gradients."""
+
+    model: Classifier
+    device: torch.device
+    passes: Passes
+    batcher: Batcher = field(default_factory=lambda: Batcher(BATCH))
+
+    def fit(self, images: ImageSet, class_count: int) -> tuple[ImageSet, int]:
+        """Finds the model's scores among its outputs. Returns the images in channels that it takes, and its classes."""
+        failures = []
+        for choice in _channel_choices(images):
+            try:
+                return choice, self._find_scores(choice, class_count)
+            except InputError as error:
+                failures.append(error)
+        if self.model.layout == "nchw":
+            channels_last = replace(self, model=self.model.preprocessing_with(layout="nhwc"))
+            if channels_last._takes(images, class_count):
+                raise InputError("the model takes N×H×W×C input, not N×C×H×W: add --layout nhwc") from failures[0]
+        if isinstance(failures[0], ModelError):
+            raise self._blame(images, failures[0]) from failures[0]
+        raise failures[0]
+
+    def _takes(self, images: ImageSet, class_count: int) -> bool:
+        try:
+            with progress.shown(False):
+                return self._find_scores(images, class_count) >= class_count
+        except InputError:
+            return False
+
+    def _find_scores(self, images: ImageSet, class_count: int) -> int:
+        x = images.read(torch.arange(2) % len(images)).to(self.device)
+        for option, values in zip(("mean", "std"), self.model.normalisation, strict=True):
+            if values and len(values) not in (1, x.shape[1]):
+                raise InputError(f"--{option} has {len(values)} values, but the images have {x.shape[1]} channels")
+        if self.model.channel_order == "bgr" and x.shape[1] != 3:
+            raise InputError(f"--channel-order bgr needs 3 channels, but the images have {x.shape[1]}")
+        outputs = self._outputs(self.model.prepare(x))
+        widths = {name: out[0].numel() for name, out in outputs.items() if out.shape[:1] == (len(x),)}
+        widths = {name: width for name, width in widths.items() if width in (1, *outputs[name].shape[1:])}
+        if not widths:
+            shape = tuple(next(iter(outputs.values())).shape)
+            cannot = f"the model cannot take the {'×'.join(map(str, images.shape))} images of {images.name}"
+            raise InputError(f"{cannot}: for {len(x)} of them it returned shape {shape}, not one row of scores each")
+        if len(outputs) > 1 and self.model.output is None:
+            self.model.output = min(widths, key=lambda name: _unlike_logits(name, widths[name], class_count))
+            progress.say(f"The model has several outputs: taking output{self.model.output} as its scores.")
+        name = self.model.output or next(iter(widths))
+        if widths[name] == 1:
+            self.model.single_probability = self._gives_probability(images, name)
+        return max(widths[name], 2)
+
+    def _gives_probability(self, images: ImageSet, output: str) -> bool:
+        """A probability stays within [0, 1] even on inputs far stronger than any image, and a logit does not."""
+        x = self.model.prepare(images.read(spread_order(images.labels)[:8]).to(self.device))
+        values = [self._outputs(x)[output]]
+        wild = 30 * torch.cat([x[:1], torch.randn_like(x[:3])])
+        with suppress(InputError):  # a model may insist on real pixels
+            values.append(self._outputs(torch.cat([wild, -wild]))[output])
+        return not any(((value < 0) | (value > 1)).any() for value in values)
+
+    def _outputs(self, inputs: Tensor) -> dict[str, Tensor]:
+        self.passes.forward += len(inputs)
+        return self.model.outputs(inputs)
+
+    def _blame(self, images: ImageSet, error: ModelError) -> InputError:
+        """The data is at fault only if the model takes images of another shape."""
+        these = f"the {'×'.join(map(str, images.shape))} images of {images.name}"
+        channels, *size = images.shape
+        for shape in product(dict.fromkeys([channels, 3, 1]), [size, *([side, side] for side in USUAL_SIDES)]):
+            with suppress(InputError, RuntimeError):
+                self._outputs(self.model.prepare(torch.rand(2, shape[0], *shape[1], device=self.device)))
+                if shape == (channels, size):
+                    break
+                return InputError(
+                    f"the model cannot take {these}, though it takes {'×'.join(map(str, (shape[0], *shape[1])))}: "
+                    f"check --dataset and --image-size ({error.cause})"
+                )
+        return InputError(f"the model fails on {these} ({error.cause})")
+
+    def predictions(self, preprocessing: Preprocessing, images: ImageSet) -> Tensor:
+        """The model's class for each image under this preprocessing, or NO_ANSWER where its scores are NaN."""
+        model = self.model.preprocessing_with(**preprocessing).to(self.device)
+        self.batcher.size = max(2, min(self.batcher.size, VALUES_AT_A_TIME // 2 // math.prod(images.shape)))
+
+        def run(rows: slice) -> Tensor:
+            x = images.read(rows).to(self.device)
+            self.passes.forward += len(x)
+            return model(x)
+
+        scores = torch.cat(self.batcher.run(len(images), run))
+        return scores.argmax(1).masked_fill(scores.isnan().any(1), NO_ANSWER).cpu()
+
+
+@contextmanager
+def checking_model(classifier: Classifier, images: ImageSet, device: torch.device) -> Iterator[ModelCheck]:
+    """Settles how `classifier` is to be run. What the trial learns about its outputs is kept on it too."""
+    passes = Passes()
+    pairs = [choice.read(torch.arange(2) % len(choice)) for choice in _channel_choices(images)]
+    classifier.workarounds = find_workarounds(classifier, pairs, device, passes)
+    with working_copy(classifier, device) as twin, true_float32(device), torch.no_grad():
+        yield ModelCheck(twin, device, passes)
+    classifier.output, classifier.single_probability = twin.output, twin.single_probability
+
+
+def _channel_choices(images: ImageSet) -> list[ImageSet]:
+    if images.store.channels_are_loose and not images.transform.channels:
+        return [images, images.transformed(channels=4 - images.shape[0])]
+    return [images]
+
+
+def _unlike_logits(name: str, width: int, class_count: int) -> tuple[int, ...]:
+    """Features are wider than logits, and a confidence is narrower."""
+    classes = max(width, 2)
+    return classes != class_count, classes != IMAGENET_CLASSES, classes < class_count, width == 1, width, "aux" in name

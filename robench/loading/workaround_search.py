@@ -1,0 +1,171 @@
+"""Finds, by running both, how a working copy can be made to compute what the user's own model computes."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robench.attacks.masking.diagnostics import backward_error
+from robench.attacks.masking.trace import Model
+from robench.attacks.model import Counted, Passes
+from robench.errors import InputError
+from robench.models.classifier import Classifier
+from robench.own_code import is_installed
+from robench.runtime.device import true_float32
+from robench.runtime.references import modules_in, reachable
+from robench.runtime.seeding import seeded
+from robench.runtime.workarounds import Workarounds
+from robench.runtime.working_copy import working_copy
+
+TOLERANCE = 1e-4
+"""As a share of the size of the highest and the median score, which a masked class cannot inflate."""
+STOCK = ("robench.models.architectures.", "torchvision.models.", "timm.models.", "transformers.models.")
+
+Change = dict[str, Any]
+
+AS_IT_IS: Change = {"copied": False, "float32": False}
+USUAL_BATCH_SIZES = (1, 4, 8, 10, 16, 20, 25, 32, 50, 64, 100, 128, 200, 256)
+FOR_THE_ORIGINAL: list[Change] = [
+    {},
+    {"takes_gradients": True},
+    *({"batch_size": size} for size in USUAL_BATCH_SIZES),
+    {"batch_size": 1, "takes_gradients": True},
+]
+FOR_THE_SAME_SCORES: list[Change] = [{}, {"float32": False}, AS_IT_IS]
+FOR_A_GRADIENT: list[Change] = [{"skips_checkpoints": True}, {"takes_gradients": True}, {"resets": True}]
+
+
+def find_workarounds(
+    classifier: Classifier, inputs: Sequence[Tensor], device: torch.device, passes: Passes
+) -> Workarounds:
+    """`inputs` are two images, in each form that the model may take. If it takes none, this is the default."""
+    if _is_stock(classifier):
+        return Workarounds()
+    weights = _weights(classifier)
+    # Where the original lies, so that only the copying can make a difference.
+    home = next((tensor.device for tensor in weights), device)
+    is_lazy = any(map(torch.nn.parameter.is_lazy, weights))  # a run would give the original its weights
+    for change, x in () if is_lazy else product(FOR_THE_ORIGINAL, inputs):
+        trial = _Trial(classifier, x.to(home), passes)
+        if (expected := trial.scores(Workarounds(**AS_IT_IS, **change))) is not None:
+            return trial.completed(trial.matching(Workarounds(**change), expected))
+    # The original fails on float32 pixels where it lies, as a 16-bit model does. Its copy is then all there is.
+    for change, x in product(FOR_THE_ORIGINAL[:3], inputs):
+        trial = _Trial(classifier, x.to(device), passes)
+        if trial.scores(Workarounds(**change)) is not None:
+            return trial.completed(Workarounds(**change))
+    return Workarounds()
+
+
+def _weights(classifier: Classifier) -> list[Tensor]:
+    parameters = (one for module in modules_in(classifier.network) for one in module.parameters(False))
+    return [one for one in parameters if one.is_floating_point()]
+
+
+def _is_stock(classifier: Classifier) -> bool:
+    """A library's own architecture, which no code of the user's has a hand in, needs no trial."""
+    functions = (value for value in reachable(classifier.network) if isinstance(value, FunctionType))
+    is_known = type(classifier.network).__module__.startswith(STOCK)
+    return is_known and all(is_installed(function.__code__.co_filename) for function in functions)
+
+
+@dataclass
+class _Trial:
+    classifier: Classifier
+    x: Tensor
+    passes: Passes
+
+    def matching(self, workarounds: Workarounds, expected: Tensor) -> Workarounds:
+        """The first way to copy the model that gives the original's scores."""
+        precision = max((torch.finfo(tensor.dtype).eps for tensor in _weights(self.classifier)), default=0)
+        *copies, original = (replace(workarounds, **change) for change in FOR_THE_SAME_SCORES)
+        for candidate in copies:
+            if _agree(self.scores(candidate), expected, max(TOLERANCE, 8 * precision)):
+                return candidate
+        # A model whose randomness no seed fixes differs from itself too.
+        is_random = not _agree(self.scores(original), expected)
+        return next((one for one in copies if is_random and self.scores(one) is not None), original)
+
+    def completed(self, workarounds: Workarounds) -> Workarounds:
+        """With what it takes to call the model again, on one image, and for a gradient."""
+        pair, again, alone = self._calls(workarounds)
+        if not (_agree(again, pair) and _agree(alone, pair[:1])):
+            workarounds = self._for_any_calls(workarounds, pair, again, alone)
+        if self._backward_fails(workarounds):
+            candidates = (replace(workarounds, **change) for change in FOR_A_GRADIENT)
+            return next((one for one in candidates if not self._backward_fails(one)), workarounds)
+        return workarounds
+
+    def _for_any_calls(
+        self, workarounds: Workarounds, pair: Tensor, again: Tensor | None, alone: Tensor | None
+    ) -> Workarounds:
+        """Keeps each change that mends a call. None does for a model that is random or depends on its batch."""
+        resetting = replace(workarounds, resets=True, state_matters=again is not None and not _agree(again, pair))
+        _, again_after_reset, alone_after_reset = self._calls(resetting)
+        if _mends(again_after_reset, again, pair) or _mends(alone_after_reset, alone, pair[:1]):
+            workarounds, alone = resetting, alone_after_reset
+        padding = replace(workarounds, pads_one=True)
+        if not workarounds.batch_size and _mends(self._calls(padding)[2], alone, pair[:1]):
+            return padding
+        return workarounds
+
+    def scores(self, workarounds: Workarounds) -> Tensor | None:
+        with suppress(InputError), self._model(workarounds) as model:
+            return _or_none(model, self.x[:2])
+        return None
+
+    def _calls(self, workarounds: Workarounds) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        with self._model(workarounds) as model:
+            pair, again, alone = (_or_none(model, self.x[:count]) for count in (2, 2, 1))
+        return torch.empty(0) if pair is None else pair, again, alone
+
+    def _backward_fails(self, workarounds: Workarounds) -> bool:
+        """Twice, since a model may keep a part of the first graph."""
+        with self._model(workarounds) as model:
+            return any(backward_error(model, self.x[:1]) for _ in range(2))
+
+    @contextmanager
+    def _model(self, workarounds: Workarounds) -> Iterator[Model]:
+        classifier = self.classifier.preprocessing_with().to(self.x.device)
+        classifier.workarounds = workarounds
+        quiet = warnings.catch_warnings(action="ignore")
+        with quiet, working_copy(classifier, self.x.device) as twin, true_float32(self.x.device), torch.no_grad():
+            yield Counted(_AllOutputs(twin), self.passes)
+
+
+class _AllOutputs(torch.nn.Module):
+    """Side by side, since it is not yet known which of them holds the scores."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs = self.classifier.outputs(self.classifier.prepare(x)).values()
+        fitting = (one for one in outputs if one.shape[:1] == (len(x),) or (len(x) == 1 and one.ndim < 2))
+        if not (rows := [one.reshape(len(x), -1).float() for one in fitting]):
+            raise InputError("the model does not return one row of scores for each image")
+        return torch.cat(rows, 1)
+
+
+def _or_none(model: Model, x: Tensor) -> Tensor | None:
+    with suppress(InputError, RuntimeError), seeded(0):
+        return model(x)
+    return None
+
+
+def _agree(scores: Tensor | None, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
+    if scores is None or scores.shape != expected.shape:
+        return False
+    size = expected.amax(1).nan_to_num(0, 0, 0).abs().max() + expected.nanmedian().nan_to_num(0, 0, 0).abs()
+    return torch.allclose(scores, expected, tolerance, tolerance * float(size), equal_nan=True)
+
+
+def _mends(after: Tensor | None, before: Tensor | None, expected: Tensor) -> bool:
+    return (after is not None and before is None) or (_agree(after, expected) and not _agree(before, expected))

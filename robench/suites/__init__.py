@@ -1,0 +1,1 @@
+"""Suites: YAML files of evaluations and the gates that they must pass."""

@@ -1,0 +1,96 @@
+"""`robench.run`: all that a suite file asks for, and its gates."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+from robench import progress
+from robench.errors import InputError, writing
+from robench.evaluation.task import session
+from robench.execution.executor import Devices
+from robench.files import PathLike, check_writable, write_text
+from robench.outputs import RESULTS, reserved
+from robench.quantities import format_eps, listed
+from robench.results.attack import AttackResult, headline_rows
+from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult, attacks_of
+from robench.results.record import to_json
+from robench.studies.location import require_study, study_path
+from robench.suites.plan import Check, GatedTask, SuitePlan
+
+
+def run(
+    suite: PathLike,
+    *,
+    size: str | None = None,
+    only: str | Sequence[str] | None = None,
+    update_baselines: bool = False,
+    allow_suspect: bool = False,
+    dry_run: bool = False,
+    device: Devices = None,
+    ray: str | None = None,
+    store: bool = True,
+) -> Any:
+    """Checks the whole suite, measures every figure afresh, and judges its gates, giving a `SuiteResult`.
+
+    A gate that fails raises nothing: see `passed` and `explain()`. A study gives a `StudyReport`, and does only what is
+    not done yet. Arguments have the names and meanings of the options of `robench run`.
+    """
+    if study := study_path(suite):
+        from robench.studies.run import run_study
+
+        if update_baselines or allow_suspect or not store:
+            raise InputError(f"{suite} is a study: it has no gates or baselines, and always keeps its work")
+        return run_study(study, size, listed(only), dry_run=dry_run, device=device, ray=ray)
+    if size or only:
+        require_study(suite, "--size" if size else "--only")
+    plan = SuitePlan(suite, update_baselines)
+    if update_baselines and not plan.baseline_paths:
+        raise InputError(f"--update-baselines has nothing to write: no gate of {suite} has a baseline")
+    to_update = [check_writable(path) for path in plan.baseline_paths if update_baselines]
+    with ExitStack() as guards, session(device, ray, store) as work:
+        for path in to_update:
+            guards.enter_context(reserved("--update-baselines", path, RESULTS))
+        jobs = plan.jobs(work.site.device)
+        if dry_run:
+            figures = sum(len(job.assignment.settings.threats) for job in jobs)
+            progress.say(
+                f"{suite} is valid. Figures: {figures}. Gates on them: {sum(len(job.checks) for job in jobs)}."
+            )
+            return SuiteResult(name=plan.name, results=[])
+        rows = [row for job in jobs for row in _judged(job, work.run(job.assignment), allow_suspect)]
+        result = SuiteResult(name=plan.name, results=rows)
+        for path in to_update:
+            _update(path, result)
+    return result
+
+
+def _judged(job: GatedTask, rows: list[AttackResult], allow_suspect: bool) -> Iterator[GatedResult]:
+    """Gates judge the worst case over the attacks."""
+    headline = {row.eps: row for row in headline_rows(rows)}
+    for row in rows:
+        checks = [check for check in job.checks if headline[check.threat.eps] is row]
+        yield GatedResult(**dict(row), gates=[_rule(check, row, allow_suspect) for check in checks])
+
+
+def _rule(check: Check, row: AttackResult, allow_suspect: bool) -> GateResult:
+    entry = check.gate
+    gate = Gate(entry.accuracy, allow_suspect or entry.allow_suspect)
+    if check.baseline:
+        ruling = gate.no_regression(row, check.baseline, entry.alpha, entry.tolerance)
+    else:
+        assert entry.floor is not None
+        ruling = gate.floor(row, entry.floor, entry.bound)
+    threat = f", {row.norm} {format_eps(row.eps)}" if entry.accuracy == "robust" else ""
+    # Of a test that passed, CI shows only the name.
+    weak = f" ({attacks_of(row)} alone)" if entry.accuracy == "robust" and row.weak else ""
+    return GateResult(gate=entry.label + weak, subject=f"{row.model} on {row.dataset}{threat}", **asdict(ruling))
+
+
+def _update(path: PathLike, result: SuiteResult) -> None:
+    if result.gates and not result.passed:
+        progress.say(f"Left {path} as it was, since a floor did not pass.")
+        return
+    with writing(path, "; the same command finishes the work"):
+        write_text(path, to_json(result.results))
+    progress.say(f"Wrote the baseline {path}.")
