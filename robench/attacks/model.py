@@ -197,10 +197,8 @@ class AttackModel:
 
     def grad_fn(self, loss: Loss, threat: Ball, *, precise: bool = False, softness: float = 0) -> GradFn:
         """Gradients of `loss`, in 16 bits where that is safe unless `precise`."""
-        if self.diagnostics.backward_error and not self.follows_user:
-            raise InputError(
-                f"the model's backward pass fails ({self.diagnostics.backward_error}): fix it, or give --bpda or --surrogate"
-            )
+        if (error := self.diagnostics.backward_error) and not self.follows_user:
+            raise InputError(f"the model's backward pass fails ({error}): fix it, or give --bpda or --surrogate")
         model = self.differentiable(self._steering(threat, precise))
         once = make_grad_fn(_connected(softened(model, softness) if softness else model), loss)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.io import savemat
-from test_named_data import X, Y, write_cifar
+from test_named import X, Y, write_cifar
 from toys import everything
 
 from robench import InputError

@@ -317,7 +317,7 @@ def test_a_report_never_overwrites_the_suite(cli):
 
 
 def documented(language):
-    page = (Path(__file__).parents[1] / "docs" / "ci.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "ci.md").read_text(encoding="utf-8")
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
