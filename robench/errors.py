@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from robench.own_code import is_installed
 
@@ -26,6 +27,14 @@ class ModelError(InputError):
 
 class OutputError(OSError):
     """The work is done, but some of it could not be written. The command line exits with status 4."""
+
+
+class ExamplesNotSaved(OutputError):
+    """The records are complete, and are in `results`."""
+
+    def __init__(self, path: object, cause: Exception, results: list[Any]) -> None:
+        super().__init__(f"cannot save the examples in {path}: {getattr(cause, 'strerror', None) or cause}")
+        self.results = results
 
 
 @contextmanager

@@ -48,6 +48,21 @@ def task(title: str, total: float) -> Iterator[Advance]:
         yield _lines(title, total)
 
 
+@contextmanager
+def shares_of(total: float, advance: Advance) -> Iterator[Advance]:
+    """For work that reports shares of itself, and only roughly. In the end it has advanced by exactly `total`."""
+    left = total
+
+    def advance_by_share(share: float) -> None:
+        nonlocal left
+        amount = min(share * total, left)
+        left -= amount
+        advance(amount)
+
+    yield advance_by_share
+    advance(left)
+
+
 _bar_is_live = ContextVar("bar_is_live", default=False)
 
 

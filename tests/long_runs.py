@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from robench.evaluation import robustness as evaluation
+from robench.execution.runner import CHUNK_IMAGES
 
 NETS = """
 import os
@@ -33,6 +33,12 @@ class Net(torch.nn.Module):
             else:
                 signal.raise_signal(signal.Signals[name])
         return self.head(x)
+
+
+def louder():
+    net = Net()
+    net.head.weight.data[0] *= 1.5
+    return net
 """
 LAYERS = """
 import torch
@@ -47,6 +53,13 @@ class Head(torch.nn.Module):
         return (x.flatten(1) - 0.5) @ self.weight.T
 """
 A_CHUNK_IS_KEPT = "home/unfinished/*/*.npz"
+_COMMON = ["--dataset", "data.npz", "--eps", "0.05", "--attack", "pgd:steps=3", "--format", "json"]
+ANALYSES = {
+    "transfer-matrix": ["transfer-matrix", "--models", "nets.py:Net,nets.py:louder", "--ensemble", *_COMMON],
+    "detect": ["detect", "--model", "nets.py:Net", *_COMMON],
+    "spectrum": ["spectrum", "--model", "nets.py:Net", "--view", "all", *_COMMON],
+    "explain": ["explain", "--model", "nets.py:Net", "--samples", "64", *_COMMON],
+}
 
 
 def weights():
@@ -71,7 +84,7 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "layers.py").write_text(LAYERS)
     write_images(tmp_path / "data.npz", 120)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(evaluation, "_chunk_size", lambda images, kind: 40)
+    monkeypatch.setitem(CHUNK_IMAGES, "cpu", 40)
     return tmp_path
 
 

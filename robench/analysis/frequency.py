@@ -29,5 +29,5 @@ def reconstructions(x: Tensor, cutoff: int) -> tuple[Tensor, Tensor]:
 
 
 def energy(delta: Tensor) -> Tensor:
-    """The sum of squares in each frequency."""
-    return coefficients(delta).square_().sum((2, 3, 4)).cpu().double().sum(0)
+    """Each image's sum of squares in each frequency."""
+    return coefficients(delta).square_().sum((2, 3, 4))

@@ -13,22 +13,26 @@ from robench.errors import InputError
 
 
 class Spool:
-    """A list of float32 tensors that can be read again and again. Several spools may share one file."""
+    """A float32 column in chunks, which can be read again and again. Several spools may share one file."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._places: list[tuple[int, torch.Size]] = []
+        self._chunks: list[tuple[Tensor, int, torch.Size]] = []
 
-    def append(self, tensor: Tensor) -> None:
-        self._places.append((self._file.seek(0, 2), tensor.shape))
-        self._file.write(tensor.detach().to("cpu", torch.float32).contiguous().numpy().data)
+    def add(self, rows: Tensor, values: Tensor) -> None:
+        self._chunks.append((rows, self._file.seek(0, 2), values.shape))
+        self._file.write(values.contiguous().numpy().data)
+
+    def items(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Rows and their values, in an order that does not depend on which chunk finished first."""
+        for rows, offset, shape in sorted(self._chunks, key=lambda chunk: int(chunk[0][0])):
+            values = torch.empty(shape, dtype=torch.float32, device="cpu")
+            self._file.seek(offset)
+            self._file.readinto(values.numpy().data)  # type: ignore[attr-defined]
+            yield rows, values
 
     def __iter__(self) -> Iterator[Tensor]:
-        for offset, shape in self._places:
-            tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
-            self._file.seek(offset)
-            self._file.readinto(tensor.numpy().data)  # type: ignore[attr-defined]
-            yield tensor
+        return (values for _, values in self.items())
 
 
 @contextmanager

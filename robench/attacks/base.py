@@ -1,6 +1,7 @@
 """What an attack is given, and what an attack is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -25,13 +26,15 @@ class AttackLog:
     rechecks: int = 0
     """This chunk's share of the recheck's sample."""
     rechecked: Tensor | None = None
-    out_of_reach: Tensor | None = None
-    part: Tensor | None = None
-    """These three are for the attack to set, with a value for each of its job's images: see `Tally`."""
+    """Which of the problem's images were rechecked."""
+    columns: dict[str, Tensor] = field(default_factory=dict)
+    """The attack's own per-image results, which stay with its examples: see `Attack.columns`."""
 
 
 @dataclass(frozen=True)
 class Problem:
+    """Images to attack, on the model's device."""
+
     model: AttackModel
     threat: Threat
     x_clean: Tensor
@@ -39,9 +42,11 @@ class Problem:
     clean_scores: Tensor
     log: AttackLog = field(default_factory=AttackLog)
     advance: Advance = lambda share: None
-    """Takes the share of this job that was just done."""
+    """Takes the share of this problem that was just done."""
     whole: "Problem | None" = None
-    """The job that this is a subset of."""
+    """The problem that this is a subset of."""
+    ensemble: Sequence[AttackModel] = ()
+    """More models to attack at once."""
 
     def neighbours(self) -> tuple[Tensor, Tensor]:
         """Images at hand, and their predicted classes. Plain ones are added, in case all the rest are of one class."""
@@ -67,7 +72,7 @@ class Problem:
 class Attack(ABC):
     name: str
     weak: ClassVar[bool] = True
-    """Weaker than the default, so that its figure flatters."""
+    """Weaker than the default, so that its robust accuracy may be too high."""
     nested: ClassVar[bool] = False
     """An image that survives it at one ε can be taken to survive it at every smaller one."""
     escalates: ClassVar[bool] = False
@@ -75,6 +80,13 @@ class Attack(ABC):
     returns_failures: ClassVar[bool] = False
     """Where it fails it still returns its last or best point, so its examples show whether it moved at all."""
     chunk_limit: ClassVar[int | None] = None
+    columns: ClassVar[tuple[str, ...]] = ()
+    """The names of what it puts in `AttackLog.columns`."""
+
+    @property
+    def tunable(self) -> tuple[str, ...]:
+        """The parameters that users may set, as in `pgd:steps=20`."""
+        return ()
 
     def check(self, threat: Threat, targeted: bool) -> None:
         """Refuses, before any work, what the attack cannot do."""
@@ -89,4 +101,4 @@ class Attack(ABC):
 
     @abstractmethod
     def run(self, problem: Problem) -> Tensor:
-        """One example an image. The judge decides what they are worth."""
+        """One example per image. The judge decides what they are worth."""

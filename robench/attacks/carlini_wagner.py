@@ -29,6 +29,7 @@ class CarliniWagner(Attack):
     """Adam's first rate. By default it suits a perturbation of length ε."""
     searches: int = 7
     knows_reject_class = True
+    tunable = ("steps", "step_size", "searches")
 
     def check(self, threat: Threat, targeted: bool) -> None:
         if not isinstance(threat, L2):

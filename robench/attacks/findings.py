@@ -81,3 +81,8 @@ SUSPECT = MISLEADING | {
 
 def sentences(findings: set[Finding]) -> list[str]:
     return [finding.value for finding in Finding if finding in findings]
+
+
+def codes(findings: set[Finding]) -> list[str]:
+    """These are stored, so a finding may be reworded but not renamed."""
+    return [finding.name.lower() for finding in Finding if finding in findings]

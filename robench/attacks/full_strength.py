@@ -3,48 +3,26 @@
 An attack that stops at its first success leaves examples that barely cross one model's boundary, and fool no other.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Unpack
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from robench.attacks.base import Attack, AttackLog, Problem
+from robench.attacks.base import Problem
 from robench.attacks.criterion import Criterion
 from robench.attacks.descent import GradFn, descend
 from robench.attacks.findings import Finding
 from robench.attacks.model import AttackModel
-from robench.attacks.names import ATTACKS, StepOptions, parse_attacks
 from robench.attacks.pgd import Pgd
-from robench.attacks.threats import TINY, Ball, Threat, length, per_image, searchable
-from robench.errors import InputError
-from robench.evaluation import judge
+from robench.attacks.threats import TINY, Ball, length, per_image, searchable
 from robench.progress import Advance
 
 DIVERSE_SHARE = 0.5
 SMALLEST_SCALE = 0.9
 SIDE_PER_BLUR_RADIUS = 32
 """Gives the usual 15×15 kernel on 224 pixels, and 3×3 on 32."""
-MOST_UNDERUSED = 0.02
-"""The share of examples that may use less than half of ε before the attack is no longer at full strength."""
-
-_MENDED = {Finding.BPDA, Finding.PROBABILITIES, Finding.ODD_SCALE, Finding.ENSEMBLE}
-"""Only for robench's own attacks."""
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """Images to attack, on one model or on several at once."""
-
-    models: Sequence[AttackModel]
-    threat: Threat
-    x_clean: Tensor
-    criterion: Criterion
-    findings: set[Finding]
-    advance: Advance
-    """Takes how many images' worth of work was just done."""
 
 
 @dataclass(frozen=True)
@@ -56,28 +34,36 @@ class FullStrength(Pgd):
     blurred: bool = False
     """Blurs each gradient, which stands in for averaging it over translations."""
 
-    def final_iterates(self, attempt: Attempt) -> Tensor:
-        threat, x_clean = searchable(attempt.threat), attempt.x_clean
+    @classmethod
+    def of(cls, attack: Pgd) -> "FullStrength":
+        return replace(cls(**vars(attack)), steps=min(attack.steps, cls.steps))
+
+    @property
+    def tunable(self) -> tuple[str, ...]:
+        return tuple(name for name in super().tunable if name != "restarts")
+
+    def run(self, problem: Problem) -> Tensor:
+        threat, x_clean = searchable(problem.threat), problem.x_clean
         start = threat.sample(x_clean) if self.random_start else x_clean
-        models = [model for model in attempt.models if model.has_gradients]
+        models = [model for model in (problem.model, *problem.ensemble) if model.has_gradients]
         if not models:
             return start
         felt = torch.zeros(len(models), len(x_clean), device=x_clean.device)
         grad_fn = _summed(
-            [self._slope(model, threat, attempt.criterion, its) for model, its in zip(models, felt, strict=True)]
+            [self._slope(model, threat, problem.criterion, its) for model, its in zip(models, felt, strict=True)]
         )
         if self.diverse:
             grad_fn = _diversified(grad_fn, self.steps, x_clean)
         if self.blurred:
             grad_fn = _blurred(grad_fn, x_clean)
         batcher = min((model.batcher for model in models), key=lambda batcher: batcher.size)
-        reporter = _Reporter(attempt.advance, self.steps)
+        reporter = _Reporter(problem.advance, self.steps)
         sizes = self.sizes(threat.eps)
         x = descend(grad_fn, threat, x_clean, start, sizes, momentum=self.momentum, batcher=batcher, watcher=reporter)
         if not felt.isfinite().all():
-            attempt.findings.add(Finding.BAD_GRADIENT)
+            problem.log.findings.add(Finding.BAD_GRADIENT)
         if (felt == 0).any():
-            attempt.findings.add(Finding.ZERO_GRADIENT)
+            problem.log.findings.add(Finding.ZERO_GRADIENT)
         return x
 
     def _slope(self, model: AttackModel, threat: Ball, criterion: Criterion, felt: Tensor) -> GradFn:
@@ -99,53 +85,6 @@ class FullStrength(Pgd):
         return grad_fn
 
 
-FULL_STRENGTH: dict[str, Attack] = {
-    attack.name: attack
-    for attack in (
-        FullStrength("pgd"),
-        FullStrength("fgsm", steps=1, random_start=False),
-        FullStrength("cw", on_margin=True),
-        FullStrength("mi-fgsm", random_start=False, momentum=1.0),
-        FullStrength("di-fgsm", random_start=False, diverse=True),
-        FullStrength("ti-fgsm", random_start=False, blurred=True),
-        FullStrength("mi-di-ti-fgsm", random_start=False, momentum=1.0, diverse=True, blurred=True),
-    )
-}
-_TUNABLE = {name: ("steps", "step_size", "random_start") for name in FULL_STRENGTH if name != "fgsm"}
-
-
-def parse_full_strength(specs: list[str], **options: Unpack[StepOptions]) -> list[Attack]:
-    for name in {str(spec).partition(":")[0].strip().lower() for spec in specs} & ATTACKS.keys() - FULL_STRENGTH.keys():
-        raise InputError(
-            f"{name} stops at barely adversarial examples, so it is for `robench attack` only: "
-            f"choose from {', '.join(FULL_STRENGTH)} or torchattacks:NAME"
-        )
-    return parse_attacks(specs, FULL_STRENGTH, _TUNABLE, **options)
-
-
-@torch.no_grad()
-def craft(attack: Attack, attempt: Attempt) -> Tensor:
-    """One example an image, inside the threat model, whether or not the attack succeeded or was needed."""
-    threat, x_clean, findings = attempt.threat, attempt.x_clean, attempt.findings
-    for model in attempt.models:
-        findings |= model.diagnostics.findings
-    if not threat.eps:
-        return x_clean
-    if isinstance(attack, FullStrength):
-        x = attack.final_iterates(attempt)
-    else:
-        (model,) = attempt.models
-        if findings & _MENDED:
-            findings -= _MENDED
-            findings.add(Finding.BLINDED)
-        x = attack.run(Problem(model, threat, x_clean, attempt.criterion, model.exact(x_clean), AttackLog(findings)))
-        attempt.advance(len(x))
-    x = judge.admit(threat, x, x_clean, findings)
-    if (threat.distance(x, x_clean) < threat.eps / 2).float().mean() > MOST_UNDERUSED:
-        findings.add(Finding.UNDERUSED)
-    return x
-
-
 @dataclass(frozen=True)
 class _Reporter:
     """A watcher that retires nothing."""
@@ -157,7 +96,7 @@ class _Reporter:
         pass
 
     def unfinished(self, rows: Tensor) -> Tensor:
-        self.advance(len(rows) / self.steps)
+        self.advance(1 / self.steps)
         return rows
 
 
@@ -176,7 +115,7 @@ def _summed(grad_fns: list[GradFn]) -> GradFn:
 
 
 def _diversified(grad_fn: GradFn, steps: int, x_clean: Tensor) -> GradFn:
-    """Every draw is made beforehand, an image and step, so that the result does not depend on the batch size."""
+    """All random numbers are drawn beforehand, so that the result does not depend on the batch size."""
     chance, scale, *shift = torch.rand(4, steps, len(x_clean), device=x_clean.device)
     zoom = torch.where(chance < DIVERSE_SHARE, 1 / (1 - scale * (1 - SMALLEST_SCALE)), 1)
     across, down = ((2 * draw - 1) * (zoom - 1) for draw in shift)

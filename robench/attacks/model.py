@@ -77,7 +77,6 @@ class AttackModel:
         batch_size: int | None = None,
         diagnostics: checks.Diagnostics | None = None,
     ) -> None:
-        tuning.keep_freed_memory()
         self.device = sample.device
         self.passes = Passes()
         adaptive = model if isinstance(model, Adaptive) else None

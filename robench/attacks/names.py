@@ -10,14 +10,12 @@ from robench.attacks.adapters.autoattack import AutoAttack
 from robench.attacks.adapters.custom import CustomAttack
 from robench.attacks.base import Attack
 from robench.attacks.carlini_wagner import CarliniWagner
+from robench.attacks.full_strength import FullStrength
 from robench.attacks.pgd import Pgd
 from robench.attacks.sieve.attack import Sieve
 from robench.errors import InputError, unknown_name
 from robench.models.factories import is_own_code, parse_arguments
 from robench.quantities import parse_number, require_positive
-
-Tunables = Mapping[str, tuple[str, ...]]
-"""The parameters that each attack lets a user set."""
 
 ATTACKS: dict[str, Attack] = {
     attack.name: attack
@@ -26,6 +24,10 @@ ATTACKS: dict[str, Attack] = {
         Pgd("fgsm", steps=1, random_start=False),
         Pgd(),
         Pgd("cw", on_margin=True),
+        FullStrength("mi-fgsm", random_start=False, momentum=1.0),
+        FullStrength("di-fgsm", random_start=False, diverse=True),
+        FullStrength("ti-fgsm", random_start=False, blurred=True),
+        FullStrength("mi-di-ti-fgsm", random_start=False, momentum=1.0, diverse=True, blurred=True),
         CarliniWagner(),
         AutoAttack(),
         AutoAttack("autoattack-plus", "plus"),
@@ -36,15 +38,8 @@ ATTACKS: dict[str, Attack] = {
         AutoAttack("square", part="square"),
     )
 }
-_TUNABLE = {
-    "pgd": ("steps", "step_size", "restarts", "random_start"),
-    "cw": ("steps", "step_size", "restarts", "random_start"),
-    "cw-l2": ("steps", "step_size", "searches"),
-    "apgd": ("steps", "restarts"),
-    "apgd-t": ("steps", "restarts"),
-    "fab": ("steps",),
-    "square": ("queries", "restarts"),
-}
+FULL_STRENGTH = {name: FullStrength.of(attack) for name, attack in ATTACKS.items() if isinstance(attack, Pgd)}
+"""The forms in which they take every step on every image."""
 _TORCHATTACKS_NAMES = {"step_size": "alpha", "restarts": "n_restarts"}
 
 
@@ -55,25 +50,23 @@ class StepOptions(TypedDict, total=False):
     random_start: bool | None
 
 
-def parse_attacks(
-    specs: list[str],
-    known: Mapping[str, Attack] = ATTACKS,
-    tunables: Tunables = _TUNABLE,
-    **options: Unpack[StepOptions],
-) -> list[Attack]:
+def parse_attacks(specs: list[str], *, full_strength: bool = False, **options: Unpack[StepOptions]) -> list[Attack]:
     """Each spec is a name with optional parameters, such as `pgd:steps=20` or `torchattacks:MIFGSM:decay=0.9`."""
+    known: Mapping[str, Attack] = FULL_STRENGTH if full_strength else ATTACKS
     shared = _checked({key: value for key, value in options.items() if value is not None})
-    attacks = {attack.name: attack for attack in (_parse(spec, shared, known, tunables) for spec in specs)}
+    if full_strength and "restarts" in shared:
+        raise InputError("restarts are for `robench attack`: this command needs one example per image")
+    attacks = {attack.name: attack for attack in (_parse(spec, shared, known) for spec in specs)}
     if not attacks:
         raise InputError("--attack names no attack")
-    takers = [name for name, keys in tunables.items() if shared.keys() & set(keys)]
-    if shared and takers and all(name in known and name not in takers for name in attacks):
+    takers = [name for name, attack in known.items() if shared.keys() & set(attack.tunable)]
+    if takers and all(name in known and name not in takers for name in attacks):
         option = next(iter(shared)).replace("_", "-")
         raise InputError(f"--{option} has no effect on {', '.join(attacks)}: it is for --attack {', '.join(takers)}")
     return list(attacks.values())
 
 
-def _parse(spec: str, shared: dict[str, Any], known: Mapping[str, Attack], tunables: Tunables) -> Attack:
+def _parse(spec: str, shared: dict[str, Any], known: Mapping[str, Attack]) -> Attack:
     if not isinstance(spec, str):
         raise InputError(f"an attack is a name or file.py:function, not a {type(spec).__name__}")
     name, *rest = (part.strip() for part in spec.split(":"))
@@ -83,11 +76,16 @@ def _parse(spec: str, shared: dict[str, Any], known: Mapping[str, Attack], tunab
     if f"{name}:" == torchattacks.PREFIX and rest:
         renamed = {_TORCHATTACKS_NAMES.get(key, key): value for key, value in shared.items()}
         return torchattacks.Torchattack.named(rest[0], parse_arguments(rest[1:]), renamed)
+    if name in ATTACKS and name not in known:
+        raise InputError(
+            f"{name} stops at barely adversarial examples, so it is for `robench attack` only: "
+            f"choose from {', '.join(known)} or {torchattacks.PREFIX}NAME"
+        )
     if name not in known:
         raise unknown_name("attack", name, [*known, f"{torchattacks.PREFIX}NAME", "file.py:function"])
-    tunable, given = tunables.get(name, ()), parse_arguments(rest)
-    for key in given.keys() - tunable:
-        raise unknown_name(f"parameter of {name}", key, tunable)
+    tunable, given = known[name].tunable, parse_arguments(rest)
+    if unknown := given.keys() - tunable:
+        raise unknown_name(f"parameter of {name}", min(unknown), tunable)
     settings = {key: value for key, value in shared.items() if key in tunable} | _checked(given)
     return replace(known[name], name=":".join([name, *rest]), **settings)  # type: ignore[type-var]
 

@@ -13,7 +13,7 @@ from robench.errors import InputError
 
 FEWEST_STEPS_TO_JUDGE = 10
 OUT_OF_REACH = 0.2
-"""A lane that has stalled is only retired while more than this share of its clean margin remains."""
+"""A candidate that has stalled is only retired while more than this share of its clean margin remains."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Pgd(Attack):
     on_margin: bool = False
     knows_reject_class = True
     returns_failures = True
+
+    @property
+    def tunable(self) -> tuple[str, ...]:
+        return () if self.name == "fgsm" else ("steps", "step_size", "restarts", "random_start")
 
     @property
     def nested(self) -> bool:  # type: ignore[override]
@@ -45,7 +49,7 @@ class Pgd(Attack):
         state = AttackState(problem)
         if not problem.model.has_gradients:
             return state.best
-        # One step has no later one to mend what 16 bits got wrong.
+        # One step has no later one to correct what 16 bits got wrong.
         schedule = StepSchedule(
             self.sizes(problem.threat.eps), precise=self.steps == 1, unscored=self.steps == self.restarts == 1
         )
@@ -73,7 +77,7 @@ class Pgd(Attack):
 
 
 class _EarlyStoppingBatch(CandidateBatch):
-    """Also retires a lane that is far from breaking and, at its recent rate, would still be when the steps run out."""
+    """Also retires a candidate that is far from breaking, and at its recent rate would still be at the last step."""
 
     def __init__(self, state: AttackState, schedule: StepSchedule, share: float) -> None:
         super().__init__(state, state.survivors())

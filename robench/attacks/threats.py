@@ -1,6 +1,7 @@
 """Threat models: the set of images that an attacker may make of a clean one, and how to move inside it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from robench.errors import InputError, unknown_name
-from robench.models.dct import BLOCK, block_dct, inverse_block_dct
-from robench.quantities import parse_number
+from robench.models.dct import BLOCK, block_dct, inverse_block_dct, require_whole_blocks
+from robench.quantities import listed, parse_number
+from robench.results.attack import threat_key
 
 TINY = 1e-30
 COEFFICIENT_RANGE = 2048 / 255
@@ -19,7 +21,7 @@ Radius = float | Tensor
 
 
 def per_image(values: Tensor) -> Tensor:
-    """One value an image, shaped to broadcast over its pixels."""
+    """One value per image, shaped to broadcast over its pixels."""
     return values.view(-1, 1, 1, 1)
 
 
@@ -39,6 +41,14 @@ class Threat(ABC):
     norm: ClassVar[str]
     rounding: ClassVar[float] = 1e-7
     """What float32 pixels may add to a distance."""
+
+    @property
+    def key(self) -> str:
+        """All that gates, baselines and the leaderboard know of it. Results compare only if their keys are equal."""
+        return threat_key(self.norm, self.eps)
+
+    def check(self, shape: tuple[int, ...]) -> None:  # noqa: B027
+        """Refuses images of a C×H×W that it is not defined for."""
 
     @abstractmethod
     def distance(self, x: Tensor, x_clean: Tensor) -> Tensor: ...
@@ -125,6 +135,9 @@ class Dct(Ball):
 
     norm = "dct"
 
+    def check(self, shape: tuple[int, ...]) -> None:
+        require_whole_blocks(*shape[1:])
+
     def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
         return block_dct(x - x_clean).abs_().flatten(1).amax(1) / COEFFICIENT_RANGE
 
@@ -174,6 +187,14 @@ def parse_threat(norm: str, eps: str | float) -> Threat:
     if radius >= 1 and kind in (Linf, Dct):
         raise InputError(f"--eps {eps} allows any image, since pixels lie in [0, 1]: did you mean {radius:g}/255?")
     return kind(radius)
+
+
+def parse_threats(norm: str, eps: str | float | Sequence[str | float]) -> list[Threat]:
+    """By rising ε."""
+    radii = listed(eps.numpy(force=True) if isinstance(eps, Tensor) else eps)
+    if not radii:
+        raise InputError("--eps needs a radius, such as 8/255")
+    return sorted({parse_threat(norm, radius) for radius in radii}, key=lambda threat: threat.eps)
 
 
 def searchable(threat: Threat) -> Ball:

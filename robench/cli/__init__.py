@@ -16,6 +16,7 @@ from robench.cli.output import spell_out_symbols
 from robench.cli.reports import guarding_reports
 from robench.cli.signals import stopping_cleanly
 from robench.errors import InputError, OutputError, first_line
+from robench.runtime.allocator import keep_freed_memory
 
 BAD_INPUT, OTHER_FAILURE = 2, 4
 
@@ -56,6 +57,7 @@ def robench(
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         _spare_the_collector()
+        keep_freed_memory()
     spell_out_symbols()
     try:
         with progress.shown(), stopping_cleanly(), guarding_reports(sys.argv[1:] if arguments is None else arguments):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pydantic import BaseModel
 
-    from robench.evaluation.measurement import InquiryOptions as InquiryOptions
+    from robench.evaluation.config import EvalOptions as InquiryOptions
 else:
     InquiryOptions = dict
 

@@ -70,7 +70,7 @@ def attack(
     destination = Destination(form, output, plot)
 
     from robench.api.attack import attack as run
-    from robench.evaluation.task import ExamplesNotSaved
+    from robench.errors import ExamplesNotSaved
     from robench.render.attack import attack_tables, robustness_curves
 
     unsaved = None

@@ -10,7 +10,7 @@ from robench.evaluation import judge
 
 
 def to_eight_bits(threat: Threat, x: Tensor, x_clean: Tensor) -> Tensor:
-    """`x` rounded, and drawn towards the clean image until it is inside the threat model again."""
+    """`x` rounded, and moved towards the clean image until it is inside the threat model again."""
     nearest = (x_clean * 255).round()
     if isinstance(threat, Linf):
         slack = 1e-3
@@ -23,15 +23,15 @@ def to_eight_bits(threat: Threat, x: Tensor, x_clean: Tensor) -> Tensor:
     return rounded
 
 
-def round_examples(problem: Problem, x: Tensor, hit: Tensor) -> tuple[Tensor, Tensor]:
-    """The rounded examples, and the judge's `correct` for each. `hit` says which worked before rounding.
+def round_examples(problem: Problem, x: Tensor, success: Tensor) -> tuple[Tensor, Tensor]:
+    """The rounded examples, and the judge's `correct` for each. `success` says which worked before rounding.
 
     Attacks stop as soon as an image is wrong, so examples that rounding undoes are first pushed further.
     """
     model, threat = problem.model, problem.threat
     rounded = to_eight_bits(threat, x, problem.x_clean)
-    ruling = judge.rule(model, rounded, problem.criterion, set())
-    lost = (ruling.hit < hit).nonzero()[:, 0]
+    scored = judge.score(model, rounded, problem.criterion, set())
+    lost = (scored["success"] < success).nonzero()[:, 0]
     if len(lost) and isinstance(threat, Ball) and model.has_gradients:
         problem = problem.subset(lost)
         grad_fn = model.grad_fn(problem.criterion.margin, threat, precise=True)
@@ -39,5 +39,5 @@ def round_examples(problem: Problem, x: Tensor, hit: Tensor) -> tuple[Tensor, Te
             grad_fn, threat, problem.x_clean, x[lost], cosine_sizes(30, 0.5), momentum=0.5, batcher=model.batcher
         )
         rounded[lost] = to_eight_bits(threat, further, problem.x_clean)
-        ruling.correct[lost] = judge.rule(model, rounded[lost], problem.criterion, set()).correct
-    return rounded, ruling.correct
+        scored["correct"][lost] = judge.score(model, rounded[lost], problem.criterion, set())["correct"]
+    return rounded, scored["correct"]

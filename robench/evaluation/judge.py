@@ -1,6 +1,4 @@
-"""The judge. No attack is trusted: every figure comes from here."""
-
-from dataclasses import dataclass
+"""The judge. No attack is trusted: every accuracy comes from here."""
 
 import torch
 from torch import Tensor
@@ -9,39 +7,11 @@ from robench.attacks.criterion import Criterion
 from robench.attacks.findings import Finding
 from robench.attacks.losses import are_probabilities
 from robench.attacks.model import AttackModel
-from robench.attacks.threats import Threat, per_image
+from robench.attacks.threats import Linf, Threat, per_image
+from robench.execution.chunk import Columns
 
-DRAWS = 32
-
-
-@dataclass
-class Ruling:
-    """Per image. `correct` and `hit` are 0 or 1, or for a random model the share of fresh draws."""
-
-    correct: Tensor
-    hit: Tensor
-    """The goal was reached."""
-    confidence: Tensor
-    scores: Tensor
-
-
-def rule(model: AttackModel, x: Tensor, criterion: Criterion, findings: set[Finding]) -> Ruling:
-    """What the unmodified model, in true float32, makes of `x`."""
-    draws = torch.stack([model.exact(x) for _ in range(DRAWS if model.is_random else 1)])
-    answered = ~draws.isnan().any(2)
-    if not answered.all():
-        findings.add(Finding.BAD_OUTPUT)
-    predicted = draws.argmax(2)
-    correct = criterion.is_defended(predicted) & answered
-    hit = ~correct if criterion.targets is None else criterion.is_reached(predicted) & answered
-    probabilities = draws if are_probabilities(draws[0]) else draws.softmax(2)
-    confidence = probabilities.amax(2).nan_to_num(0).clamp(0, 1).mean(0)
-    return Ruling(correct.float().mean(0), hit.float().mean(0), confidence, draws[0])
-
-
-def harm(correct: Tensor, hit: Tensor) -> Tensor:
-    """Of two examples of one image, the worse for the model has more: it is right less often, or else hit more."""
-    return hit / (2 * DRAWS) - correct
+SAMPLES = 32
+"""How many times a random model is run on each image."""
 
 
 def admit(threat: Threat, x: Tensor, x_clean: Tensor, findings: set[Finding]) -> Tensor:
@@ -51,3 +21,47 @@ def admit(threat: Threat, x: Tensor, x_clean: Tensor, findings: set[Finding]) ->
         return x
     findings.add(Finding.OUTSIDE)
     return torch.where(per_image(inside), x, x_clean)
+
+
+def distances(threat: Threat, x: Tensor, x_clean: Tensor) -> Columns:
+    return {"distance": threat.distance(x, x_clean), "pixel_distance": Linf(0).distance(x, x_clean)}
+
+
+def score(model: AttackModel, x: Tensor, criterion: Criterion, findings: set[Finding]) -> Columns:
+    """What the unmodified model, in true float32, makes of `x`."""
+    return score_outputs(outputs(model, x), criterion, findings)
+
+
+def outputs(model: AttackModel, x: Tensor) -> Tensor:
+    """Samples × images × classes."""
+    return torch.stack([model.exact(x) for _ in range(SAMPLES if model.is_random else 1)])
+
+
+def score_outputs(outputs: Tensor, criterion: Criterion, findings: set[Finding]) -> Columns:
+    """`correct` and `success` (the criterion is met) are 0 or 1, or for a random model a share of its samples."""
+    answered = ~outputs.isnan().any(2)
+    if not answered.all():
+        findings.add(Finding.BAD_OUTPUT)
+    predicted = outputs.argmax(2)
+    correct = criterion.is_defended(predicted) & answered
+    success = ~correct if criterion.targets is None else criterion.is_reached(predicted) & answered
+    probabilities = outputs if are_probabilities(outputs[0]) else outputs.softmax(2)
+    return {
+        "prediction": predicted[0],
+        "correct": correct.float().mean(0),
+        "success": success.float().mean(0),
+        "confidence": probabilities.amax(2).nan_to_num(0).clamp(0, 1).mean(0),
+    }
+
+
+def harm(correct: Tensor, success: Tensor) -> Tensor:
+    """Of two examples of one image, the worse for the model has more: it is correct less often, or succeeds more."""
+    return success / (2 * SAMPLES) - correct
+
+
+def keep_worse(kept: Columns, rows: Tensor, new: Columns, on_a_tie: Tensor | bool = False) -> None:
+    """Takes those results in `new`, which are of `rows`, that are worse for the model."""
+    before, after = harm(kept["correct"][rows], kept["success"][rows]), harm(new["correct"], new["success"])
+    worse = (after > before) | ((after == before) & on_a_tie)
+    for name in kept.keys() & new.keys():
+        kept[name][rows[worse]] = new[name][worse].to(kept[name].dtype)

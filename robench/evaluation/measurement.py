@@ -1,171 +1,154 @@
-"""What `transfer_matrix`, `detect`, `spectrum` and `explain` share: options, and a stream of full-strength examples."""
+"""Full-strength examples of every image, and per-image measurements of them, for the commands that study examples."""
 
-import contextlib
-import math
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robench import progress
-from robench.analysis.layers import Layers
-from robench.attacks.base import Attack
-from robench.attacks.criterion import Criterion
-from robench.attacks.findings import SUSPECT, Finding, sentences
-from robench.attacks.full_strength import Attempt, FullStrength, craft, parse_full_strength
+from robench.analysis.spool import Spool
+from robench.attacks.base import Attack, AttackLog, Problem
+from robench.attacks.findings import Finding
+from robench.attacks.full_strength import FullStrength
 from robench.attacks.model import AttackModel
-from robench.attacks.threats import Threat, searchable
-from robench.data.images import VALUES_AT_A_TIME, ImageSet
+from robench.attacks.threats import Threat
 from robench.errors import InputError
-from robench.evaluation.task import parse_threats, torch_defaults
-from robench.loading.model_and_data import LoadOptions, Model, ModelAndData, load_model_and_data
-from robench.loading.options import positive_count, whole_number
-from robench.models.dct import require_whole_blocks
+from robench.evaluation import judge
+from robench.evaluation.config import EvalConfig, Models
+from robench.evaluation.records import common_fields
+from robench.evaluation.task import EvalTask, Run
+from robench.execution.chunk import Chunk, Columns, Cost, PerImageResults, spent
+from robench.loading.group import distinct
+from robench.loading.model_and_data import load_model_and_data
+from robench.progress import Advance, shares_of
 from robench.quantities import listed
-from robench.runtime.device import pick_device
-from robench.runtime.seeding import derive_seed, seeded
-from robench.runtime.working_copy import working_copy
+from robench.runtime.seeding import derive_seed
 
-Models = Model | Sequence[Model]
-Radii = float | str | Sequence[float | str] | None
-Names = str | Sequence[str] | None
-Trial = tuple[Attack, Threat]
-
-USUAL_EPS = {"linf": 8 / 255, "l2": 0.5, "dct": 0.003}
-
-
-class InquiryOptions(LoadOptions, total=False):
-    norm: str
-    steps: int | None
-    step_size: str | float | None
-    random_start: bool | None
-    device: str | torch.device | None
-    batch_size: int | None
-    seed: int
+Measurement = Callable[[Problem, Tensor], Columns]
+"""Takes a chunk's problem and examples. It may run on a worker, so it is a module's function, or a partial of one."""
+CLEAN_SAMPLE = 4
+"""How many of a chunk's clean images are scored, so that a resumed run can tell whether the model has changed."""
+MOST_UNDERUSED = 0.02
+"""The share of examples that may use less than half of ε before the attack is no longer at full strength."""
+_NEEDS_A_SURROGATE = {Finding.BPDA, Finding.PROBABILITIES, Finding.ODD_SCALE, Finding.ENSEMBLE}
+"""robench's own attacks get one. Other attacks take the model as it is."""
 
 
 @dataclass(frozen=True)
-class Batch:
-    """On the device."""
+class MeasurementChunk(Chunk):
+    threat: Threat
+    examples: Attack | Tensor | None
+    """The attack that makes them, or those that another model's chunk made, or None for the clean images."""
+    measurements: Sequence[Measurement]
 
-    clean: Tensor
-    attacked: Tensor
-    criterion: Criterion
+    def evaluate(self, models: Sequence[AttackModel], x_clean: Tensor, advance: Advance) -> PerImageResults:
+        meter, model, criterion = spent(models), models[0], self.criterion.to(x_clean.device)
+        findings = set().union(*(one.diagnostics.findings for one in models))
+        problem = Problem(model, self.threat, x_clean, criterion, torch.empty(0), AttackLog(findings))
+        x = self.examples.to(x_clean.device) if isinstance(self.examples, Tensor) else x_clean
+        with shares_of(len(x), advance) as advance:
+            if isinstance(self.examples, Attack) and self.threat.eps:
+                x = _examples(self.examples, replace(problem, advance=advance, ensemble=models[1:]))
+        columns = judge.distances(self.threat, x, x_clean)
+        for measurement in self.measurements:
+            columns |= measurement(problem, x)
+        sample = torch.arange(min(len(x), CLEAN_SAMPLE), device=x.device)
+        clean = judge.score(model, x_clean[sample], criterion.subset(sample), findings)
+        return PerImageResults(clean, [columns], [spent(models) - meter], findings)
 
-    @property
-    def pixel_distance(self) -> float:
-        return float((self.attacked - self.clean).abs().max())
-
-
-@dataclass(frozen=True)
-class Inquiry:
-    attacks: list[Attack]
-    threats: list[Threat]
-    """By rising ε."""
-    device: torch.device
-    batch_size: int | None
-    seed: int
-    tuning: dict[str, Any]
-    source: dict[str, Any]
-
-    @classmethod
-    def plan(cls, attack: Names, eps: Radii, options: Mapping[str, Any], usual: Sequence[float] = (1,)) -> "Inquiry":
-        """Without `eps`, the radii are `usual` times the norm's usual ε."""
-        source = {key: value for key, value in options.items() if value is not None}
-        tuning: dict[str, Any] = {
-            key: source.pop(key) for key in ("steps", "step_size", "random_start") if key in source
-        }
-        norm, batch_size = source.pop("norm", "linf"), source.pop("batch_size", None)
-        if (usual_eps := USUAL_EPS.get(norm.lower())) is None:
-            raise InputError(f"this command takes --norm {', '.join(USUAL_EPS)}, not {norm}")
-        threats = parse_threats(norm, [share * usual_eps for share in usual] if eps is None else eps)
-        attacks = parse_full_strength(listed(attack), **tuning)
-        for chosen in attacks:
-            chosen.check(searchable(threats[0]), False)
-        batch_size = None if batch_size is None else positive_count(batch_size, "batch-size")
-        device, seed = pick_device(source.pop("device", None)), whole_number(source.pop("seed", 0), "seed")
-        return cls(attacks, threats, device, batch_size, seed, tuning, source)
-
-    @property
-    def trials(self) -> list[Trial]:
-        return [(attack, threat) for attack in self.attacks for threat in self.threats]
-
-    def subjects(self, models: Models, fewest: int, purpose: str) -> list[ModelAndData]:
-        """All are loaded and checked before any is attacked."""
-        subjects = [load_model_and_data(model, device=self.device, **self.source) for model in listed(models) or [None]]
-        for loaded, name in zip(subjects, distinct([loaded.name for loaded in subjects]), strict=True):
-            loaded.name = name
-            self.check(loaded.images)
-            if len(loaded.images) < fewest:
-                raise InputError(f"{purpose} needs at least {fewest} images, not {len(loaded.images)}: see --samples")
-        return subjects
-
-    def check(self, images: ImageSet) -> None:
-        if self.threats[0].norm == "dct":
-            require_whole_blocks(*images.shape[1:])
-
-    def batches(self, images: ImageSet) -> Iterator[tuple[Tensor, Criterion]]:
-        """Their size does not depend on `--batch-size`, and so nor do the results."""
-        values = VALUES_AT_A_TIME * (16 if self.device.type == "cuda" else 1)
-        for rows in torch.arange(len(images)).split(max(1, values // math.prod(images.shape))):
-            yield images.read(rows).to(self.device), Criterion(images.labels[rows].to(self.device))
-
-    def examples(
-        self, name: str, probes: Sequence[AttackModel], images: ImageSet, trial: Trial, findings: set[Finding]
-    ) -> Iterator[Batch]:
-        """Adds to `findings` what it learns."""
-        attack, threat = trial
-        with progress.task(f"{name}: {attack.name}", len(images)) as advance:
-            for index, (clean, criterion) in enumerate(self.batches(images)):
-                with seeded(derive_seed(self.seed, index)):
-                    attacked = craft(attack, Attempt(probes, threat, clean, criterion, findings, advance))
-                yield Batch(clean, attacked, criterion)
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Keeps what a model prints out of the result, and what it draws at random out of the caller's generators."""
-        with contextlib.redirect_stdout(sys.stderr), torch_defaults(self.device), seeded(derive_seed(self.seed)):
-            yield
-
-    @contextlib.contextmanager
-    def layers(self, loaded: ModelAndData) -> Iterator[Layers]:
-        with working_copy(loaded.classifier, self.device) as model:
-            yield layers_of(loaded, model, self.device)
-
-    def heading(self, loaded: ModelAndData, trial: Trial, findings: set[Finding]) -> dict[str, Any]:
-        """The fields of an InquiryRecord."""
-        attack, threat = trial
-        return {
-            "model": loaded.name,
-            "dataset": loaded.images.name,
-            "norm": threat.norm,
-            "eps": threat.eps,
-            "attack": attack.name,
-            "steps": steps_of(attack),
-            "samples": len(loaded.images),
-            "verdict": "suspect" if findings & SUSPECT else "ok",
-            "findings": sentences(findings),
-            "seed": self.seed,
-            "model_checksum": loaded.checksum,
-            "data_fingerprint": loaded.images.fingerprint,
-        }
+    def without_attack(self) -> Chunk:
+        return replace(self, examples=None, measurements=())
 
 
-def layers_of(loaded: ModelAndData, model: nn.Module, device: torch.device) -> Layers:
-    # Three images, since one or two could pass for the rows of some other tensor.
-    sample = loaded.images.read(torch.arange(3) % len(loaded.images)).to(device)
-    return Layers(loaded.name, model, sample, loaded.class_count)
+def _examples(attack: Attack, problem: Problem) -> Tensor:
+    """One per image, inside the threat model, whether or not the attack succeeded or was needed."""
+    threat, findings = problem.threat, problem.log.findings
+    if not isinstance(attack, FullStrength):
+        problem = replace(problem, clean_scores=problem.model.exact(problem.x_clean))
+        if findings & _NEEDS_A_SURROGATE:
+            findings -= _NEEDS_A_SURROGATE
+            findings.add(Finding.BLINDED)
+    x = judge.admit(threat, attack.run(problem), problem.x_clean, findings)
+    if (threat.distance(x, problem.x_clean) < threat.eps / 2).float().mean() > MOST_UNDERUSED:
+        findings.add(Finding.UNDERUSED)
+    return x
 
 
-def steps_of(attack: Attack) -> int | None:
-    return attack.steps if isinstance(attack, FullStrength) else None
+def scores(problem: Problem, x: Tensor) -> Columns:
+    return judge.score(problem.model, x, problem.criterion, problem.log.findings)
 
 
-def distinct(names: Sequence[str]) -> list[str]:
-    """Two models in memory may well both be called Sequential."""
-    return [
-        f"{name} ({names[: at + 1].count(name)})" if names.count(name) > 1 else name for at, name in enumerate(names)
-    ]
+def pixels(problem: Problem, x: Tensor) -> Columns:
+    return {"example": x}
+
+
+@dataclass
+class Measured:
+    columns: Columns
+    findings: set[Finding]
+    cost: Cost
+
+
+def measure(
+    run: Run,
+    examples: Attack | Spool | None,
+    threat: Threat,
+    measurements: Sequence[Measurement],
+    *,
+    rows: Tensor | None = None,
+    spools: Mapping[str, Spool] | None = None,
+) -> Measured:
+    """Measures an attack's examples, another model's, or the clean images.
+
+    The columns have a row for every image, which is zero outside `rows`. Those named in `spools` go to disk instead.
+    """
+    task, count = run.task, len(run.runner.images)
+    title = f"{task.loaded.name}: {examples.name if isinstance(examples, Attack) else 'scoring'}"
+    chunks: Iterable[Chunk]
+    total = Measured({}, set(), Cost())
+    with progress.task(title, count if rows is None else len(rows)) as advance:
+        if isinstance(examples, Spool):
+            seed = derive_seed(task.config.seed, "scoring")
+            chunks = (
+                MeasurementChunk(part, task.criterion.subset(part), seed + int(part[0]), threat, x, measurements)
+                for part, x in examples.items()
+            )
+        else:
+            chunks = [MeasurementChunk(*part, threat, examples, measurements) for part in run.split(examples, rows)]
+        # Only an attack's work is kept for resuming: the rest takes no longer to do again than to check.
+        if isinstance(examples, Attack):
+            finished = run.cache.run(run.runner, list(chunks), advance)
+        else:
+            finished = run.runner.run(chunks, advance)
+        for chunk, results in finished:
+            total.findings |= results.findings
+            total.cost += results.costs[0]
+            for name, values in results.attacked[0].items():
+                if spools and name in spools:
+                    spools[name].add(chunk.rows, values)
+                    continue
+                if name not in total.columns:
+                    total.columns[name] = values.new_zeros(count, *values.shape[1:])
+                total.columns[name][chunk.rows] = values
+    total.cost += run.runner.take_setup_cost()
+    return total
+
+
+def load_tasks(
+    models: Models, config: EvalConfig, device: torch.device, options: Any, fewest_images: int, purpose: str
+) -> list[EvalTask]:
+    """All are loaded and checked before any is attacked."""
+    loaded = [load_model_and_data(model, device=device, **options) for model in listed(models) or [None]]
+    for one, name in zip(loaded, distinct([one.name for one in loaded]), strict=True):
+        one.name = name
+        if len(one.images) < fewest_images:
+            raise InputError(f"{purpose} needs at least {fewest_images} images, not {len(one.images)}: see --samples")
+    return [EvalTask(one, config) for one in loaded]
+
+
+def analysis_fields(task: EvalTask, attack: Attack, threat: Threat, measured: Measured) -> dict[str, Any]:
+    """Those of an AnalysisRecord."""
+    steps = attack.steps if isinstance(attack, FullStrength) else None
+    return common_fields(task, attack.name, threat, measured.columns, measured.findings) | {"steps": steps}

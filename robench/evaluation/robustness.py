@@ -1,149 +1,146 @@
-"""One attack on all of a model's images: cut into chunks, run, escalated where needed, and joined again."""
+"""Robust accuracy: each attack on all of a model's images, in chunks, escalated where needed, and joined again."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from robench import progress
 from robench.attacks.base import IDLE_SHARE, Attack
-from robench.attacks.criterion import Criterion
-from robench.attacks.findings import ESCALATING, Finding
+from robench.attacks.findings import ESCALATING, OF_THE_ATTACK, Finding
 from robench.attacks.sieve.recheck import RECHECKS
 from robench.attacks.threats import Threat
-from robench.data.images import ImageSet
-from robench.evaluation.chunk import Chunk, ChunkResult, Cost, PerImageResults
-from robench.evaluation.saving import WorstExamples
-from robench.execution.resume import ResumeCache
-from robench.execution.runner import Runner
-from robench.runtime.seeding import derive_seed
+from robench.errors import ExamplesNotSaved
+from robench.evaluation import judge
+from robench.evaluation.attack_chunk import AttackChunk
+from robench.evaluation.records import attack_records
+from robench.evaluation.saving import WorstExamples, saving_examples
+from robench.evaluation.task import EvalTask, Run
+from robench.execution.chunk import Cost, PerImageResults
+from robench.execution.executor import Executor
+from robench.files import PathLike
+from robench.results.attack import AttackResult
 
 RECHECKED_AMONG = 1000
 """The recheck's sample is spread over this many random images, so its cost does not grow with the data set."""
 REOPENING_SHARE, MISLED_SHARE, MISLED_IMAGES = 0.01, 0.015, 2
-"""Of `Evaluation.misjudged`. The first reopens every survivor, and more than both the others make the run suspect."""
+"""Of `_misjudged`. The first escalates every unbroken image, and more than both the others make the run suspect."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What is the same for every attack on one model."""
-
-    threats: list[Threat]
-    criterion: Criterion
-    seed: int
-    device: torch.device
-    every_eps_on_every_image: bool
-
-
-@dataclass
-class Evaluation:
-    clean: PerImageResults
-    attacked: list[PerImageResults]
-    findings: set[Finding]
-
-    @classmethod
-    def empty(cls, images: int, threats: int) -> "Evaluation":
-        clean, *attacked = (PerImageResults.of(torch.full((images,), torch.inf)) for _ in range(threats + 1))
-        return cls(clean, attacked, set())
-
-    def merge(self, other: "ChunkResult | Evaluation", rows: Tensor) -> None:
-        """Keeps, for each of `rows`, the ruling that is worse for the model."""
-        self.findings |= other.findings
-        for mine, theirs in zip([self.clean, *self.attacked], [other.clean, *other.attacked], strict=True):
-            mine.keep_worse(rows, theirs)
-            mine.cost += theirs.cost
-
-    def misjudged(self) -> int:
-        """How many images broke that sieve's first rounds had left out of reach, at the ε where most did."""
-        return max(int(tally.out_of_reach[tally.hit > self.clean.hit].sum()) for tally in self.attacked)
-
-    def costs(self) -> list[Cost]:
-        """One for each ε. The checks and the clean pass are booked to the first."""
-        return [self.attacked[0].cost + self.clean.cost, *(tally.cost for tally in self.attacked[1:])]
+def evaluate(task: EvalTask, executor: Executor, save_to: PathLike | None = None) -> list[AttackResult]:
+    """A record for each attack and ε, and with several attacks one for the worst case over them. They are stored."""
+    attacks, threats = task.config.attacks, task.config.threats
+    examples = saving_examples(save_to, task.loaded.images) if save_to else nullcontext()
+    with examples as saving, task.started(executor, saves=bool(save_to)) as run:
+        each = [attack_images(run, attack, threats, saving=saving) for attack in attacks]
+    rows = [row for attack, its in zip(attacks, each, strict=True) for row in attack_records(run, attack, its)]
+    if len(attacks) > 1:
+        rows += attack_records(run, None, _worst_case(attacks, each))
+    executor.store_results("attack", rows)
+    if saving and saving.failure:
+        raise ExamplesNotSaved(save_to, saving.failure, rows) from saving.failure
+    return rows
 
 
-def evaluate(
-    name: str, attack: Attack, plan: Plan, runner: Runner, journal: ResumeCache, saving: WorstExamples | None
-) -> Evaluation:
-    count = len(runner.images)
-    evaluation = Evaluation.empty(count, len(plan.threats))
-    chunks = _cut(attack, plan, runner)
+def attack_images(
+    run: Run, attack: Attack, threats: Sequence[Threat], rows: Tensor | None = None, saving: WorstExamples | None = None
+) -> PerImageResults:
+    """With `rows`, the results of the other images mean nothing."""
+    name, count = run.task.loaded.name, len(run.runner.images)
+    total, chunks = _no_results(count, len(threats)), _chunks(run, attack, threats, rows)
     if saving:
         chunks = [replace(chunk, keep_examples=True, eight_bits=saving.writer.eight_bit) for chunk in chunks]
 
-    def run(wave: list[Chunk], advance: progress.Advance) -> list[Chunk]:
+    def run_wave(wave: list[AttackChunk], advance: progress.Advance) -> list[AttackChunk]:
         """Returns the chunks that did not escalate."""
-        known = frozenset(evaluation.findings & ESCALATING)
-        calm = []
-        for chunk, result in journal.run(runner, [replace(chunk, known=known) for chunk in wave], advance):
-            evaluation.merge(result, result.rows)
+        known = frozenset(total.findings & ESCALATING)
+        not_escalated = []
+        for chunk, results in run.cache.run(run.runner, [replace(chunk, known=known) for chunk in wave], advance):
             if saving:
-                saving.offer(result)
-            if Finding.ESCALATED not in result.findings:
-                calm.append(chunk)
-        if evaluation.misjudged() >= REOPENING_SHARE * count:
-            evaluation.findings.add(Finding.RECHECK_FAILED)
-        return calm
+                saving.take_from(chunk.rows, results.attacked[-1])
+            _merge(total, chunk.rows, results)
+            if Finding.ESCALATED not in results.findings:
+                not_escalated.append(chunk)
+        if _misjudged(total) >= REOPENING_SHARE * count:
+            total.findings.add(Finding.RECHECK_FAILED)
+        return not_escalated
 
-    # The rechecked chunks go first, so that the others know whether to escalate. Several workers would stand idle
+    # The rechecked chunks go first, so that the others know whether to escalate. Several workers would be idle
     # meanwhile, so they take all chunks at once, and leave more to the last wave.
-    first = [chunk for chunk in chunks if chunk.rechecks] if runner.workers == 1 else chunks
-    with progress.task(f"{name}: {attack.name}", count) as advance:
-        calm = run(first, advance) + run(chunks[len(first) :], advance)
-    if evaluation.findings & {Finding.ESCALATED, Finding.RECHECK_FAILED} and calm:
-        with progress.task(f"{name}: escalating", sum(len(chunk.rows) for chunk in calm)) as advance:
-            run(calm, advance)
-    evaluation.clean.cost += runner.setup
-    runner.setup = Cost()
-    evaluation.findings |= _conclusions(attack, plan, evaluation)
-    if Finding.TRANSFER_ONLY in evaluation.findings:
-        evaluation.findings.discard(Finding.BPDA)
-    return evaluation
+    first = [chunk for chunk in chunks if chunk.rechecks] if run.runner.workers == 1 else chunks
+    with progress.task(f"{name}: {attack.name}", sum(len(chunk.rows) for chunk in chunks)) as advance:
+        left = run_wave(first, advance) + run_wave(chunks[len(first) :], advance)
+    if total.findings & {Finding.ESCALATED, Finding.RECHECK_FAILED} and left:
+        with progress.task(f"{name}: escalating", sum(len(chunk.rows) for chunk in left)) as advance:
+            run_wave(left, advance)
+    total.costs[0] += run.runner.take_setup_cost()
+    _conclude(total, attack, threats[-1])
+    return total
 
 
-def _conclusions(attack: Attack, plan: Plan, evaluation: Evaluation) -> set[Finding]:
-    """What only the whole run can show."""
-    found = set()
-    if Finding.USER_GRADIENT in evaluation.findings and not attack.escalates:
-        found.add(Finding.TRANSFER_ONLY)
-    if evaluation.misjudged() > max(MISLED_IMAGES, MISLED_SHARE * len(evaluation.clean.hit)):
-        found.add(Finding.MISLED)
-    widest, eps = evaluation.attacked[-1], plan.threats[-1].eps
-    failed = (widest.correct > 0) & (widest.hit == 0)
-    if attack.returns_failures and failed.any() and widest.distance.max() < IDLE_SHARE * eps:
-        found.add(Finding.IDLE)
-    return found
-
-
-def smallest_shard(images: ImageSet) -> int:
-    return _chunk_size(images, "cpu")
-
-
-def _chunk_size(images: ImageSet, kind: str) -> int:
-    budget, most = (2**26, 10_000) if kind == "cuda" else (2**22, 1000)
-    return min(max(budget // math.prod(images.shape), 32), most)
-
-
-def _cut(attack: Attack, plan: Plan, runner: Runner) -> list[Chunk]:
-    """Random chunks, the rechecked ones first. Their size never depends on the batch size, and nor do the results.
-
-    It depends on the number of workers only where a GPU's large chunks would be too few to go round.
-    """
-    count = len(runner.images)
-    share = max(math.ceil(count / runner.workers), smallest_shard(runner.images))
-    size = min(_chunk_size(runner.images, runner.kind), share, attack.chunk_limit or count)
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(derive_seed(plan.seed, "chunks")))
-    nested = attack.nested and not plan.every_eps_on_every_image
+def _chunks(run: Run, attack: Attack, threats: Sequence[Threat], rows: Tensor | None) -> list[AttackChunk]:
+    """The rechecked ones come first."""
+    count, config = len(run.runner.images), run.task.config
+    # Calibration and the success of a targeted attack need every image's own example at every ε.
+    nested = attack.nested and not config.calibration and config.target is None
     chunks, before = [], 0
-    for index, rows in enumerate(order.tensor_split(math.ceil(count / size))):
-        sampled = attack.escalates and before < RECHECKED_AMONG
-        rechecks = math.ceil(RECHECKS * min(len(rows) / min(count, RECHECKED_AMONG), 1)) if sampled else 0
-        rows = rows.sort().values
-        chunks.append(
-            Chunk(
-                attack, plan.threats, rows, plan.criterion.subset(rows), derive_seed(plan.seed, index), nested, rechecks
-            )
-        )
-        before += len(rows)
+    for part, criterion, seed in run.split(attack, rows):
+        is_sampled = attack.escalates and before < RECHECKED_AMONG
+        rechecks = math.ceil(RECHECKS * min(len(part) / min(count, RECHECKED_AMONG), 1)) if is_sampled else 0
+        chunks.append(AttackChunk(part, criterion, seed, attack, threats, nested, rechecks))
+        before += len(part)
     return chunks
+
+
+def _no_results(images: int, threats: int) -> PerImageResults:
+    """Any result is worse for the model than these."""
+    clean, *attacked = (
+        {"correct": torch.full((images,), torch.inf), "success": torch.zeros(images)} for _ in range(threats + 1)
+    )
+    return PerImageResults(clean, attacked, [Cost()] * threats)
+
+
+def _merge(total: PerImageResults, rows: Tensor, part: PerImageResults) -> None:
+    """Keeps, for each of `rows`, the result that is worse for the model."""
+    total.findings |= part.findings
+    total.costs = [one + other for one, other in zip(total.costs, part.costs, strict=True)]
+    for kept, new in zip([total.clean, *total.attacked], [part.clean, *part.attacked], strict=True):
+        for name in new.keys() - kept.keys():
+            kept[name] = new[name].new_zeros(len(kept["correct"]))
+        if "rechecked" in new:  # true of the image, whichever example is kept
+            kept["rechecked"][rows] = new["rechecked"] = torch.maximum(kept["rechecked"][rows], new["rechecked"])
+        judge.keep_worse(kept, rows, new)
+
+
+def _misjudged(results: PerImageResults) -> int:
+    """How many images broke that sieve's first rounds had left out of reach, at the ε where most did."""
+    if "out_of_reach" not in results.attacked[0]:
+        return 0
+    return max(int(one["out_of_reach"][one["success"] > results.clean["success"]].sum()) for one in results.attacked)
+
+
+def _conclude(results: PerImageResults, attack: Attack, widest_threat: Threat) -> None:
+    """Adds the findings that only the whole run can show."""
+    findings, widest = results.findings, results.attacked[-1]
+    if Finding.USER_GRADIENT in findings and not attack.escalates:
+        findings.add(Finding.TRANSFER_ONLY)
+        findings.discard(Finding.BPDA)
+    if _misjudged(results) > max(MISLED_IMAGES, MISLED_SHARE * len(widest["correct"])):
+        findings.add(Finding.MISLED)
+    failed = (widest["correct"] > 0) & (widest["success"] == 0) & widest["correct"].isfinite()
+    if attack.returns_failures and failed.any() and widest["distance"].max() < IDLE_SHARE * widest_threat.eps:
+        findings.add(Finding.IDLE)
+
+
+def _worst_case(attacks: list[Attack], each: list[PerImageResults]) -> PerImageResults:
+    count = len(each[0].clean["correct"])
+    worst = _no_results(count, len(each[0].attacked))
+    for results in each:
+        _merge(worst, torch.arange(count), results)
+    # One strong attack that worked clears the doubts that were about another attack.
+    if any(not attack.weak and not its.findings & OF_THE_ATTACK for attack, its in zip(attacks, each, strict=True)):
+        worst.findings -= OF_THE_ATTACK
+    return worst

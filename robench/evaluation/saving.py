@@ -1,16 +1,17 @@
-"""Saving adversarial examples as they come, in such a way that a full disk costs no figure."""
+"""Saving adversarial examples as they come, in such a way that a full disk costs no result."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from torch import Tensor
 
 from robench import progress
 from robench.data.images import ImageSet
 from robench.data.saving import Writer, adversarial_writer
 from robench.errors import InputError
 from robench.evaluation import judge
-from robench.evaluation.chunk import ChunkResult
+from robench.execution.chunk import Columns
 from robench.files import PathLike
 
 
@@ -24,15 +25,16 @@ class WorstExamples:
         self.failure: Exception | None = None
         """Why the examples could not be saved."""
 
-    def offer(self, result: ChunkResult) -> None:
-        assert result.examples is not None and result.examples_correct is not None
-        harm = judge.harm(result.examples_correct, result.attacked[-1].hit)
-        worse = harm > self._harm[result.rows]
-        rows = result.rows[worse]
-        self._harm[rows], self.correct[rows] = harm[worse], result.examples_correct[worse]
+    def take_from(self, rows: Tensor, columns: Columns) -> None:
+        """Removes the examples from a chunk's `columns`."""
+        examples, correct = columns.pop("example"), columns.pop("example_correct")
+        harm = judge.harm(correct, columns["success"])
+        worse = harm > self._harm[rows]
+        rows = rows[worse]
+        self._harm[rows], self.correct[rows] = harm[worse], correct[worse]
         try:
             if not self.failure:
-                self.writer.write(rows, result.examples[worse])
+                self.writer.write(rows, examples[worse])
         except OSError as error:
             self.failure = error
 
@@ -52,4 +54,4 @@ def saving_examples(path: PathLike, images: ImageSet) -> Iterator[WorstExamples]
         saving.failure = error
     if saving.writer.eight_bit and not saving.failure:
         right = f"{saving.correct.sum():g} of {len(images)}"
-        progress.say(f"Rounded to 8 bits and scored again, the saved images leave {right} right.")
+        progress.say(f"Rounded to 8 bits and scored again, the saved images leave {right} correct.")

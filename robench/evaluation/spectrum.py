@@ -1,117 +1,113 @@
-"""The views of `spectrum`. Each sees an attack's examples batch by batch, and then concludes."""
+"""The views of `spectrum`. Each measures the examples image by image, and then sums the columns up."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from robench.analysis import frequency
 from robench.analysis.features import MOST_DIRECTIONS, Spectrum
-from robench.analysis.layers import PENULTIMATE, as_vectors
+from robench.analysis.layers import PENULTIMATE, Layers, as_vectors
 from robench.analysis.spool import Spool, spool_file
-from robench.attacks.criterion import Criterion
-from robench.attacks.model import AttackModel
+from robench.attacks.base import Problem
 from robench.errors import InputError
 from robench.evaluation import judge
-from robench.evaluation.measurement import Batch, Inquiry, layers_of
+from robench.evaluation.measurement import Measurement, analysis_fields, measure
+from robench.evaluation.task import Run
+from robench.execution.chunk import Columns
 from robench.loading.model_and_data import ModelAndData
 from robench.results.spectrum import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
 from robench.runtime.device import true_float32
+from robench.runtime.working_copy import working_copy
 
 IMAGES_PER_FEATURE = 4
-"""With fewer, the last eigenvectors are fitted to the clean images' own chance, which attacked ones do not share."""
-
-
-@dataclass(frozen=True)
-class Choices:
-    layers: list[str]
-    cutoffs: list[int]
+"""With fewer, the last eigenvectors fit the sampling noise of the clean images, which attacked ones do not share."""
 
 
 class View(ABC):
     """Making one refuses what it cannot show, and so comes before any model is attacked."""
 
     fewest_images: ClassVar[int] = 1
-
-    def __init__(self, inquiry: Inquiry, loaded: ModelAndData, choices: Choices) -> None:
-        self.inquiry, self.loaded, self.choices = inquiry, loaded, choices
-
-    def begin(self, probe: AttackModel, cleanup: ExitStack) -> None:
-        self.probe = probe
+    needs_clean: ClassVar[bool] = True
+    spooled_width = 0
+    """Of its column `features`, which is too large to keep in memory."""
+    measurement: Measurement
 
     @abstractmethod
-    def see(self, batch: Batch) -> None: ...
+    def __init__(self, loaded: ModelAndData, device: torch.device, layers: list[str], cutoffs: list[int]) -> None: ...
+
+    def take_clean(self, columns: Columns, features: Spool) -> None:
+        self.clean = columns
 
     @abstractmethod
-    def conclude(self, heading: dict[str, Any]) -> Sequence[SpectrumResult]:
-        """The records of the batches seen since the last call."""
+    def records(self, columns: Columns, features: Spool, fields: dict[str, Any]) -> Sequence[SpectrumResult]: ...
+
+
+def spectrum_records(run: Run, views: list[View]) -> Iterator[SpectrumResult]:
+    """For each attack, ε and view. All the views look at the same examples."""
+    config, width = run.task.config, sum(view.spooled_width for view in views)
+    with spool_file(len(run.runner.images) * width * (1 + len(config.pairs))) as file:
+        if of_clean := [view.measurement for view in views if view.needs_clean]:
+            clean = measure(run, None, config.threats[0], of_clean, spools={"features": (spool := Spool(file))})
+            for view in views:
+                view.take_clean(clean.columns, spool)
+        for attack, threat in config.pairs:
+            spool = Spool(file)
+            measured = measure(run, attack, threat, [view.measurement for view in views], spools={"features": spool})
+            for view in views:
+                yield from view.records(measured.columns, spool, analysis_fields(run.task, attack, threat, measured))
 
 
 @contextmanager
-def _exactly(probe: AttackModel) -> Iterator[None]:
-    with torch.no_grad(), true_float32(probe.device):
-        yield
+def inspecting(loaded: ModelAndData, device: torch.device) -> Iterator[Layers]:
+    with working_copy(loaded.classifier, device) as model:
+        yield layers_of(model, loaded.images.read(slice(3)).to(device), loaded.name, loaded.class_count)
+
+
+def layers_of(model: nn.Module, x: Tensor, name: str, classes: int) -> Layers:
+    # Three images, since one or two could pass for the rows of some other tensor.
+    return Layers(name, model, x[torch.arange(3) % len(x)], classes)
 
 
 class Features(View):
     fewest_images = 10
 
-    def __init__(self, inquiry: Inquiry, loaded: ModelAndData, choices: Choices) -> None:
-        super().__init__(inquiry, loaded, choices)
-        with inquiry.layers(loaded) as layers:
-            self.layer = layers.require((choices.layers or [PENULTIMATE])[0])
-        shape = layers.shapes[self.layer]
-        self.width = as_vectors(torch.empty(shape), loaded.images.shape[1:]).shape[1]
-        if min(self.width, len(loaded.images)) > MOST_DIRECTIONS:
+    def __init__(self, loaded: ModelAndData, device: torch.device, layers: list[str], cutoffs: list[int]) -> None:
+        with inspecting(loaded, device) as found:
+            self.layer = found.require((layers or [PENULTIMATE])[0])
+        self.name = f"{self.layer} of {loaded.name}"
+        self.spooled_width = as_vectors(torch.empty(found.shapes[self.layer]), loaded.images.shape[1:]).shape[1]
+        if min(self.spooled_width, len(loaded.images)) > MOST_DIRECTIONS:
             raise InputError(
-                f"{self.layer} of {loaded.name} has {self.width:,} features, beyond the limit of "
+                f"{self.name} has {self.spooled_width:,} features, beyond the limit of "
                 f"{MOST_DIRECTIONS:,}: choose another --layer, or at most {MOST_DIRECTIONS} --samples"
             )
+        self.measurement = partial(_features, loaded.name, loaded.class_count, self.layer)
 
-    def begin(self, probe: AttackModel, cleanup: ExitStack) -> None:
-        super().begin(probe, cleanup)
-        inquiry, loaded = self.inquiry, self.loaded
-        self.layers = layers_of(loaded, probe.unmodified, probe.device)
-        self._file = cleanup.enter_context(spool_file(len(loaded.images) * self.width * (1 + len(inquiry.trials))))
-        self.attacked, clean = Spool(self._file), Spool(self._file)
-        for x, _ in inquiry.batches(loaded.images):
-            clean.append(self._features(x))
-        self.clean = Spectrum.of(clean)
-        if not len(self.clean.eigenvalues):
-            raise InputError(f"{self.layer} of {loaded.name} is the same for every image, so it has no spectrum")
-        self.alignment = self.clean.alignment(self.clean.eigenvectors)
+    def take_clean(self, columns: Columns, features: Spool) -> None:
+        self.spectrum = Spectrum.of(features)
+        if not len(self.spectrum.eigenvalues):
+            raise InputError(f"{self.name} is the same for every image, so it has no spectrum")
+        self.alignment = self.spectrum.alignment(self.spectrum.eigenvectors)
 
-    def _features(self, x: Tensor) -> Tensor:
-        def read(part: Tensor) -> Tensor:
-            return as_vectors(self.layers.read(part, [self.layer])[self.layer], x.shape[2:])
-
-        with _exactly(self.probe):
-            features = self.probe.batcher.map(read, x)
-        if not features.isfinite().all():
-            raise InputError(f"{self.layer} of {self.loaded.name} gives NaN or infinity, so it has no spectrum")
-        return features
-
-    def see(self, batch: Batch) -> None:
-        self.attacked.append(self._features(batch.attacked))
-
-    def conclude(self, heading: dict[str, Any]) -> Sequence[SpectrumResult]:
-        attacked, self.attacked = Spectrum.of(self.attacked), Spool(self._file)
-        alignment = attacked.alignment(self.clean.eigenvectors)
-        if len(self.loaded.images) < IMAGES_PER_FEATURE * self.width:
-            warning = f"So few images for {self.width:,} features distort the variation of the last components."
-            heading = heading | {"findings": [*heading["findings"], warning]}
+    def records(self, columns: Columns, features: Spool, fields: dict[str, Any]) -> Sequence[SpectrumResult]:
+        clean, attacked = self.spectrum, Spectrum.of(features)
+        alignment = attacked.alignment(clean.eigenvectors)
+        if fields["samples"] < IMAGES_PER_FEATURE * self.spooled_width:
+            warning = f"So few images for {self.spooled_width:,} features distort the variation of the last components."
+            fields["findings"].append(warning)
         return [
             FeatureSpectrum(
-                **heading,
+                **fields,
                 layer=self.layer,
-                dimensions=len(self.clean.mean),
-                eigenvalues=self.clean.normalised,
-                pc_id=self.clean.pc_id,
+                dimensions=len(clean.mean),
+                eigenvalues=clean.normalised,
+                pc_id=clean.pc_id,
                 attacked_eigenvalues=attacked.normalised,
                 attacked_pc_id=attacked.pc_id,
                 alignment=self.alignment.tolist(),
@@ -121,62 +117,64 @@ class Features(View):
         ]
 
 
+def _features(name: str, classes: int, layer: str, problem: Problem, x: Tensor) -> Columns:
+    layers = layers_of(problem.model.unmodified, x, name, classes)
+    with true_float32(x.device):
+        features = problem.model.batcher.map(lambda part: as_vectors(layers.read(part, [layer])[layer], x.shape[2:]), x)
+    if not features.isfinite().all():
+        raise InputError(f"{layer} of {name} gives NaN or infinity, so it has no spectrum")
+    return {"features": features.float()}
+
+
 class Frequency(View):
-    def begin(self, probe: AttackModel, cleanup: ExitStack) -> None:
-        super().begin(probe, cleanup)
-        self.clean = torch.stack([self._correct(*batch) for batch in self.inquiry.batches(self.loaded.images)]).sum(0)
-        self.attacked, self.energy = torch.zeros_like(self.clean), torch.zeros(frequency.FREQUENCIES).double()
+    def __init__(self, loaded: ModelAndData, device: torch.device, layers: list[str], cutoffs: list[int]) -> None:
+        self.cutoffs, self.measurement = cutoffs, partial(_bands, cutoffs)
 
-    def _correct(self, x: Tensor, criterion: Criterion) -> Tensor:
-        """For each cut-off: how many are right whole, from the low frequencies, and from the high ones."""
-
-        def count(version: Tensor) -> float:
-            return float(judge.rule(self.probe, version, criterion, set()).correct.sum())
-
-        whole = count(x)
-        rows = [[whole, *map(count, frequency.reconstructions(x, cutoff))] for cutoff in self.choices.cutoffs]
-        return torch.tensor(rows, dtype=torch.float64)
-
-    def see(self, batch: Batch) -> None:
-        self.attacked += self._correct(batch.attacked, batch.criterion)
-        self.energy += frequency.energy(batch.attacked - batch.clean)
-
-    def conclude(self, heading: dict[str, Any]) -> Sequence[SpectrumResult]:
+    def records(self, columns: Columns, features: Spool, fields: dict[str, Any]) -> Sequence[SpectrumResult]:
         names = [f"{images}{band}_accuracy" for images in ("clean", "attacked") for band in ("", "_low", "_high")]
-        accuracies = (torch.cat([self.clean, self.attacked], 1) / len(self.loaded.images)).tolist()
-        shares = (self.energy / self.energy.sum()).nan_to_num(0).tolist()
-        self.attacked.zero_()
-        self.energy.zero_()
+        accuracies = torch.cat([self.clean["band_correct"], columns["band_correct"]], 2).double().mean(0).tolist()
+        energy = columns["energy"].double().sum(0)
+        shares = (energy / energy.sum()).nan_to_num(0).tolist()
         return [
-            FrequencyResponse(**heading, cutoff=cutoff, energy=shares, **dict(zip(names, row, strict=True)))
-            for cutoff, row in zip(self.choices.cutoffs, accuracies, strict=True)
+            FrequencyResponse(**fields, cutoff=cutoff, energy=shares, **dict(zip(names, row, strict=True)))
+            for cutoff, row in zip(self.cutoffs, accuracies, strict=True)
         ]
 
 
+def _bands(cutoffs: list[int], problem: Problem, x: Tensor) -> Columns:
+    """`band_correct` is images × cut-offs × (whole image, low frequencies, high frequencies)."""
+
+    def correct(version: Tensor) -> Tensor:
+        return judge.score(problem.model, version, problem.criterion, set())["correct"]
+
+    whole = correct(x)
+    bands = [torch.stack([whole, *map(correct, frequency.reconstructions(x, cutoff))], 1) for cutoff in cutoffs]
+    return {"band_correct": torch.stack(bands, 1), "energy": frequency.energy(x - problem.x_clean)}
+
+
 class Similarity(View):
-    def __init__(self, inquiry: Inquiry, loaded: ModelAndData, choices: Choices) -> None:
-        super().__init__(inquiry, loaded, choices)
-        with inquiry.layers(loaded) as layers:
-            self.names = [*map(layers.require, choices.layers)] or layers.outline()
+    needs_clean = False
 
-    def begin(self, probe: AttackModel, cleanup: ExitStack) -> None:
-        super().begin(probe, cleanup)
-        self.layers = layers_of(self.loaded, probe.unmodified, probe.device)
-        self.total = torch.zeros(1 + len(self.names), dtype=torch.float64)
+    def __init__(self, loaded: ModelAndData, device: torch.device, layers: list[str], cutoffs: list[int]) -> None:
+        with inspecting(loaded, device) as found:
+            self.layers = [*map(found.require, layers)] or found.outline()
+        self.measurement = partial(_similarity, loaded.name, loaded.class_count, self.layers)
 
-    def _cosines(self, clean: Tensor, attacked: Tensor) -> Tensor:
-        before, after = (self.layers.read(x, self.names) for x in (clean, attacked))
-        pairs = [(clean, attacked), *((before[name], after[name]) for name in self.names)]
+    def records(self, columns: Columns, features: Spool, fields: dict[str, Any]) -> Sequence[SpectrumResult]:
+        similarity = columns["similarity"].double().mean(0).tolist()
+        return [LayerSimilarity(**fields, layers=["input", *self.layers], similarity=similarity)]
+
+
+def _similarity(name: str, classes: int, names: list[str], problem: Problem, x: Tensor) -> Columns:
+    layers = layers_of(problem.model.unmodified, x, name, classes)
+
+    def cosines(clean: Tensor, attacked: Tensor) -> Tensor:
+        before, after = (layers.read(part, names) for part in (clean, attacked))
+        pairs = [(clean, attacked), *((before[layer], after[layer]) for layer in names)]
         return torch.stack([_cosine(one.reshape(len(one), -1), two.reshape(len(two), -1)) for one, two in pairs], 1)
 
-    def see(self, batch: Batch) -> None:
-        with _exactly(self.probe):
-            self.total += self.probe.batcher.map(self._cosines, batch.clean, batch.attacked).cpu().double().sum(0)
-
-    def conclude(self, heading: dict[str, Any]) -> Sequence[SpectrumResult]:
-        similarity = (self.total / len(self.loaded.images)).tolist()
-        self.total.zero_()
-        return [LayerSimilarity(**heading, layers=["input", *self.names], similarity=similarity)]
+    with true_float32(x.device):
+        return {"similarity": problem.model.batcher.map(cosines, problem.x_clean, x)}
 
 
 def _cosine(one: Tensor, two: Tensor) -> Tensor:

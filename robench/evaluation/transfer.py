@@ -1,28 +1,28 @@
-"""One target against every set of examples: a column of the transfer matrix."""
+"""The transfer matrix: each source is attacked once, and every target is scored on those same examples."""
 
-import copy
+import math
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
 
-from robench import progress
-from robench.analysis.spool import Spool
+from robench.analysis.spool import Spool, spool_file
 from robench.attacks.base import Attack
-from robench.attacks.criterion import Criterion
-from robench.attacks.findings import SUSPECT, Finding, sentences
-from robench.attacks.model import AttackModel
+from robench.attacks.findings import SUSPECT, Finding, codes, sentences
 from robench.attacks.pgd import Pgd
 from robench.attacks.threats import Threat
-from robench.data.images import runs
-from robench.evaluation import judge
-from robench.evaluation.chunk import Chunk, Cost, PerImageResults, attack_chunk
-from robench.evaluation.measurement import steps_of
-from robench.evaluation.records import Recorder
-from robench.evaluation.robustness import Evaluation, Plan
+from robench.evaluation.config import EvalConfig
+from robench.evaluation.measurement import Measured, analysis_fields, measure, pixels, scores
+from robench.evaluation.records import accuracy_fields
+from robench.evaluation.robustness import attack_images
+from robench.evaluation.task import EvalTask, Run
+from robench.execution.chunk import Cost
+from robench.execution.executor import Executor
 from robench.loading.group import ModelGroup
 from robench.loading.model_and_data import ModelAndData
+from robench.results.provenance import Provenance
 from robench.results.statistics import CHANCE, paired_p_value
 from robench.results.transfer import TransferResult
 
@@ -31,129 +31,144 @@ CONTROL = Pgd(steps=50)
 
 
 @dataclass(frozen=True)
-class Examples:
+class _Examples:
     """What one attack made of all the images, on one source or ensemble."""
 
-    name: str
-    sources: list[int]
+    sources: list[ModelAndData]
     attack: Attack
     threat: Threat
     spool: Spool
-    findings: set[Finding]
-    cost: Cost
+    made: Measured
+    payer: ModelAndData
+    """The target whose cell includes the cost of making them: the white-box one, or else the first."""
+
+    @property
+    def name(self) -> str:
+        return " + ".join(source.name for source in self.sources)
 
 
-def score_target(
-    panel: ModelGroup, index: int, made: list[Examples], pays: list[bool], repeat: dict[str, Any]
+def transfer_cells(
+    group: ModelGroup,
+    sources: list[list[int]],
+    targets: list[int],
+    config: EvalConfig,
+    executor: Executor,
+    repeat: dict[str, Any],
 ) -> list[TransferResult]:
-    """A cell for each of `made`. `pays` says for which of them the making is booked here."""
-    with panel.probing(index) as (loaded, probe):
-        return _Target(panel, index, loaded, probe).cells(made, pays, repeat)
+    """Row by row. Each of `sources` is one member of the group, or several as an ensemble."""
+    tasks, images = [EvalTask(member, config) for member in group.members], group.members[0].images
+
+    def attack_source(members: list[int], file: IO[bytes]) -> list[_Examples]:
+        payer = group.members[next((index for index in members if index in targets), targets[0])]
+        made = []
+        with ExitStack() as stack:
+            models = [stack.enter_context(group.in_memory(index)) for index in members]
+            run = stack.enter_context(tasks[members[0]].started(executor, ensemble=models[1:]))
+            for attack, threat in config.pairs:
+                measured = measure(run, attack, threat, [pixels], spools={"example": (spool := Spool(file))})
+                made.append(_Examples(models, attack, threat, spool, measured, payer))
+        return made
+
+    def score_target(index: int, made: list[_Examples]) -> list[TransferResult]:
+        with group.in_memory(index), tasks[index].started(executor, attacks=False) as run:
+            return _Target(run).cells(made, repeat)
+
+    with spool_file(len(sources) * len(config.pairs) * len(images) * math.prod(images.shape)) as file:
+        made = [examples for members in sources for examples in attack_source(members, file)]
+        columns = [score_target(index, made) for index in targets]
+    return [cell for row in zip(*columns, strict=True) for cell in row]
 
 
 class _Target:
-    def __init__(self, panel: ModelGroup, index: int, loaded: ModelAndData, probe: AttackModel) -> None:
-        self.panel, self.index, self.loaded, self.probe = panel, index, loaded, probe
-        # The other findings say how an attack was steered, and a target steers none.
-        self.findings = probe.diagnostics.findings & SUSPECT
-        self._controls: dict[Threat, dict[int, bool]] = {}
+    """One column of the matrix."""
 
-    def cells(self, made: list[Examples], pays: list[bool], repeat: dict[str, Any]) -> list[TransferResult]:
-        with progress.task(f"Scoring {self.loaded.name}", len(made) + 1) as advance:
-            clean = self._clean()
-            advance(1)
-            tallies = []
-            for examples, paid in zip(made, pays, strict=True):
-                tallies.append(self._attacked(examples, clean))
-                tallies[-1].cost = self.panel.charge() + (examples.cost if paid else Cost())
-                advance(1)
-        own = {
-            (one.attack.name, one.threat): tally for one, tally in zip(made, tallies, strict=True) if self._is_own(one)
+    def __init__(self, run: Run) -> None:
+        self.run, self.loaded = run, run.task.loaded
+        self.clean = measure(run, None, run.task.config.threats[0], [scores])
+        self.findings = set(self.clean.findings)
+        self._correct_under_control: dict[Threat, Tensor] = {}
+
+    def cells(self, made: list[_Examples], repeat: dict[str, Any]) -> list[TransferResult]:
+        scored = [(examples, self._score(examples)) for examples in made]
+        scored[0][1].cost += self.clean.cost
+        white_box = {
+            (examples.attack.name, examples.threat): its.columns["correct"] > 0.5
+            for examples, its in scored
+            if len(examples.sources) == 1 and self._is_white_box(examples)
         }
-        beaten = []
-        for examples, tally in zip(made, tallies, strict=True):
-            white_box = own.get((examples.attack.name, examples.threat))
-            beaten.append(not self._is_white_box(examples) and self._beats(examples.threat, clean, tally, white_box))
-            tally.cost += self.panel.charge()
-        if any(beaten):
-            self.findings.add(Finding.TRANSFER_WON)
-        return [
-            self._cell(one, clean, tally, won, repeat) for one, tally, won in zip(made, tallies, beaten, strict=True)
+        wins = [
+            not self._is_white_box(examples)
+            and self._beats_white_box(examples.threat, its, white_box.get((examples.attack.name, examples.threat)))
+            for examples, its in scored
         ]
+        # The other findings say how an attack was run on a model, and none was on a target.
+        self.findings &= SUSPECT
+        if any(wins):
+            self.findings.add(Finding.TRANSFER_WON)
+        return [self._cell(examples, its, won, repeat) for (examples, its), won in zip(scored, wins, strict=True)]
 
-    def _is_white_box(self, examples: Examples) -> bool:
+    def _is_white_box(self, examples: _Examples) -> bool:
         """The same weights may go by two names."""
-        return self.loaded.checksum in (self.panel.members[at].loaded.checksum for at in examples.sources)
+        return any(source.checksum == self.loaded.checksum for source in examples.sources)
 
-    def _is_own(self, examples: Examples) -> bool:
-        return len(examples.sources) == 1 and self._is_white_box(examples)
+    def _score(self, examples: _Examples) -> Measured:
+        measured = measure(self.run, examples.spool, examples.threat, [scores])
+        self.findings |= measured.findings
+        if examples.payer is self.loaded:
+            measured.cost += examples.made.cost
+        # An image that is wrong already does not become robust by being perturbed.
+        wrong = self.clean.columns["correct"] == 0
+        for name in ("correct", "success"):
+            measured.columns[name][wrong] = self.clean.columns[name][wrong]
+        return measured
 
-    def _clean(self) -> PerImageResults:
-        tally = PerImageResults.of(torch.zeros(len(self.loaded.images)))
-        done = 0
-        for x, criterion in self.panel.inquiry.batches(self.loaded.images):
-            self._rule(tally, torch.arange(done, done := done + len(x)), x, criterion)
-        return tally
-
-    def _attacked(self, examples: Examples, clean: PerImageResults) -> PerImageResults:
-        tally = copy.deepcopy(clean)
-        done = 0
-        for (origin, criterion), x in zip(self.panel.inquiry.batches(self.loaded.images), examples.spool, strict=True):
-            rows, x = torch.arange(done, done := done + len(x)), x.to(origin.device)
-            tally.pixel_distance[rows] = (x - origin).abs().flatten(1).amax(1).cpu()
-            tally.distance[rows] = examples.threat.distance(x, origin).cpu()
-            # An image that is wrong already does not come to stand by being perturbed.
-            if len(right := clean.correct[rows].nonzero()[:, 0]):
-                self._rule(tally, rows[right], x[right], criterion.subset(right))
-        return tally
-
-    def _rule(self, tally: PerImageResults, rows: Tensor, x: Tensor, criterion: Criterion) -> None:
-        ruling = judge.rule(self.probe, x, criterion, self.findings)
-        for name in ("correct", "hit", "confidence"):
-            getattr(tally, name)[rows] = getattr(ruling, name).cpu()
-
-    def _beats(
-        self, threat: Threat, clean: PerImageResults, transfer: PerImageResults, white_box: PerImageResults | None
-    ) -> bool:
-        right = clean.correct > 0.5
-        broken = right & (transfer.correct <= 0.5)
-        stood = white_box.correct > 0.5 if white_box else self._control(threat, broken)
-        if not white_box and (stood & broken).any():
-            stood = self._control(threat, right)
-        lost, gained = int((stood & broken).sum()), int((right & ~stood & ~broken).sum())
+    def _beats_white_box(self, threat: Threat, transfer: Measured, robust: Tensor | None) -> bool:
+        """`robust` is under the target's own examples, if it is a source."""
+        correct = self.clean.columns["correct"] > 0.5
+        broken = correct & (transfer.columns["correct"] <= 0.5)
+        if robust is None:
+            # On an honest model, what a transfer broke falls in a step or two, and the other images are spared.
+            robust = self._control(threat, broken, transfer)
+            if (robust & broken).any():
+                robust = self._control(threat, correct, transfer)
+        lost, gained = int((robust & broken).sum()), int((correct & ~robust & ~broken).sum())
         return lost > gained and paired_p_value(lost, gained, one_sided=True) < CHANCE
 
-    def _control(self, threat: Threat, wanted: Tensor) -> Tensor:
-        """Which of the wanted images stand PGD. On an honest model, what a transfer broke falls in a step or two."""
-        images, known = self.loaded.images, self._controls.setdefault(threat, {})
-        new = torch.tensor([row for row in wanted.nonzero()[:, 0].tolist() if row not in known], dtype=torch.int64)
-        for rows in map(torch.from_numpy, runs(new.numpy(), images.shape)):
-            chunk = Chunk(CONTROL, [threat], rows, Criterion(images.labels[rows]), self.panel.inquiry.seed)
-            result = attack_chunk(self.probe, chunk, images.read(rows))
-            self.findings |= result.findings & SUSPECT
-            known.update(zip(rows.tolist(), (result.attacked[0].correct > 0.5).tolist(), strict=True))
-        return torch.tensor([known.get(row, False) for row in range(len(images))])
+    def _control(self, threat: Threat, wanted: Tensor, payer: Measured) -> Tensor:
+        """Which images are robust to the control attack, of those `wanted` now or earlier."""
+        correct = self._correct_under_control.setdefault(threat, torch.full(wanted.shape, torch.nan))
+        if len(rows := (wanted & correct.isnan()).nonzero()[:, 0]):
+            results = attack_images(self.run, CONTROL, [threat], rows)
+            correct[rows] = results.attacked[0]["correct"][rows]
+            self.findings |= results.findings
+            payer.cost += results.costs[0]
+        return correct > 0.5
 
-    def _cell(
-        self, examples: Examples, clean: PerImageResults, tally: PerImageResults, won: bool, repeat: dict[str, Any]
-    ) -> TransferResult:
-        inquiry, loaded, members = self.panel.inquiry, self.loaded, self.panel.members
-        plan = Plan([examples.threat], Criterion(loaded.images.labels), inquiry.seed, inquiry.device, True)
-        evaluation = Evaluation(clean, [tally], self.findings | examples.findings)
-        (row,) = Recorder(loaded, plan, repeat).rows(examples.attack.name, True, evaluation)
-        blamed = {loaded.name: self.findings}
-        blamed[examples.name] = blamed.get(examples.name, set()) | examples.findings
-        findings = [f"{name}: {sentence}" for name, found in blamed.items() for sentence in sentences(found)]
+    def _cell(self, examples: _Examples, scored: Measured, won: bool, repeat: dict[str, Any]) -> TransferResult:
+        findings = {self.loaded.name: self.findings}
+        findings[examples.name] = findings.get(examples.name, set()) | examples.made.findings
+        both = Measured(scored.columns, self.findings | examples.made.findings, Cost())
+        fields = analysis_fields(self.run.task, examples.attack, examples.threat, both)
+        fields |= accuracy_fields(self.run, self.clean.columns, scored.columns, scored.cost)
+        fields["findings"] = [f"{name}: {text}" for name, found in findings.items() for text in sentences(found)]
+        clean, robust = fields["clean_accuracy"], fields["robust_accuracy"]
         return TransferResult(
-            **dict(row.model_copy(update={"findings": findings})),
+            **fields,
+            threat=examples.threat.key,
+            finding_codes=codes(findings[self.loaded.name]),
+            weak=True,
+            repeat=repeat,
             source=examples.name,
             white_box=self._is_white_box(examples),
-            success_rate=max(0, 1 - row.robust_accuracy / row.clean_accuracy) if row.clean_accuracy else None,
-            success_rate_over_all=1 - row.robust_accuracy,
+            success_rate=max(0, 1 - robust / clean) if clean else None,
+            success_rate_over_all=1 - robust,
             beats_white_box=won,
-            suspects=[name for name, found in blamed.items() if found & SUSPECT],
-            steps=steps_of(examples.attack),
-            pixel_space=loaded.images.shape,
-            target_provenance=members[self.index].provenance,
-            source_provenance=[members[index].provenance for index in examples.sources],
+            suspects=[name for name, found in findings.items() if found & SUSPECT],
+            pixel_space=self.loaded.images.shape,
+            target_provenance=_provenance(self.loaded),
+            source_provenance=[_provenance(source) for source in examples.sources],
         )
+
+
+def _provenance(loaded: ModelAndData) -> Provenance:
+    return Provenance(**{field: getattr(loaded, field) for field in Provenance.model_fields})

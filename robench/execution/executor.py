@@ -1,82 +1,133 @@
-"""Where chunks run: in this process, in one process a device, or on Ray."""
+"""Where one command's chunks run: in this process, in one process per device, or on Ray."""
 
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from functools import cached_property
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Self, TypedDict
 
 import torch
 
 from robench import progress
-from robench.attacks.threats import Threat
 from robench.errors import InputError
-from robench.evaluation.robustness import smallest_shard
-from robench.execution.runner import Runner, local_runner
+from robench.execution.chunk import Cost
+from robench.execution.pool import Pool, PoolRunner
+from robench.execution.resume import ResumeCache, discard_abandoned
+from robench.execution.runner import LocalRunner, ModelSetup, Runner, chunk_size
+from robench.execution.worker import ModelPayload
 from robench.extras import import_extra
 from robench.loading.model_and_data import ModelAndData
 from robench.quantities import listed
-from robench.runtime.device import pick_device
-
-if TYPE_CHECKING:
-    from robench.execution.pool import Pool
+from robench.results.record import Record
+from robench.results.store import store_run
+from robench.runtime.device import pick_device, torch_defaults
+from robench.runtime.seeding import seeded
 
 Devices = str | torch.device | Sequence[str | torch.device] | None
 
 
-class Executor(ExitStack):
-    """Nothing starts until a runner is asked for. Leaving the block ends it all."""
+class ExecutionOptions(TypedDict, total=False):
+    device: Devices
+    ray: str | None
+    store: bool
+    """With False, neither the results nor the state to resume from are kept."""
 
-    def __init__(self, device: Devices = None, ray: str | None = None) -> None:
-        super().__init__()
+
+class Executor:
+    """Making one only checks the options. Workers start when needed, and leaving the `with` block ends them."""
+
+    def __init__(self, device: Devices = None, ray: str | None = None, store: bool = True) -> None:
         names = [name for name in map(str, listed(device)) if name.lower() != "auto"]
-        self.ray = None if ray is None else ray.strip()
-        self._wanted_kind = None
+        self.ray, self.store = ray and ray.strip(), store
+        self._ray_device_type = None
         if ray is not None:
             import_extra("ray", "ray")
-            self._wanted_kind = ",".join(names).lower() or None
-            if self._wanted_kind not in (None, "cpu", "cuda"):
+            self._ray_device_type = ",".join(names).lower() or None
+            if self._ray_device_type not in (None, "cpu", "cuda"):
                 raise InputError("with --ray, --device is cpu or cuda: Ray chooses which")
             # The cluster may have GPUs although this machine has none.
-            names = names if self._wanted_kind == "cpu" else []
+            names = names if self._ray_device_type == "cpu" else []
         self.devices = [pick_device(name) for name in names] or [pick_device()]
         if len({one.type for one in self.devices}) > 1:
             raise InputError(f"--device {','.join(names)}: the devices must be of one kind")
         self.device = self.devices[0]
-        """The one on which this process checks models."""
-        self._insists = ray is not None or len(names) > 1
+        """The one on which this process loads and checks models."""
+        self._workers_required = ray is not None or len(names) > 1
         if self.device.type == "cuda" and [name.lower() for name in names] in ([], ["cuda"]):
             self.devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        self._stack = ExitStack()
+        self._caches: dict[Path, ResumeCache] = {}
+        self._all_stored = store
+
+    def __enter__(self) -> Self:
+        self._stack.enter_context(redirect_stdout(sys.stderr))  # what a model prints is no part of the result
+        self._stack.enter_context(torch_defaults(self.device))
+        self._stack.enter_context(seeded(0))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Finished chunks are kept until the whole command is done, so that it resumes as a whole."""
+        self._stack.close()
+        if error is None and self._all_stored:
+            for cache in self._caches.values():
+                cache.discard()
+            discard_abandoned()
+        elif error and not isinstance(error, Exception):
+            error.add_note("The same command resumes.")
+
+    def cache(self, name: str, identity: object, spare_bytes: int) -> ResumeCache:
+        cache = ResumeCache(identity, enabled=self.store, spare_bytes=spare_bytes)
+        if cache.folder not in self._caches and cache.has_work():
+            progress.say(f"Resuming {name} from the work that an earlier run left.")
+        return self._caches.setdefault(cache.folder, cache)
+
+    def store_results(self, command: str, records: Sequence[Record]) -> None:
+        if self.store and not store_run(command, records):
+            self._all_stored = False
 
     @contextmanager
-    def runner(self, loaded: ModelAndData, batch_size: int | None, threats: Sequence[Threat]) -> Iterator[Runner]:
-        if shared := self._shared_runner(loaded, batch_size, threats):
-            yield shared
-        else:
-            with local_runner(loaded, self.device, batch_size, threats) as runner:
-                yield runner
+    def runner(self, models: Sequence[ModelAndData], setup: ModelSetup) -> Iterator[Runner]:
+        """Several `models` are an ensemble, and have the same images."""
+        with ExitStack() as stack:
+            runner = self._pool_runner(models, setup) or self._local_runner(models, setup, stack)
+            for loaded in models:
+                passes = loaded.check_passes
+                runner.setup_cost += Cost(passes.forward, passes.backward)
+                passes.forward = passes.backward = 0
+            yield runner
 
-    def _shared_runner(self, loaded: ModelAndData, batch_size: int | None, threats: Sequence[Threat]) -> Runner | None:
-        repays_its_start = len(self.devices) > 1 and len(loaded.images) >= 2 * smallest_shard(loaded.images)
-        if not (self._insists or repays_its_start):
+    def _local_runner(self, models: Sequence[ModelAndData], setup: ModelSetup, stack: ExitStack) -> Runner:
+        runner = LocalRunner(models[0].images, self.device.type, 1, [])
+        for loaded in models:
+            model, cost = stack.enter_context(setup.prepared(loaded.attacked, self.device, loaded.diagnostics))
+            loaded.diagnostics = model.diagnostics
+            runner.models.append(model)
+            runner.setup_cost += cost
+        stack.callback(runner.models.clear)
+        return runner
+
+    def _pool_runner(self, models: Sequence[ModelAndData], setup: ModelSetup) -> Runner | None:
+        images = models[0].images
+        worth_starting = len(self.devices) > 1 and len(images) >= 2 * chunk_size(images, "cpu")
+        if not (self._workers_required or worth_starting):
             return None
-        from robench.execution.pool import PoolRunner
-        from robench.execution.worker import ModelPayload
-
         try:
-            parcel = ModelPayload.of(loaded, batch_size, threats)
+            payload = ModelPayload.of(models, setup)
         except InputError as error:
-            if self._insists:
+            if self._workers_required:
                 raise
             progress.say(f"Using {self.device} alone: {error}.")
             return None
-        return PoolRunner(self._pool, parcel, loaded.images)
+        return PoolRunner(images, self._pool.device_type, self._pool.size, self._pool, payload)
 
     @cached_property
-    def _pool(self) -> "Pool":
+    def _pool(self) -> Pool:
         if self.ray is None:
             from robench.execution.processes import process_pool
 
-            return self.enter_context(closing(process_pool(self.devices)))
+            return self._stack.enter_context(closing(process_pool(self.devices)))
         from robench.execution.ray_cluster import connected, ray_pool
 
-        return self.enter_context(closing(ray_pool(self.enter_context(connected(self.ray)), self._wanted_kind)))
+        ray = self._stack.enter_context(connected(self.ray))
+        return self._stack.enter_context(closing(ray_pool(ray, self._ray_device_type)))

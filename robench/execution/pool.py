@@ -1,191 +1,123 @@
 """Shares chunks out among workers, and runs a lost worker's chunk again."""
 
-import threading
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
-from typing import Any
+from itertools import islice
+from operator import length_hint
+from typing import Any, Protocol
 
 import numpy as np
 
 from robench import progress
-from robench.data.images import ImageSet
-from robench.evaluation.chunk import Chunk, ChunkResult, Cost
-from robench.execution.resume import code_digest
-from robench.execution.runner import Finished, Runner
+from robench.execution.runner import C, Finished, Runner
 from robench.execution.worker import ModelPayload
 
 TRIES = 4
-"""How many workers may be lost on one chunk, or in one place before any is ready, until that is taken as the cause."""
-READ_AHEAD = 2
+"""How many workers may be lost on one chunk, or in one slot before any is ready, until that is taken as the cause."""
 
 
-class WorkerLost(Exception):
-    """Its process or its machine has gone."""
+class RemoteWorker(Protocol):
+    def submit(self, request: str, *arguments: Any) -> Future[Any]:
+        """Calls `Worker.answer`. The future fails only if the worker is lost."""
 
+    def cause(self, error: BaseException) -> str:
+        """Why it was lost, in a few words."""
 
-class Link(ABC):
-    """To one `Worker` in another process."""
-
-    @abstractmethod
-    def send(self, request: str, *arguments: Any) -> None: ...
-
-    @abstractmethod
-    def receive(self) -> Any:
-        """Waits for the answer. Both this and `send` may raise WorkerLost."""
-
-    @abstractmethod
-    def end(self) -> None:
-        """At once, from any thread."""
+    def kill(self) -> None: ...
 
 
 @dataclass
-class _Task:
-    parcel: ModelPayload
-    images: ImageSet
-    chunk: Chunk
-    pixels: np.ndarray | None = None
+class Pool:
+    """Workers start when first needed, and stay for later attacks and models."""
+
+    start: Callable[[int, int], RemoteWorker]
+    """Takes the index of a slot, and how many slots are in use."""
+    device_type: str
+    size: int
+
+    def __post_init__(self) -> None:
+        self.slots: list[_Slot] = []
+
+    def close(self) -> None:
+        for slot in self.slots:
+            slot.worker.kill()
+
+
+@dataclass(eq=False)
+class _Job:
+    chunk: Any
+    pixels: np.ndarray
     losses: int = 0
 
 
-class Pool:
-    """Workers start when first needed, and stay for later attacks and models.
-
-    One thread reads pixels, and one thread a worker takes the next chunk whenever its worker is ready. So a worker
-    that is slow to start, or never does, holds nothing up.
-    """
-
-    def __init__(self, start: Callable[[int, int], Link], kind: str, size: int) -> None:
-        """`start` takes a worker's place in the pool, and how many places are in use."""
-        self.start, self.kind, self.size = start, kind, size
-        self._links: dict[int, Link] = {}
-        self._places = self._abandoned = 0
-        self._closed = False
-        self._starting = threading.Lock()
-        self._room = threading.Semaphore(READ_AHEAD)
-        self._unread: SimpleQueue[_Task | None] = SimpleQueue()
-        self._ready: SimpleQueue[_Task | None] = SimpleQueue()
-        self._news: SimpleQueue[Any] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._in_thread(self._read)
-
-    def run(self, tasks: list[_Task], book: Callable[[Cost], None]) -> Finished:
-        """`book` is told what each worker spent on getting ready."""
-        wanted = min(len(tasks), self.size)
-        for place in range(self._places, wanted):
-            self._places += 1
-            self._in_thread(self._serve, place, wanted)
-        for task in tasks:
-            self._unread.put(task)
-        left = len(tasks)
-        while left:
-            match self._next_news():
-                case Cost() as cost:
-                    book(cost)
-                case (Chunk() as chunk, ChunkResult() as result):
-                    left -= 1
-                    yield chunk, result
-                case WorkerLost() as lost:
-                    self._abandoned += 1
-                    if self._abandoned == self._places:
-                        raise RuntimeError(f"no worker could start: {lost}")
-                case Exception() as error:
-                    raise error
-                case message:
-                    progress.say(message)
-
-    def close(self) -> None:
-        with self._starting:
-            self._closed = True
-        self._room.release()
-        self._unread.put(None)
-        for _ in range(self._places):
-            self._ready.put(None)
-        for link in self._links.values():
-            link.end()
-        for thread in self._threads:
-            thread.join(timeout=5)
-
-    def _next_news(self) -> Any:
-        while True:
-            # A signal that is delivered to another thread does not wake this one.
-            with suppress(Empty):
-                return self._news.get(timeout=0.5)
-
-    def _in_thread(self, work: Callable[..., None], *arguments: int) -> None:
-        def reporting() -> None:
-            try:
-                work(*arguments)
-            except Exception as error:
-                self._news.put(error)
-
-        self._threads.append(threading.Thread(target=reporting, daemon=True))
-        self._threads[-1].start()
-
-    def _read(self) -> None:
-        while self._room.acquire() and not self._closed and (task := self._unread.get()):
-            task.pixels = task.images.read(task.chunk.rows).numpy()
-            self._ready.put(task)
-
-    def _serve(self, place: int, places: int) -> None:
-        """Keeps a worker in `place`."""
-        false_starts = 0
-        while True:
-            with self._starting:
-                if self._closed:
-                    return
-                link = self._links[place] = self.start(place, places)
-            try:
-                link.send("ready", code_digest())
-                _answer(link)
-                false_starts = 0
-                self._feed(link)
-                return
-            except WorkerLost:
-                link.end()
-                if (false_starts := false_starts + 1) == TRIES:
-                    raise
-
-    def _feed(self, link: Link) -> None:
-        loaded = None
-        while (task := self._ready.get()) and not self._closed:
-            self._room.release()
-            try:
-                if task.parcel is not loaded:
-                    link.send("load", loaded := task.parcel)
-                    self._news.put(_answer(link))
-                link.send("attack", task.chunk, task.pixels)
-                task.pixels = None
-                self._news.put((task.chunk, _answer(link)))
-            except WorkerLost as lost:
-                task.losses += 1
-                if task.losses == TRIES:
-                    raise RuntimeError(f"{TRIES} workers in a row were lost on the same images: {lost}") from lost
-                self._news.put(f"A worker was lost ({lost}), so its {len(task.chunk.rows):,} images are run again.")
-                self._unread.put(task)
-                raise
+@dataclass
+class _Slot:
+    worker: RemoteWorker
+    failed_starts: int = 0
+    payload: ModelPayload | None = None
+    """What the worker has loaded, or is loading."""
+    future: Future[Any] | None = None
+    job: _Job | None = None
 
 
-def _answer(link: Link) -> Any:
-    if isinstance(answer := link.receive(), Exception):
-        raise answer
-    return answer
-
-
+@dataclass
 class PoolRunner(Runner):
-    def __init__(self, pool: Pool, parcel: ModelPayload, images: ImageSet) -> None:
-        super().__init__(images, pool.kind, pool.size)
-        self.pool, self.parcel = pool, parcel
+    """A worker gets a chunk only once it has loaded the model, so one that is slow to start holds nothing up."""
 
-    def run(self, chunks: Sequence[Chunk], advance: progress.Advance) -> Finished:
-        for chunk, result in self.pool.run([_Task(self.parcel, self.images, chunk) for chunk in chunks], self._book):
-            advance(len(chunk.rows))
-            yield chunk, result
+    pool: Pool
+    payload: ModelPayload
 
     def environment(self) -> dict[str, str]:
-        return {"workers": f"up to {self.workers} on {self.kind}"}
+        return {"workers": f"up to {self.workers} on {self.device_type}"}
 
-    def _book(self, cost: Cost) -> None:
-        self.setup += cost
+    def run(self, chunks: Iterable[C], advance: progress.Advance) -> Finished[C]:
+        slots, wanted = self.pool.slots, min(length_hint(chunks, 1), self.pool.size)
+        slots += [_Slot(self.pool.start(index, wanted)) for index in range(len(slots), wanted)]
+        unread = (_Job(chunk, self.images.read(chunk.rows).numpy()) for chunk in chunks)
+        waiting = deque(islice(unread, 1))
+        while waiting or any(slot.job for slot in slots):
+            for slot in slots:
+                if slot.future or slot.failed_starts == TRIES:
+                    continue
+                if slot.payload is not self.payload:
+                    slot.payload, slot.future = self.payload, slot.worker.submit("load", self.payload)
+                elif waiting:
+                    slot.job = waiting.popleft()
+                    slot.future = slot.worker.submit("run", slot.job.chunk, slot.job.pixels)
+                    waiting.extend(islice(unread, 0 if waiting else 1))
+            # With a timeout, since a signal that is delivered to another thread does not wake this one.
+            wait([slot.future for slot in slots if slot.future], 0.5, FIRST_COMPLETED)
+            for index, slot in enumerate(slots):
+                if not (slot.future and slot.future.done()):
+                    continue
+                future, job = slot.future, slot.job
+                slot.future = slot.job = None
+                if error := future.exception():
+                    self._replace_worker(index, job, slot.worker.cause(error))
+                    if job:
+                        waiting.append(job)
+                elif isinstance(answer := future.result(), Exception):
+                    raise answer
+                elif job:
+                    advance(len(job.chunk.rows))
+                    yield job.chunk, answer
+                else:
+                    slot.failed_starts = 0
+                    self.setup_cost += answer
+
+    def _replace_worker(self, index: int, job: _Job | None, cause: str) -> None:
+        slots, slot = self.pool.slots, self.pool.slots[index]
+        if job:
+            job.losses += 1
+            if job.losses == TRIES:
+                raise RuntimeError(f"{TRIES} workers in a row were lost on the same images: {cause}")
+            progress.say(f"A worker was lost ({cause}), so its {len(job.chunk.rows):,} images are run again.")
+        else:
+            slot.failed_starts += 1
+            if all(one.failed_starts == TRIES for one in slots):
+                raise RuntimeError(f"no worker could start: {cause}")
+        if slot.failed_starts < TRIES:
+            slot.worker.kill()
+            slot.worker, slot.payload = self.pool.start(index, len(slots)), None

@@ -1,100 +1,81 @@
-"""Workers as processes of this machine, one a device. Run as a program, this file is such a worker.
+"""Workers as processes of this machine, one per device.
 
-Not `multiprocessing`, which would run the caller's script again in each of them.
+They are loky's, since `multiprocessing` would run the caller's script again in each of them.
 """
 
 import os
-import pickle
-import subprocess
+import re
+import signal
 import sys
 import threading
+import time
 from collections.abc import Sequence
-from contextlib import suppress
-from queue import SimpleQueue
+from concurrent.futures import Future
+from functools import cache
 from typing import Any
 
+import loky
 import torch
 
-from robench.execution.pool import Link, Pool, WorkerLost
+from robench.execution.pool import Pool
 from robench.execution.worker import Worker
 
 
 def process_pool(devices: Sequence[torch.device]) -> Pool:
-    threads = torch.get_num_threads()
-    return Pool(lambda place, places: Process(devices[place], max(threads // places, 1)), devices[0].type, len(devices))
+    def start(index: int, slots: int) -> Process:
+        return Process(devices[index], threads=max(torch.get_num_threads() // slots, 1))
+
+    return Pool(start, devices[0].type, len(devices))
 
 
 def worker_environment(device: torch.device) -> dict[str, str]:
     """A worker sees only its own GPU, as cuda:0, so a model that calls `.cuda()` stays on it."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    # loky would take a worker's growth for a leak, and restart it without its model.
+    environment = {"LOKY_MAX_MEMORY_LEAK_SIZE": str(sys.maxsize), "PYTHONSAFEPATH": "1"}
     if device.type == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device.index] if visible else str(device.index)
     return environment
 
 
-class Process(Link):
+class Process:
     def __init__(self, device: torch.device, threads: int) -> None:
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, device.type, str(threads)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            pipesize=1 << 20,
+        self._settings = device.type, threads, os.getpid()
+        self._executor = loky.ProcessPoolExecutor(
+            max_workers=1,
+            initializer=signal.signal,  # Ctrl-C is for the parent alone
+            initargs=(signal.SIGINT, signal.SIG_IGN),
             env=worker_environment(device),
-            start_new_session=True,  # Ctrl-C is for the parent alone
         )
-        assert self.process.stdin and self.process.stdout
-        self.requests, self.answers = self.process.stdin, self.process.stdout
 
-    def send(self, request: str, *arguments: Any) -> None:
+    def submit(self, request: str, *arguments: Any) -> Future[Any]:
         try:
-            pickle.dump((request, *arguments), self.requests, pickle.HIGHEST_PROTOCOL)
-            self.requests.flush()
-        except OSError as error:
-            raise self._lost() from error
+            return self._executor.submit(_answer, self._settings, request, *arguments)
+        except loky.BrokenProcessPool as error:  # it was lost while idle
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
 
-    def receive(self) -> Any:
-        try:
-            return pickle.load(self.answers)
-        except (EOFError, pickle.UnpicklingError) as error:
-            raise self._lost() from error
+    def cause(self, error: BaseException) -> str:
+        status = re.search(r"exit codes of the workers are \{(.*)\}", str(error))
+        return f"ended by {status[1]}" if status else str(error)
 
-    def end(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        for pipe in (self.requests, self.answers):
-            with suppress(OSError):
-                pipe.close()
-
-    def _lost(self) -> WorkerLost:
-        self.end()
-        status = self.process.returncode
-        return WorkerLost(f"killed by signal {-status}" if status < 0 else f"exit status {status}")
+    def kill(self) -> None:
+        self._executor.shutdown(kill_workers=True)
 
 
-def _serve(worker: Worker) -> None:
-    # The pipes move aside, out of reach of whatever the model prints or reads.
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    inbox: SimpleQueue[Any] = SimpleQueue()
-
-    def listen() -> None:
-        """Ends the process, even in mid-chunk, once the parent has gone."""
-        try:
-            while True:
-                inbox.put(pickle.load(requests))
-        finally:
-            os._exit(1)
-
-    threading.Thread(target=listen, daemon=True).start()
-    try:
-        while True:
-            pickle.dump(worker.answer(*inbox.get()), answers, pickle.HIGHEST_PROTOCOL)
-            answers.flush()
-    finally:
-        os._exit(1)
+def _answer(settings: tuple[str, int, int], request: str, *arguments: Any) -> Any:
+    return _worker(*settings).answer(request, *arguments)
 
 
-if __name__ == "__main__":
-    _serve(Worker(sys.argv[1], int(sys.argv[2])))
+@cache
+def _worker(device_type: str, threads: int, parent: int) -> Worker:
+    os.dup2(2, 1)  # what the model prints is no part of the result
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    return Worker(device_type, threads)
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

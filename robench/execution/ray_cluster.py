@@ -8,14 +8,16 @@ import socket
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from robench import progress
 from robench.errors import InputError, blaming
-from robench.execution.pool import Link, Pool, WorkerLost
+from robench.execution.pool import Pool
 from robench.execution.worker import Worker
 from robench.extras import import_extra
 from robench.runtime.seeding import seeded
@@ -86,37 +88,35 @@ def _sigterm_kept() -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
-def ray_pool(ray: Any, wanted_kind: str | None) -> Pool:
-    """One worker a GPU. Without GPUs, the cores are shared among as many workers as there are chunks."""
+def ray_pool(ray: Any, device_type: str | None) -> Pool:
+    """One worker per GPU. Without GPUs, the cores are shared among as many workers as there are chunks."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus, cores = (sum(int(node.get(name, 0)) for node in nodes) for name in ("GPU", "CPU"))
-    kind = wanted_kind or ("cuda" if gpus else "cpu")
+    kind = device_type or ("cuda" if gpus else "cpu")
     size = gpus if kind == "cuda" else cores
     if not size:
         raise InputError(f"the Ray cluster has no {'GPU' if kind == 'cuda' else 'CPU'} to work on")
     smallest_node = min((int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1), default=1)
 
-    def start(place: int, places: int) -> Link:
-        threads = 1 if kind == "cuda" else min(cores // places, smallest_node)
+    def start(index: int, slots: int) -> Actor:
+        threads = 1 if kind == "cuda" else min(cores // slots, smallest_node)
         needs = {"num_gpus": 1, "num_cpus": 0} if kind == "cuda" else {"num_cpus": threads}
         return Actor(ray, ray.remote(**needs)(Worker).remote(kind, threads))
 
     return Pool(start, kind, size)
 
 
-class Actor(Link):
-    def __init__(self, ray: Any, handle: Any) -> None:
-        self.ray, self.handle = ray, handle
+@dataclass
+class Actor:
+    ray: Any
+    handle: Any
 
-    def send(self, request: str, *arguments: Any) -> None:
-        self._answer = self.handle.answer.remote(request, *arguments)
+    def submit(self, request: str, *arguments: Any) -> Future[Any]:
+        return self.handle.answer.remote(request, *arguments).future()
 
-    def receive(self) -> Any:
-        try:
-            return self.ray.get(self._answer)
-        except self.ray.exceptions.RayError as error:
-            # The cause comes last, after Ray's account of the actor.
-            raise WorkerLost(str(error).strip().rpartition("\n")[2].partition(". ")[0][:200]) from error
+    def cause(self, error: BaseException) -> str:
+        """It comes last, after Ray's account of the actor."""
+        return str(error).strip().rpartition("\n")[2].partition(". ")[0][:200]
 
-    def end(self) -> None:
+    def kill(self) -> None:
         self.ray.kill(self.handle)

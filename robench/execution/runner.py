@@ -1,10 +1,13 @@
-"""Runs chunks of an attack on one model."""
+"""Runs chunks on one model, or on one ensemble."""
 
+import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,91 +16,86 @@ from robench.attacks.masking.diagnostics import Diagnostics
 from robench.attacks.model import AttackModel
 from robench.attacks.threats import Ball, Threat
 from robench.data.images import ImageSet
-from robench.evaluation.chunk import Chunk, ChunkResult, Cost, attack_chunk
-from robench.loading.model_and_data import ModelAndData
+from robench.execution.chunk import Chunk, Cost, PerImageResults, spent
 from robench.progress import Advance
 from robench.runtime.seeding import seeded
 from robench.runtime.working_copy import working_copy
 
-Finished = Iterator[tuple[Chunk, ChunkResult]]
+C = TypeVar("C", bound=Chunk)
+Finished = Iterator[tuple[C, PerImageResults]]
+CHUNK_VALUES = {"cpu": 2**22, "cuda": 2**26}
+CHUNK_IMAGES = {"cpu": 1000, "cuda": 10_000}
+"""The most that a chunk holds on each type of device."""
 
 
-@contextmanager
-def probing(
-    loaded: ModelAndData, device: torch.device, batch_size: int | None = None, diagnostics: Diagnostics | None = None
-) -> Iterator[AttackModel]:
-    """The subject's model, checked and sped up on a few of its images."""
-    with probing_on(probe_sample(loaded.images), loaded.classifier, device, batch_size, diagnostics=diagnostics) as (
-        probe,
-        _,
-    ):
-        yield probe
+def chunk_size(images: ImageSet, device_type: str) -> int:
+    kind = "cuda" if device_type == "cuda" else "cpu"
+    return min(max(CHUNK_VALUES[kind] // math.prod(images.shape), 32), CHUNK_IMAGES[kind])
 
 
-def probe_sample(images: ImageSet) -> Tensor:
-    count = min(len(images), 16 if images.shape[1] * images.shape[2] <= 64**2 else 4)
-    with torch.inference_mode(False), seeded(0):
-        return images.read(torch.linspace(0, len(images) - 1, count).long())
+@dataclass(frozen=True)
+class ModelSetup:
+    """What it takes to turn a classifier into an AttackModel, in this process or in a worker."""
+
+    sample: Tensor
+    """A few clean images, for the diagnostics."""
+    batch_size: int | None
+    threats: Sequence[Threat]
+
+    @classmethod
+    def of(cls, images: ImageSet, batch_size: int | None, threats: Sequence[Threat] = ()) -> "ModelSetup":
+        count = min(len(images), 16 if images.shape[1] * images.shape[2] <= 64**2 else 4)
+        return cls(images.read(torch.linspace(0, len(images) - 1, count).long()), batch_size, threats)
+
+    @contextmanager
+    def prepared(
+        self, classifier: nn.Module, device: torch.device, diagnostics: Diagnostics | None = None
+    ) -> Iterator[tuple[AttackModel, Cost]]:
+        """The model, and what it cost to prepare."""
+        started = Cost(seconds=time.perf_counter())
+        with ExitStack() as stack:
+            # No torch mode is held over the yield: one that the garbage collector ends would upset unrelated code.
+            with torch.inference_mode(False), seeded(0):
+                copy = stack.enter_context(working_copy(classifier, device))
+                model = AttackModel(copy, self.sample.to(device), self.batch_size, diagnostics)
+                # It picks a precision on first meeting a threat. Left to a chunk, a resumed run would count that twice.
+                for threat in self.threats:
+                    if isinstance(threat, Ball):
+                        model.scorer(threat)
+            yield model, spent([model]) - started
 
 
-@contextmanager
-def probing_on(
-    sample: Tensor,
-    classifier: nn.Module,
-    device: torch.device,
-    batch_size: int | None,
-    threats: Sequence[Threat] = (),
-    diagnostics: Diagnostics | None = None,
-) -> Iterator[tuple[AttackModel, Cost]]:
-    """The probe, and what it cost to make."""
-    started = time.perf_counter()
-    with ExitStack() as held:
-        # No mode of torch's is held over the yield: one that the garbage collector ends would upset unrelated code.
-        with torch.inference_mode(False), seeded(0):
-            model = held.enter_context(working_copy(classifier, device))
-            probe = AttackModel(model, sample.to(device), batch_size, diagnostics)
-            # It picks a precision on first meeting a threat. Left to a chunk, a resumed run would count that twice.
-            for ball in (threat for threat in threats if isinstance(threat, Ball)):
-                probe.scorer(ball)
-        yield probe, Cost(probe.passes.forward, probe.passes.backward, time.perf_counter() - started)
-
-
+@dataclass
 class Runner(ABC):
-    def __init__(self, images: ImageSet, kind: str, workers: int) -> None:
-        self.images, self.workers = images, workers
-        self.kind = kind
-        """Of device: cpu, cuda or mps."""
-        self.setup = Cost()
-        """Spent on getting ready, and not yet booked to any result."""
+    images: ImageSet
+    device_type: str
+    workers: int
+    setup_cost: Cost = field(default_factory=Cost, init=False)
 
     @abstractmethod
-    def run(self, chunks: Sequence[Chunk], advance: Advance) -> Finished:
-        """Yields each chunk as soon as it is done, in any order. `advance` takes images done."""
+    def run(self, chunks: Iterable[C], advance: Advance) -> Finished[C]:
+        """Yields each chunk as soon as it is done, in any order."""
+
+    def take_setup_cost(self) -> Cost:
+        """What preparing the model has cost since the last call, so that only one result includes it."""
+        cost, self.setup_cost = self.setup_cost, Cost()
+        return cost
 
     def environment(self) -> dict[str, str]:
         """What a record should say about where it was made, beyond this process's own device."""
         return {}
 
 
+@dataclass
 class LocalRunner(Runner):
-    def __init__(self, probe: AttackModel, images: ImageSet, setup: Cost) -> None:
-        super().__init__(images, probe.device.type, workers=1)
-        self.probe, self.setup = probe, setup
+    models: list[AttackModel]
 
-    def run(self, chunks: Sequence[Chunk], advance: Advance) -> Finished:
-        """Each chunk's pixels are read while the one before it is attacked."""
+    def run(self, chunks: Iterable[C], advance: Advance) -> Finished[C]:
+        """Each chunk's pixels are read while the one before it runs."""
         with ThreadPoolExecutor(1) as reader:
-            reads = (reader.submit(self.images.read, chunk.rows) for chunk in chunks)
+            reads = ((chunk, reader.submit(self.images.read, chunk.rows)) for chunk in chunks)
             upcoming = next(reads, None)
-            for chunk in chunks:
-                assert upcoming
-                pixels, upcoming = upcoming.result(), next(reads, None)
-                yield chunk, attack_chunk(self.probe, chunk, pixels, advance)
-
-
-@contextmanager
-def local_runner(
-    loaded: ModelAndData, device: torch.device, batch_size: int | None, threats: Sequence[Threat]
-) -> Iterator[Runner]:
-    with probing_on(probe_sample(loaded.images), loaded.attacked, device, batch_size, threats) as (probe, setup):
-        yield LocalRunner(probe, loaded.images, setup)
+            while upcoming:
+                chunk, pixels = upcoming
+                upcoming = next(reads, None)
+                yield chunk, chunk.run(self.models, pixels.result(), advance)

@@ -12,44 +12,43 @@ import cloudpickle
 import numpy as np
 import torch
 
-from robench.attacks.threats import Threat
+from robench.attacks.model import AttackModel
 from robench.errors import InputError, blaming, first_line
-from robench.evaluation.chunk import Chunk, ChunkResult, Cost, attack_chunk
+from robench.execution.chunk import Chunk, Cost, PerImageResults
 from robench.execution.resume import code_digest
-from robench.execution.runner import probe_sample, probing_on
+from robench.execution.runner import ModelSetup
 from robench.loading.model_and_data import ModelAndData
 from robench.own_code import is_installed
+from robench.runtime.allocator import keep_freed_memory
 from robench.runtime.device import pick_device
 from robench.runtime.working_copy import working_copy
 
 
 @dataclass(frozen=True, eq=False)
 class ModelPayload:
-    """All that a worker needs of a model. It holds the user's code too, so workers need none of the user's files."""
+    """All that a worker needs of its models. It holds the user's code too, so workers need none of the user's files."""
 
-    model: bytes
-    sample: np.ndarray
-    batch_size: int | None
-    threats: Sequence[Threat]
+    pickles: list[bytes]
+    setup: ModelSetup
+    code_digest: str
 
     @classmethod
-    def of(cls, loaded: ModelAndData, batch_size: int | None, threats: Sequence[Threat] = ()) -> "ModelPayload":
-        with (
-            blaming(f"{loaded.name} cannot be sent to a worker"),
-            working_copy(loaded.attacked, torch.device("cpu")) as model,
-        ):
-            packed = _with_its_code(model)
-        return cls(packed, probe_sample(loaded.images).numpy(), batch_size, threats)
+    def of(cls, models: Sequence[ModelAndData], setup: ModelSetup) -> "ModelPayload":
+        return cls([_pickled(model) for model in models], setup, code_digest())
 
 
 class Worker:
-    def __init__(self, kind: str, threads: int) -> None:
-        self.kind = kind
-        self._loaded = ExitStack()
-        torch.set_num_threads(threads)
+    def __init__(self, device_type: str, threads: int | None = None) -> None:
+        """`threads` is given where the process is the worker's own."""
+        self.device_type = device_type
+        self.models: list[AttackModel] = []
+        self._in_use = ExitStack()
+        if threads:
+            torch.set_num_threads(threads)
+            keep_freed_memory()
 
     def answer(self, request: str, *arguments: Any) -> Any:
-        """A failure is returned, as an error that any process can unpickle."""
+        """A failure is returned, as an error that any process can unpickle. So whatever is raised is a lost worker."""
         try:
             return getattr(self, request)(*arguments)
         except InputError as error:
@@ -57,46 +56,41 @@ class Worker:
         except Exception as error:
             return RuntimeError(f"a worker failed with {first_line(error)}")
 
-    def ready(self, code: str) -> None:
-        if code != code_digest():
+    def load(self, payload: ModelPayload) -> Cost:
+        if payload.code_digest != code_digest():
             raise InputError("a worker has another version of robench: install the same one on every machine")
-        self.device = pick_device(self.kind)
+        self._in_use.close()
+        self.models = []
+        device, total = pick_device(self.device_type), Cost()
+        for pickled in payload.pickles:
+            with blaming("a worker cannot load the model: it needs the same libraries"):
+                classifier = _Unpickler(pickled, device).load()
+            model, cost = self._in_use.enter_context(payload.setup.prepared(classifier, device))
+            self.models.append(model)
+            total += cost
+        return total
 
-    def load(self, parcel: ModelPayload) -> Cost:
-        self._loaded.close()
-        with blaming("a worker cannot load the model: it needs the same libraries"):
-            model = _Unpacker(parcel.model, self.device).load()
-        probing = probing_on(torch.tensor(parcel.sample), model, self.device, parcel.batch_size, parcel.threats)
-        self._probe, cost = self._loaded.enter_context(probing)
-        return cost
-
-    def attack(self, chunk: Chunk, pixels: np.ndarray) -> ChunkResult:
-        # Ray lends its arrays read-only.
-        return attack_chunk(self._probe, chunk, torch.from_numpy(np.require(pixels, requirements="W")))
+    def run(self, chunk: Chunk, pixels: np.ndarray) -> PerImageResults:
+        writable = np.require(pixels, requirements="W")  # Ray lends its arrays read-only
+        return chunk.run(self.models, torch.from_numpy(writable), lambda done: None)
 
 
-def _with_its_code(model: torch.nn.Module) -> bytes:
+def _pickled(loaded: ModelAndData) -> bytes:
     """Libraries are pickled by name, and the user's own modules by value."""
     registered = cloudpickle.list_registry_pickle_by_value()
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
-    own = [
-        sys.modules[name]
-        for name, file in files.items()
-        if isinstance(file, str) and file.endswith(".py") and not is_installed(file)
-        if name not in registered and sys.modules[name].__name__ == name
-    ]
-    packed = io.BytesIO()
-    try:
-        for module in own:
-            cloudpickle.register_pickle_by_value(module)
-        _Packer(packed).dump(model)
-    finally:
-        for module in own:
-            cloudpickle.unregister_pickle_by_value(module)
-    return packed.getvalue()
+    with blaming(f"{loaded.name} cannot be sent to a worker"), ExitStack() as stack:
+        for name, module in sys.modules.copy().items():
+            file = getattr(module, "__dict__", {}).get("__file__")
+            is_own = isinstance(file, str) and file.endswith(".py") and not is_installed(file)
+            if is_own and name not in registered and module.__name__ == name:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        model = stack.enter_context(working_copy(loaded.attacked, torch.device("cpu")))
+        _Pickler(pickled := io.BytesIO()).dump(model)
+    return pickled.getvalue()
 
 
-class _Packer(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):
     def persistent_id(self, value: object) -> bytes | None:
         """TorchScript refuses pickle, and has a format of its own."""
         if not isinstance(value, torch.jit.ScriptModule):
@@ -105,9 +99,9 @@ class _Packer(cloudpickle.Pickler):
         return saved.getvalue()
 
 
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, packed: bytes, device: torch.device) -> None:
-        super().__init__(io.BytesIO(packed))
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, device: torch.device) -> None:
+        super().__init__(io.BytesIO(pickled))
         self.device = device
 
     def persistent_load(self, saved: bytes) -> torch.nn.Module:

@@ -1,30 +1,24 @@
-"""Several models on the very same pixels, loaded one at a time so that memory does not grow with their number."""
+"""Several models on the very same pixels, in memory one at a time so that memory does not grow with their number."""
 
 import gc
 import math
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from robench import progress
-from robench.attacks.masking.diagnostics import Diagnostics
-from robench.attacks.model import AttackModel, Passes
 from robench.data.images import ImageSet
 from robench.data.transform import LUMA, ImageTransform
 from robench.errors import InputError
-from robench.evaluation.chunk import Cost
-from robench.evaluation.measurement import Inquiry, distinct
-from robench.execution.runner import probing
-from robench.loading.model_and_data import Model, ModelAndData, load_model_and_data
-from robench.loading.models import load_model
-from robench.loading.options import LoadOptions, checked_options
+from robench.loading.model_and_data import ModelAndData, load_model_and_data
+from robench.loading.models import Model, load_model
+from robench.loading.options import checked_options
 from robench.models.classifier import Classifier, resize
-from robench.results.provenance import Provenance, weights_digest
+from robench.results.provenance import weights_digest
 from robench.runtime.seeding import seeded
 
 KEPT_BYTES = 16 << 20
@@ -32,144 +26,109 @@ KEPT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Member:
-    """What is remembered of a model while it is not loaded."""
+class _Unloaded:
+    """What it takes to load a member's network again."""
 
     model: Model
-    loaded: ModelAndData
-    """Without its network."""
-
-    @property
-    def provenance(self) -> Provenance:
-        return Provenance(**{field: getattr(self.loaded, field) for field in Provenance.model_fields})
+    classifier: Classifier
+    images: ImageSet
 
 
 class ModelGroup:
-    """Checks every model, and that they all fit together, before any is attacked. `cleanup` releases those it keeps."""
+    """Checks every model, and that they all fit together, before any is attacked."""
 
-    images: ImageSet
-
-    def __init__(self, models: Sequence[Model], inquiry: Inquiry, cleanup: ExitStack) -> None:
-        self.inquiry, self._cleanup = inquiry, cleanup
-        self.members: list[Member] = []
-        self._kept: dict[int, nn.Module] = {}
-        self._probes: dict[int, AttackModel] = {}
-        self._traits: dict[int, Diagnostics] = {}
-        self._passes: list[Passes] = []
-        self._charged = Cost(seconds=time.perf_counter())
+    def __init__(self, models: Sequence[Model], device: torch.device, options: Any) -> None:
+        self._device, self._options = device, options
+        self.members: list[ModelAndData] = []
+        """Each takes the group's images, and can be run only inside `in_memory`."""
+        self._unloaded: dict[int, _Unloaded] = {}
+        self._room = KEPT_BYTES if len(models) > 1 else math.inf
         for model in models:
-            self._admit(model, KEPT_BYTES if len(models) > 1 else math.inf)
-        self.names = distinct([member.loaded.name for member in self.members])
-        self.images = replace(self.images, transform=self._common_transform())
-        inquiry.check(self.images)
-
-    def loaded(self, index: int) -> ModelAndData:
-        """The member, made to take the panel's images."""
-        loaded = self.members[index].loaded
-        network = self._kept[index] if index in self._kept else self._reloaded(self.members[index])
-        classifier = _around(network, loaded.classifier)
-        if loaded.images.shape != self.images.shape:
-            classifier = Classifier(nn.Sequential(_Resize(loaded.images.shape), classifier), classes=classifier.classes)
-        if loaded.images.transform != self.images.full_transform():
-            loaded = replace(loaded, held_to=None)
-        return replace(loaded, name=self.names[index], classifier=classifier, images=self.images)
+            self._add(model)
+        images = replace(self.members[0].images, transform=self._common_transform())
+        for member, name in zip(self.members, distinct([member.name for member in self.members]), strict=True):
+            if member.images.shape != images.shape:
+                resized = nn.Sequential(_Resize(member.images.shape), member.classifier)
+                member.classifier = Classifier(resized, classes=member.classifier.classes)
+            if member.images.transform != images.full_transform():
+                member.held_to = None
+            member.name, member.images = name, images
 
     @contextmanager
-    def probing(self, index: int) -> Iterator[tuple[ModelAndData, AttackModel]]:
-        loaded = self.loaded(index)
-        with ExitStack() as briefly:
-            if not (probe := self._probes.get(index)):
-                stack = self._cleanup if index in self._kept else briefly
-                inquiry = self.inquiry
-                probe = stack.enter_context(
-                    probing(loaded, inquiry.device, inquiry.batch_size, self._traits.get(index))
-                )
-                self._traits[index] = probe.diagnostics
-                self._passes.append(probe.passes)
-                if index in self._kept:
-                    self._probes[index] = probe
-            yield loaded, probe
+    def in_memory(self, index: int) -> Iterator[ModelAndData]:
+        member, unloaded = self.members[index], self._unloaded.get(index)
+        if unloaded:
+            unloaded.classifier.network = self._reloaded(member, unloaded)
+        yield member
+        if unloaded:
+            unloaded.classifier.network = nn.Identity()
 
-    def charge(self) -> Cost:
-        """Everything spent, on any model, since the last call."""
-        forward, backward = sum(one.forward for one in self._passes), sum(one.backward for one in self._passes)
-        before, self._charged = self._charged, Cost(forward, backward, time.perf_counter())
-        return self._charged - before
+    def _add(self, model: Model) -> None:
+        member = load_model_and_data(model, device=self._device, **self._options)
+        member.images = replace(member.images, transform=member.images.full_transform())
+        if self.members:
+            _require_alike(self.members[0], member)
+            member.images = replace(self.members[0].images, transform=member.images.transform)
+        # A frozen TorchScript model shows no weights, and may be of any size.
+        size = sum(tensor.nbytes for tensor in member.classifier.parameters()) or 2**40
+        if size <= self._room:
+            self._room -= size
+        else:
+            member.classifier = member.classifier.preprocessing_with()
+            member.classifier.network = nn.Identity()
+            self._unloaded[len(self.members)] = _Unloaded(model, member.classifier, member.images)
+        self.members.append(member)
 
-    def _reloaded(self, member: Member) -> nn.Module:
-        """The network alone, since the checks and the images are done with."""
+    def _reloaded(self, member: ModelAndData, unloaded: _Unloaded) -> nn.Module:
         # A model's traced copies refer to themselves, so those of earlier models would otherwise pile up.
         gc.collect()
         with progress.shown(False), seeded(0):
-            loaded = load_model(
-                member.model,
-                checked_options(cast(LoadOptions, self.inquiry.source)),
-                lambda: member.loaded.images,
-                self.inquiry.device,
-            )
-        if weights_digest(member.loaded.origin, loaded.card) != member.loaded.weights_digest:
-            raise InputError(f"the weights of {member.loaded.name} were replaced during this run")
-        return loaded.classifier.network
-
-    def _admit(self, model: Model, room: float) -> None:
-        loaded = load_model_and_data(model, device=self.inquiry.device, **self.inquiry.source)
-        self._passes.append(loaded.check_passes)
-        if self.members:
-            self._require_alike(loaded)
-        else:
-            self.images = loaded.images
-        if sum(map(_weight, [*self._kept.values(), loaded.classifier.network])) <= room:
-            self._kept[len(self.members)] = loaded.classifier.network
-        loaded.classifier = _around(nn.Identity(), loaded.classifier)
-        loaded.images = replace(self.images, transform=loaded.images.full_transform())
-        self.members.append(Member(model, loaded))
-
-    def _require_alike(self, loaded: ModelAndData) -> None:
-        first, theirs = self.members[0].loaded, loaded.images
-        both = f"{first.name} and {loaded.name}"
-        if loaded.class_count != first.class_count:
-            raise InputError(f"{both} have different classes ({first.class_count} and {loaded.class_count} of them)")
-        if theirs.name != self.images.name:
-            raise InputError(f"{both} are for different data ({self.images.name} and {theirs.name}): give --dataset")
-        alike = replace(theirs, transform=self.images.transform, labels=self.images.labels)
-        if len(theirs) != len(self.images) or alike.fingerprint != self.images.fingerprint:
-            raise InputError(f"{both} hold out different images of {theirs.name}: give others with --dataset PATH")
-        if not torch.equal(theirs.labels, self.images.labels):
-            raise InputError(f"{both} have different classes, or the same ones in another order")
+            again = load_model(unloaded.model, checked_options(self._options), lambda: unloaded.images, self._device)
+        if weights_digest(member.origin, again.card) != member.weights_digest:
+            raise InputError(f"the weights of {member.name} were replaced during this run")
+        return again.classifier.network
 
     def _common_transform(self) -> ImageTransform:
         """The smallest of the models' sizes that keeps all the detail in the data, or else the largest."""
-        transforms = sorted((member.loaded.images.transform for member in self.members), key=_area)
+        transforms = sorted((member.images.transform for member in self.members), key=_area)
         if len(set(transforms)) == 1:
             return transforms[0]
-        store, chosen = self.images.store, transforms[-1]
+        store, chosen = self.members[0].images.store, transforms[-1]
         try:
             with progress.shown(False):
-                chosen = next((one for one in transforms if _area(one) >= _area(ImageTransform(store.size))), chosen)
+                chosen = next((one for one in transforms if _area(one) >= math.prod(store.size)), chosen)
         except InputError:  # the images have no one size
             pass
         channels = {transform.channels for transform in transforms}
         return replace(chosen, channels=channels.pop() if len(channels) == 1 else store.channels)
 
 
-def _around(network: nn.Module, classifier: Classifier) -> Classifier:
-    twin = classifier.preprocessing_with()
-    twin.network = network
-    return twin
+def distinct(names: Sequence[str]) -> list[str]:
+    """Two models in memory may well both be called Sequential."""
+    return [
+        f"{name} ({names[: at + 1].count(name)})" if names.count(name) > 1 else name for at, name in enumerate(names)
+    ]
 
 
-def _weight(network: nn.Module) -> float:
-    """A frozen TorchScript model shows no weights, and may be of any size."""
-    return sum(tensor.nbytes for tensor in network.parameters()) or math.inf
+def _require_alike(first: ModelAndData, other: ModelAndData) -> None:
+    both, ours, theirs = f"{first.name} and {other.name}", first.images, other.images
+    if other.class_count != first.class_count:
+        raise InputError(f"{both} have different classes ({first.class_count} and {other.class_count} of them)")
+    if theirs.name != ours.name:
+        raise InputError(f"{both} are for different data ({ours.name} and {theirs.name}): give --dataset")
+    alike = replace(theirs, transform=ours.transform, labels=ours.labels)
+    if len(theirs) != len(ours) or alike.fingerprint != ours.fingerprint:
+        raise InputError(f"{both} hold out different images of {theirs.name}: give others with --dataset PATH")
+    if not torch.equal(theirs.labels, ours.labels):
+        raise InputError(f"{both} have different classes, or the same ones in another order")
 
 
 def _area(transform: ImageTransform) -> int:
-    assert transform.size
-    return transform.size[0] * transform.size[1]
+    return math.prod(transform.size or ())
 
 
 class _Resize(nn.Module):
-    """From the panel's pixels to one model's, differentiably."""
+    """From the group's pixels to one model's, differentiably."""
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
         super().__init__()

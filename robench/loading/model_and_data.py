@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from robench import progress
+from robench.attacks.masking.diagnostics import Diagnostics
 from robench.attacks.model import Counted, Passes
 from robench.data.classes import match_classes
 from robench.data.images import ImageSet
@@ -54,6 +55,8 @@ class ModelAndData:
     adaptive: nn.Module | None = None
     """The classifier with the user's own gradients and EOT samples, if any were given."""
     reject_class: int | None = None
+    diagnostics: Diagnostics | None = None
+    """Kept from the first time that it is prepared for an attack."""
 
     @property
     def attacked(self) -> nn.Module:

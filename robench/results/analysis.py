@@ -16,7 +16,7 @@ class AnalysisRecord(Record):
     pixel_distance: float
     """The most that any example changed any pixel."""
     verdict: Literal["ok", "suspect"]
-    """Suspect if the attack may have been blinded, so that its examples are too tame."""
+    """Suspect if the attack may have been misled, so that its examples are too weak."""
     findings: list[str]
     seed: int
     model_checksum: str

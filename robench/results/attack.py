@@ -4,11 +4,21 @@ import base64
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from robench.results.record import Record
 
 WORST_CASE = "worst-case"
+RANDOM_MODEL = "random"
+"""The code of the finding that the model's output is random."""
+_RANDOM_MODEL_IN_VERSION_1 = "The model's output is random, so gradients and accuracy were averaged over fresh draws."
+
+
+def threat_key(norm: str, eps: float) -> str:
+    """Such as `linf 8/255`. It has digits enough to keep 0.0313725 apart, and few enough that 16/510 is the same."""
+    eps, levels = round(eps, 12), round(eps * 255, 4)
+    is_fraction = round(levels / 255, 12) == eps != round(eps, 8)
+    return f"{norm} {levels:.12g}/255" if is_fraction else f"{norm} {eps:.12g}"
 
 
 class ClassResult(Record):
@@ -36,7 +46,7 @@ class AttackResult(Record):
     verdict: Literal["ok", "suspect"]
     findings: list[str]
     weak: bool
-    """Only attacks weaker than the default ran, or the attack was targeted, so the figure flatters."""
+    """Only attacks weaker than the default ran, or the attack was targeted, so the robust accuracy may be too high."""
     forward_passes: int
     backward_passes: int
     seconds: float
@@ -45,7 +55,7 @@ class AttackResult(Record):
     median_distance: float | None = None
     """In `norm`, over the images that the attack broke."""
     rechecked: int | None = None
-    """How many of the images that sieve had dismissed were attacked again by independent methods."""
+    """How many of the images that sieve had taken as robust were attacked again by independent methods."""
     parts: dict[str, float] | None = None
     """AutoAttack's robust accuracy after each of its parts, in the order in which they ran."""
     target: str | None = None
@@ -67,9 +77,30 @@ class AttackResult(Record):
     created: str
     clean_bits: str
     robust_bits: str
-    """Which images stood, for paired tests: see `unpack_bits`."""
+    """Which images were classified correctly, for paired tests: see `unpack_bits`."""
+    threat: str
+    """The threat model's key. Only results with the same one compare."""
+    finding_codes: list[str]
+    """The findings about this model, as codes that stay the same from release to release."""
 
-    not_in_csv: ClassVar[set[str]] = {"clean_bits", "robust_bits"}
+    not_in_csv: ClassVar[set[str]] = {"clean_bits", "robust_bits", "threat", "finding_codes"}
+
+    @property
+    def board(self) -> tuple[str, str]:
+        return self.data_fingerprint, self.threat
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, row: Any) -> Any:
+        """It has neither key nor codes, and the only finding that is acted on later is that of a random model."""
+        if not isinstance(row, dict) or "threat" in row or not isinstance(row.get("eps"), int | float):
+            return row
+        own = (_RANDOM_MODEL_IN_VERSION_1, f"{row.get('model')}: {_RANDOM_MODEL_IN_VERSION_1}")
+        is_random = any(sentence in row.get("findings", ()) for sentence in own)
+        return row | {
+            "threat": threat_key(row["norm"], row["eps"]),
+            "finding_codes": [RANDOM_MODEL] if is_random else [],
+        }
 
     @field_validator("clean_bits", "robust_bits")
     @classmethod

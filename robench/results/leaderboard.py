@@ -7,7 +7,7 @@ from robench.results.transfer import TransferResult
 
 
 class LeaderboardEntry(Record):
-    """Only rows with the same `data_fingerprint`, `norm` and `eps` are ranked against each other."""
+    """Only rows with the same `data_fingerprint` and `threat` are ranked against each other."""
 
     rank: int
     model: str
@@ -17,7 +17,7 @@ class LeaderboardEntry(Record):
     samples: int
     clean_correct: int
     robust_correct: int
-    """Images that stood every attack."""
+    """Images that no attack broke."""
     clean_accuracy: float
     robust_accuracy: float
     interval: tuple[float, float]
@@ -27,7 +27,7 @@ class LeaderboardEntry(Record):
     verdict: Literal["ok", "suspect"]
     findings: list[str]
     weak: bool
-    """Only attacks weaker than the default ran, so the figure flatters."""
+    """Only attacks weaker than the default ran, so the robust accuracy may be too high."""
     p_value: float | None = None
     """Of the exact paired test against the next row."""
     tied_with_next: bool = False
@@ -38,9 +38,10 @@ class LeaderboardEntry(Record):
     """When the latest of its results was."""
     transfers: list[TransferResult]
     """The cells of transfer matrices in which it is the target."""
+    threat: str
 
-    not_in_csv: ClassVar[set[str]] = {"transfers"}
+    not_in_csv: ClassVar[set[str]] = {"transfers", "threat"}
 
     @property
-    def board(self) -> tuple[str, str, float]:
-        return self.data_fingerprint, self.norm, self.eps
+    def board(self) -> tuple[str, str]:
+        return self.data_fingerprint, self.threat

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from robench.attacks.findings import Finding
 from robench.errors import InputError
 from robench.registry import store
-from robench.results.attack import AttackResult
+from robench.results.attack import RANDOM_MODEL, AttackResult
 from robench.results.provenance import Provenance, weights_digest
 from robench.results.transfer import TransferResult
 
@@ -55,8 +54,7 @@ def with_todays_checksums(rows: list[AttackResult]) -> list[AttackResult]:
 
 
 def _contradicts(row: AttackResult, older: AttackResult | None) -> bool:
-    is_random = any(Finding.RANDOM.value in finding for finding in row.findings)
-    return older is not None and not is_random and row.clean_bits != older.clean_bits
+    return older is not None and RANDOM_MODEL not in row.finding_codes and row.clean_bits != older.clean_bits
 
 
 class Staleness:

@@ -5,7 +5,7 @@ from robench.results.provenance import Provenance
 
 
 class TransferResult(AttackResult):
-    """`model` is the target. As in an attack's row, an image stands only if it is right both before and after."""
+    """`model` is the target. As in an attack's row, an image is robust only if it is correct both before and after."""
 
     source: str
     white_box: bool

@@ -1,10 +1,7 @@
 """Faster stand-ins for a frozen model. They may differ from it, so callers compare before they rely on one."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
@@ -19,7 +16,6 @@ MOST_PIXELS_FOR_PLAIN_ATTENTION = 384**2
 """Its memory grows with the square of the pixels, and the fused kernel's does not."""
 
 _WEIGHTED = (nn.Conv2d, nn.Linear)
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def streamlined(model: nn.Module, device: torch.device) -> nn.Module:
@@ -102,21 +98,3 @@ class _InFloat32(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             return self.layer(x.float())
-
-
-@cache
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from handing each activation back to the kernel, which can double the time of a pass."""
-    if libc := _glibc():
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-
-
-def release_freed_memory() -> None:
-    """Hands it back after all, or the holes that each chunk leaves would add up."""
-    if libc := _glibc():
-        libc.malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Stored results to compare with. A figure that is not of the same images, threat model and attack is never offered."""
+"""Stored results to compare with. A result that is not of the same images, threat model and attack is never offered."""
 
 import math
 from pathlib import Path
@@ -10,7 +10,6 @@ from robench.attacks.threats import Threat
 from robench.documents import check_json_limits
 from robench.errors import InputError, unknown_name
 from robench.evaluation.task import EvalTask
-from robench.quantities import format_eps
 from robench.results.attack import WORST_CASE, AttackResult
 from robench.results.gates import Accuracy
 from robench.results.record import read_records
@@ -32,23 +31,23 @@ class Baseline:
         # Missing bits would read as images that the baseline got wrong, and so hide a regression.
         for row in self.rows:
             if {len(row.clean_bits), len(row.robust_bits)} != {4 * math.ceil(row.samples / 24)}:
-                raise InputError(f"{path} is damaged: it does not have a ruling for each image")
+                raise InputError(f"{path} is damaged: it does not have a result for each image")
 
-    def figure(self, assignment: EvalTask, threat: Threat, accuracy: Accuracy) -> AttackResult:
-        images, attacks = assignment.loaded.images, assignment.settings.attacks
-        rows = self._of_model(assignment.loaded.name)
+    def figure(self, task: EvalTask, threat: Threat, accuracy: Accuracy) -> AttackResult:
+        images, attacks = task.loaded.images, task.config.attacks
+        rows = self._of_model(task.loaded.name)
         if not (same_images := [row for row in rows if row.data_fingerprint == images.fingerprint]):
             stored = f"{rows[0].samples:,} of {rows[0].dataset}"
             raise self._unlike(f"other images ({stored}) than these {len(images):,} of {images.name}")
         if accuracy == "clean":
             return max(same_images, key=lambda row: row.clean_accuracy)
-        if not (same_threat := [row for row in same_images if (row.norm, row.eps) == (threat.norm, threat.eps)]):
-            stored = ", ".join(dict.fromkeys(f"{row.norm} {format_eps(row.eps)}" for row in same_images))
-            raise self._unlike(f"another threat model ({stored}) than {threat.norm} {format_eps(threat.eps)}")
+        if not (same_threat := [row for row in same_images if row.threat == threat.key]):
+            stored = ", ".join(dict.fromkeys(row.threat for row in same_images))
+            raise self._unlike(f"another threat model ({stored}) than {threat.key}")
         if not (same_attack := [row for row in same_threat if _essence(_attacks_behind(row)) == _essence(attacks)]):
             stored = ", ".join(dict.fromkeys(row.attack for row in same_threat if row.attack != WORST_CASE))
             raise self._unlike(f"other attacks or settings ({stored}) than {', '.join(one.name for one in attacks)}")
-        stored_options, options = _adaptation(same_attack[0].repeat), _adaptation(assignment.loaded.origin)
+        stored_options, options = _adaptation(same_attack[0].repeat), _adaptation(task.loaded.origin)
         if stored_options != options:
             raise self._unlike(f"other adaptive options ({stored_options}) than these ({options})")
         return max(same_attack, key=lambda row: row.robust_accuracy)

@@ -15,7 +15,6 @@ from robench.progress import Advance
 from robench.registry.weights import as_classifier, encode_weights, fresh_network
 from robench.runtime.batching import is_out_of_memory
 from robench.runtime.seeding import derive_seed, seeded
-from robench.runtime.tuning import keep_freed_memory
 from robench.training.distributed import Distributed
 from robench.training.feed import Feed, augment
 from robench.training.methods import Method
@@ -46,7 +45,6 @@ class Trainer:
         self.steps_an_epoch = len(plan.train) // (self.share * distributed.count)
         self.steps = self.steps_an_epoch * self.recipe.epochs
         self.step = 0
-        keep_freed_memory()
         self.feed = Feed(plan.train, distributed.device)
         with seeded(derive_seed(plan.seed, "weights")), torch.inference_mode(False):
             self.network = fresh_network(plan.card)

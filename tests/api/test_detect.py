@@ -69,7 +69,7 @@ def test_no_version_of_a_held_out_image_is_fitted_on(monkeypatch):
     fit, scores = Detector.fit, Detector.scores
     monkeypatch.setattr(Detector, "fit", lambda *given: fitted.extend(given[:2]) or fit(*given))
     monkeypatch.setattr(Detector, "scores", lambda self, features: tested.append(features) or scores(self, features))
-    monkeypatch.setattr("robench.api.detect.histograms", lambda x: x.flatten(1)[:, :5].numpy())
+    monkeypatch.setattr("robench.evaluation.detection.histograms", lambda x: x.flatten(1)[:, :5].numpy())
     x, labels = smooth()
     x[:, 0, 0, 0] = torch.arange(80) * 3 / 255
     robench.detect(Linear(0, SHAPE), dataset=as_dataset(x, labels), eps=1e-4)

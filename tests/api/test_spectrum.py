@@ -10,7 +10,8 @@ import robench
 from robench.analysis.features import Spectrum
 from robench.analysis.frequency import reconstructions
 from robench.analysis.layers import PENULTIMATE, Layers, as_maps
-from robench.attacks import full_strength as transfer
+from robench.execution.chunk import Chunk
+from robench.execution.runner import CHUNK_IMAGES
 from robench.models.architectures import build_architecture
 from robench.models.classifier import Classifier
 from robench.models.exported import Exported
@@ -45,7 +46,7 @@ def directly(clean, attacked):
 
 @pytest.mark.parametrize("width", [12, 140], ids=["more images than features", "fewer"])
 def test_streamed_features_match_a_direct_computation(width, monkeypatch):
-    monkeypatch.setattr("robench.evaluation.measurement.VALUES_AT_A_TIME", 192 * 50)
+    monkeypatch.setitem(CHUNK_IMAGES, "cpu", 50)
     model = network(width)
     (row,) = robench.spectrum(model, batch_size=16, **COMMON)
     eigenvalues, pc_id, alignment, variation = directly(model[:-1](X), model[:-1](fgsm(model)))
@@ -187,7 +188,7 @@ def test_a_masked_model_is_suspect():
     ],
 )
 def test_mistakes_are_named_before_any_attack(options, cause, monkeypatch):
-    monkeypatch.setattr(transfer, "descend", None)
+    monkeypatch.setattr(Chunk, "run", None)
     with pytest.raises(robench.InputError, match=cause):
         robench.spectrum([Functional(), network()], **COMMON | options)
 

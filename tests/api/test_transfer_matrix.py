@@ -1,5 +1,6 @@
 import random
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,11 +11,14 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import robench
-from robench.attacks import full_strength as transfer
+from robench.attacks.base import Problem
 from robench.attacks.criterion import Criterion
 from robench.attacks.model import AttackModel
+from robench.attacks.names import parse_attacks
 from robench.attacks.threats import L2, Dct, Linf
-from robench.loading import group as panel
+from robench.execution.chunk import Chunk
+from robench.execution.runner import CHUNK_IMAGES
+from robench.loading import group
 from robench.render.transfer import transfer_tables
 from robench.results.attack import AttackResult
 
@@ -35,14 +39,12 @@ def matrix(*models, **options):
 
 
 def crafted(spec, models, threat, batch_size=None, images=24):
-    (attack,) = transfer.parse_full_strength([spec])
-    probes = [AttackModel(model, X[:8], batch_size) for model in models]
-    for probe in probes:
-        probe._half = None  # 16-bit gradients would differ from the reference's in a few signs
+    (attack,) = parse_attacks([spec], full_strength=True)
+    model, *others = (AttackModel(one, X[:8], batch_size) for one in models)
     torch.manual_seed(0)
-    return transfer.craft(
-        attack, transfer.Attempt(probes, threat, X[:images], Criterion(Y[:images]), set(), lambda n: None)
-    )
+    # 16-bit gradients would differ from the reference's in a few signs.
+    with patch("torch.cpu._is_avx512_bf16_supported", return_value=False):
+        return attack.run(Problem(model, threat, X[:images], Criterion(Y[:images]), model.exact(X), ensemble=others))
 
 
 def curved():
@@ -58,17 +60,17 @@ def nets(tmp_path):
 
 @pytest.mark.parametrize("attack", ["pgd", "cw", "fgsm", "mi-fgsm", "torchattacks:BIM"])
 def test_every_cell_is_the_closed_form(attack, monkeypatch):
-    monkeypatch.setattr("robench.evaluation.measurement.VALUES_AT_A_TIME", 192 * 90)
+    monkeypatch.setitem(CHUNK_IMAGES, "cpu", 90)
     models = [Linear(1), Linear(2), Linear(3)]
     cells = iter(matrix(*models, attack=attack, steps=None if attack == "fgsm" else 8))
     for source in models:
         for target in models:
             cell, clean = next(cells), right(target, X, Y)
-            stood = int((clean & right(target, worst_examples(source, X, Y, EPS), Y)).sum())
-            assert 0 < stood < clean.sum()
-            assert (cell.clean_correct, cell.robust_correct) == (clean.sum(), stood)
-            assert cell.success_rate == pytest.approx(1 - stood / int(clean.sum()))
-            assert cell.success_rate_over_all == pytest.approx(1 - stood / len(X))
+            robust = int((clean & right(target, worst_examples(source, X, Y, EPS), Y)).sum())
+            assert 0 < robust < clean.sum()
+            assert (cell.clean_correct, cell.robust_correct) == (clean.sum(), robust)
+            assert cell.success_rate == pytest.approx(1 - robust / int(clean.sum()))
+            assert cell.success_rate_over_all == pytest.approx(1 - robust / len(X))
             assert (cell.white_box, cell.verdict) == (source is target, "ok")
 
 
@@ -142,7 +144,7 @@ def test_an_honest_target_that_is_no_source_is_not_accused():
     assert cell.success_rate > 0 and cell.verdict == "ok"
 
 
-def test_a_source_without_gradients_is_mended_and_suspect():
+def test_a_source_without_gradients_gets_bpda_and_is_suspect():
     own, transferred = matrix(sources=[Rounding(1)], targets=[Linear(1), Linear(2)])
     assert own.robust_correct == right(Linear(1), worst_examples(Linear(1), X, Y, EPS), Y).sum()
     assert (transferred.verdict, transferred.suspects) == ("suspect", ["Rounding"])
@@ -155,12 +157,12 @@ def test_models_of_other_sizes_meet_in_one_pixel_space(tmp_path, monkeypatch):
     data = saved(tmp_path, X, Y)
     robench.add_model("small", f"{tmp_path}/sizes.py:f", dataset=data)
     robench.add_model("large", f"{tmp_path}/sizes.py:g", dataset=data, image_size=16)
-    monkeypatch.setattr(panel, "KEPT_BYTES", 0)
+    monkeypatch.setattr(group, "KEPT_BYTES", 0)
     cells = {(cell.source, cell.model): cell for cell in robench.transfer_matrix(eps=EPS)}
     large = nn.Sequential(nn.Upsample(16, mode="bilinear"), Linear(2, (3, 16, 16)))
-    stood = right(large, X, Y) & right(large, worst_examples(Linear(1), X, Y, EPS), Y)
+    robust = right(large, X, Y) & right(large, worst_examples(Linear(1), X, Y, EPS), Y)
     assert len(cells) == 4 and {cell.pixel_space for cell in cells.values()} == {(3, 8, 8)}
-    assert cells["small", "large"].robust_correct == stood.sum()
+    assert cells["small", "large"].robust_correct == robust.sum()
 
 
 def test_large_models_and_their_copies_are_in_memory_one_at_a_time(monkeypatch):
@@ -176,7 +178,7 @@ def test_large_models_and_their_copies_are_in_memory_one_at_a_time(monkeypatch):
             counts.append(len({seed for store, seed in stores.items() if not store.expired()}))
             return super().forward(x.flatten(1)).exp()
 
-    monkeypatch.setattr(panel, "KEPT_BYTES", 0)
+    monkeypatch.setattr(group, "KEPT_BYTES", 0)
     assert len(matrix(*(partial(Watched, seed) for seed in range(3)), steps=1, allow_low_accuracy=True)) == 9
     assert max(counts) == 1
 
@@ -236,6 +238,6 @@ def test_a_bare_matrix_does_not_take_a_last_checkpoint_for_another_model(cli, tm
     ],
 )
 def test_mistakes_are_named_before_any_attack(cli, nets, tmp_path, monkeypatch, arguments, cause):
-    monkeypatch.setattr(transfer, "descend", None)
+    monkeypatch.setattr(Chunk, "run", None)
     ran = cli("transfer-matrix", "--dataset", saved(tmp_path, X, Y), *arguments.format(nets=nets).split())
     assert ran.status == 2 and cause in ran.err

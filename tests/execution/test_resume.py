@@ -4,22 +4,24 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from long_runs import A_CHUNK_IS_KEPT, linear_images, project, weights, without, write_images  # noqa: F401
+from long_runs import A_CHUNK_IS_KEPT, ANALYSES, linear_images, project, weights, without, write_images  # noqa: F401
 from torch import nn
 
 import robench
-from robench.attacks.criterion import Criterion
-from robench.attacks.names import parse_attacks
-from robench.attacks.threats import parse_threat
+from robench.attacks.base import Attack
 from robench.data import saving
-from robench.evaluation.chunk import Chunk, attack_chunk, per_image_values
-from robench.execution import resume as journal
-from robench.execution import runner
+from robench.evaluation.attack_chunk import AttackChunk
+from robench.evaluation.config import parse_options
+from robench.evaluation.task import EvalTask
+from robench.execution import resume
+from robench.execution.chunk import Chunk
+from robench.execution.runner import CHUNK_IMAGES
 from robench.files import remove_abandoned_scratch, scratch_folder
 from robench.loading.model_and_data import load_model_and_data
 
@@ -36,17 +38,17 @@ def attacked(monkeypatch):
     class Attacked(list):
         stop_at = None
 
-    def counting(probe, chunk, *rest):
-        if not chunk.threats[0].eps:  # kept work is only being checked
-            return attack_chunk(probe, chunk, *rest)
-        if len(chunks) == chunks.stop_at:
-            chunks.stop_at = None
-            signal.raise_signal(signal.SIGINT)
-        chunks.append(chunk)
-        return attack_chunk(probe, chunk, *rest)
+    def counting(chunk, *rest, run=Chunk.run):
+        # The others only score images, or check kept work.
+        if chunk.threats[0].eps if isinstance(chunk, AttackChunk) else isinstance(chunk.examples, Attack):
+            if len(chunks) == chunks.stop_at:
+                chunks.stop_at = None
+                signal.raise_signal(signal.SIGINT)
+            chunks.append(chunk)
+        return run(chunk, *rest)
 
     chunks = Attacked()
-    monkeypatch.setattr(runner, "attack_chunk", counting)
+    monkeypatch.setattr(Chunk, "run", counting)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     yield chunks
     signal.signal(signal.SIGINT, before)
@@ -84,7 +86,7 @@ def test_a_signal_ends_with_one_line_and_the_same_command_resumes(cli, attacked,
 
 
 def test_a_killed_process_resumes_and_its_scratch_is_cleared(cli, attacked, monkeypatch):
-    monkeypatch.setattr("robench.evaluation.robustness._chunk_size", lambda images, kind: 1000)
+    monkeypatch.setitem(CHUNK_IMAGES, "cpu", 1000)
     write_images("data.npz", 3000)
     command = [*QUICK, "--save-adversarial", "out.npz"]
     whole = cli(*QUICK)
@@ -105,15 +107,26 @@ def test_several_models_and_attacks_resume_as_a_whole(cli, attacked):
     assert len(attacked) == 12 - 10
 
 
+@pytest.mark.parametrize("command", ANALYSES.values(), ids=ANALYSES)
+def test_every_command_resumes(cli, attacked, command):
+    whole = cli(*command)
+    chunks = len(attacked)
+    interrupt(cli, attacked, command)
+    resumed = cli(*command)
+    assert "Resuming" in resumed.err and "Resuming" not in whole.err
+    assert len(attacked) == chunks - 2 and not kept()
+    assert without(resumed.rows, "forward_passes") == without(whole.rows, "forward_passes")
+
+
 def test_seconds_include_the_earlier_run(cli, attacked):
     interrupt(cli, attacked, QUICK)
     earlier = 0
     for path in kept():
         arrays = dict(np.load(path))
         arrays["costs"][:, 2] = 100
-        earlier += 200
+        earlier += 100
         np.savez(path, **arrays)
-    assert cli(*QUICK).rows[0]["seconds"] > earlier == 400
+    assert cli(*QUICK).rows[0]["seconds"] > earlier == 200
 
 
 def test_an_escalated_run_resumes_to_the_same_result(attacked):
@@ -165,7 +178,7 @@ def test_nothing_else_picks_up_the_state(cli, attacked, change):
 
 def test_another_release_does_not_pick_up_the_state(cli, attacked, monkeypatch):
     interrupt(cli, attacked, QUICK)
-    monkeypatch.setattr("robench.evaluation.records.__version__", "99")
+    monkeypatch.setattr("robench.evaluation.task.__version__", "99")
     assert cli(*QUICK).status == 0 and len(attacked) == 3
 
 
@@ -185,14 +198,14 @@ def test_an_identical_command_may_finish_in_the_middle_of_this_one(monkeypatch):
     def run():
         return without([row.model_dump() for row in robench.attack("nets.py:Net", dataset="data.npz", eps=0.3)])
 
-    def overtaken(*arguments):
+    def overtaken(*arguments, run_chunk=Chunk.run):
         if kept():
-            monkeypatch.setattr(runner, "attack_chunk", attack_chunk)
+            monkeypatch.setattr(Chunk, "run", run_chunk)
             results.append(run())
-        return attack_chunk(*arguments)
+        return run_chunk(*arguments)
 
     results = []
-    monkeypatch.setattr(runner, "attack_chunk", overtaken)
+    monkeypatch.setattr(Chunk, "run", overtaken)
     results.append(run())
     assert results[0] == results[1] == run()
     assert not kept()
@@ -211,6 +224,15 @@ def test_without_store_nothing_is_written(home):
     assert not home.exists()
 
 
+@contextmanager
+def started(model, spec):
+    config, executor, _ = parse_options(spec, 0.05, {})
+    task = EvalTask(load_model_and_data(model, dataset="data.npz"), config)
+    with executor, task.started(executor) as run:
+        (attack,), parts = config.attacks, run.split(None)
+        yield run, [AttackChunk(*part, attack, config.threats, rechecks=8, keep_examples=True) for part in parts]
+
+
 class Dithered(nn.Module):
     def forward(self, x):
         return (x.flatten(1) - 0.5 + 0.01 * torch.randn_like(x).flatten(1)) @ weights().T
@@ -220,21 +242,12 @@ class Dithered(nn.Module):
     ("model", "spec"), [("nets.py:Net", "sieve"), (Dithered(), "pgd:steps=3"), ("nets.py:Net", "torchattacks:PGD")]
 )
 def test_a_chunk_does_not_depend_on_those_before_it(model, spec):
-    loaded = load_model_and_data(model, dataset="data.npz")
-    (attack,), threats = parse_attacks([spec]), [parse_threat("linf", 0.05)]
+    def last_of(*indices):
+        with started(model, spec) as (run, chunks):
+            *_, (_, results) = run.runner.run([chunks[index] for index in indices], lambda done: None)
+        return resume.digest(results.attacked, results.findings, results.costs[0].forward_passes)
 
-    def last_of(*seeds):
-        with runner.local_runner(loaded, torch.device("cpu"), None, threats) as local:
-            for seed in seeds:
-                rows = torch.arange(10) + 10 * seed
-                criterion = Criterion(loaded.images.labels[rows])
-                chunk = Chunk(attack, threats, rows, criterion, seed, rechecks=8, keep_examples=True)
-                result = attack_chunk(local.probe, chunk, loaded.images.read(rows))
-        tally = result.attacked[0]
-        rulings = [values.tolist() for values in per_image_values(tally).values()]
-        return result.examples.tolist(), rulings, result.findings, tally.cost.forward_passes
-
-    assert last_of(1) == last_of(0, 1)
+    assert last_of(1) == last_of(0, 1) != last_of(0)
 
 
 def test_an_unwritable_home_costs_only_resuming(cli, home):
@@ -245,7 +258,7 @@ def test_an_unwritable_home_costs_only_resuming(cli, home):
 
 
 def test_state_never_takes_the_last_of_the_disk(cli, attacked, monkeypatch):
-    monkeypatch.setattr(journal, "SPARE_BYTES", 2**62)
+    monkeypatch.setattr(resume, "SPARE_BYTES", 2**62)
     interrupt(cli, attacked, QUICK)
     assert not kept()
 
@@ -280,7 +293,7 @@ def test_an_output_that_fails_at_the_end_loses_no_result(cli, monkeypatch, home,
 
 
 @pytest.mark.parametrize("step", ["_keep", "commit"])
-def test_examples_that_cannot_be_saved_lose_neither_figures_nor_work(cli, attacked, monkeypatch, step):
+def test_examples_that_cannot_be_saved_lose_neither_results_nor_work(cli, attacked, monkeypatch, step):
     with monkeypatch.context() as patch:
         patch.setattr(saving.ArrayWriter, step, disk_full)
         ran = cli(*QUICK, "--save-adversarial", "out.npz")
@@ -338,7 +351,7 @@ def test_a_model_that_fits_only_one_image_at_a_time():
     assert row.verdict == "ok" and row.robust_correct < row.clean_correct == 20
 
 
-def test_out_of_memory_at_one_image_is_a_failure_not_a_figure():
+def test_out_of_memory_at_one_image_is_a_failure_not_a_result():
     with pytest.raises(torch.OutOfMemoryError):
         robench.attack(Cramped(0, backward=True), dataset=linear_images(20), eps=0.1)
 
@@ -349,11 +362,8 @@ def test_scratch_in_use_is_not_taken_for_abandoned(tmp_path):
         assert scratch.exists()
 
 
-def test_every_field_of_a_result_is_kept():
-    loaded = load_model_and_data("nets.py:Net", dataset="data.npz", samples=10)
-    threats, criterion = [parse_threat("linf", 0.05)], Criterion(loaded.images.labels)
-    chunk = Chunk(*parse_attacks(["fgsm"]), threats, torch.arange(10), criterion, 0, keep_examples=True)
-    with runner.local_runner(loaded, torch.device("cpu"), None, threats) as working:
-        ((_, fresh),) = journal.ResumeCache("same").run(working, [chunk], lambda done: None)
-        ((_, restored),) = journal.ResumeCache("same").run(working, [chunk], lambda done: None)
-    assert restored is not fresh and journal.digest(restored) == journal.digest(fresh)
+def test_every_column_of_a_result_is_kept(attacked):
+    with started("nets.py:Net", "fgsm") as (run, chunks):
+        ((_, fresh),) = run.cache.run(run.runner, chunks[:1], lambda done: None)
+        ((_, restored),) = run.cache.run(run.runner, chunks[:1], lambda done: None)
+    assert len(attacked) == 1 and resume.digest(restored) == resume.digest(fresh)

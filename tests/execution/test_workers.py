@@ -5,68 +5,73 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import warnings
+from concurrent.futures import Future
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from long_runs import A_CHUNK_IS_KEPT, linear_images, project, weights, without  # noqa: F401
+from long_runs import A_CHUNK_IS_KEPT, ANALYSES, linear_images, project, weights, without  # noqa: F401
 from torch import nn
 
 import robench
-from robench.attacks.criterion import Criterion
 from robench.attacks.findings import Finding
 from robench.attacks.sieve import attack as sieve
 from robench.attacks.sieve.recheck import Recheck
-from robench.data.sources import load_images
-from robench.evaluation import robustness as evaluation
-from robench.evaluation.robustness import _chunk_size as real_chunk_size
-from robench.execution import executor as site
+from robench.evaluation import robustness
+from robench.evaluation.config import parse_options
+from robench.evaluation.task import EvalTask, Run
 from robench.execution import processes
-from robench.execution.pool import TRIES, Link, Pool, WorkerLost
+from robench.execution.executor import Executor
+from robench.execution.pool import TRIES, Pool
 from robench.execution.ray_cluster import connected
-from robench.execution.resume import code_digest
+from robench.execution.runner import CHUNK_IMAGES, LocalRunner, ModelSetup
 from robench.execution.worker import ModelPayload, Worker
 from robench.loading.model_and_data import load_model_and_data
 
 pytestmark = pytest.mark.usefixtures("project")
-
 COMMAND = ["attack", "--model", "nets.py:Net", "--dataset", "data.npz", "--eps", "0.05", "--format", "json"]
 QUICK = [*COMMAND, "--attack", "pgd:steps=3"]
 OF_THE_WORKERS = ("forward_passes", "backward_passes", "environment")
-ONE_AT_A_TIME = threading.Lock()
 
 
-class Nearby(Link):
+class InProcess:
     """A worker in this process, behind pickle. It is lost on whatever request `fails` says."""
 
     def __init__(self, fails):
-        self.worker, self.fails = Worker("cpu", torch.get_num_threads()), fails
+        self.worker, self.fails = Worker("cpu"), fails
 
-    def send(self, *request):
-        self.request = pickle.loads(pickle.dumps(request))
+    def submit(self, *request):
+        future = Future()
+        if self.fails(request[0]):
+            future.set_exception(OSError("unplugged"))
+        else:
+            future.set_result(pickle.loads(pickle.dumps(self.worker.answer(*pickle.loads(pickle.dumps(request))))))
+        return future
 
-    def receive(self):
-        if self.fails(self.request[0]):
-            raise WorkerLost("unplugged")
-        with ONE_AT_A_TIME:  # they share the global generator
-            return self.worker.answer(*self.request)
+    def cause(self, error):
+        return str(error)
 
-    def end(self):
+    def kill(self):
         pass
 
 
 @pytest.fixture
 def nearby(monkeypatch):
-    def use(fails=lambda place, request: False):
-        def start(place, places):
-            return Nearby(lambda request: fails(place, request))
+    def use(fails=lambda slot, request: False):
+        def start(slot, slots):
+            return InProcess(lambda request: fails(slot, request))
 
         monkeypatch.setattr(processes, "process_pool", lambda devices: Pool(start, "cpu", len(devices)))
 
     return use
+
+
+def workers_of(process):
+    return [child for child in process.children() if "LokyProcess" in " ".join(child.cmdline())]
 
 
 def kill_a_worker_part_way(monkeypatch):
@@ -74,29 +79,51 @@ def kill_a_worker_part_way(monkeypatch):
     monkeypatch.setenv("SPARED", str(os.getpid()))
 
 
-def test_two_processes_give_the_figures_of_one_though_one_is_killed(cli, monkeypatch):
+def test_two_processes_give_the_results_of_one_though_one_is_killed(cli, monkeypatch):
     command = [*COMMAND, "--attack", "pgd:steps=3,fgsm"]
     alone = cli(*command, "--save-adversarial", "alone.npz")
-    started = []
-    monkeypatch.setattr(processes.subprocess, "Popen", recording(subprocess.Popen, started))
     kill_a_worker_part_way(monkeypatch)
     shared = cli(*command, "--save-adversarial", "shared.npz", "--device", "cpu,cpu")
-    assert "A worker was lost (killed by signal 9)" in shared.err
+    assert "A worker was lost (ended by SIGKILL(-9))" in shared.err
     assert without(shared.rows, *OF_THE_WORKERS) == without(alone.rows, *OF_THE_WORKERS)
     assert np.array_equal(np.load("shared.npz")["x"], np.load("alone.npz")["x"])
     assert shared.rows[-1]["forward_passes"] >= alone.rows[-1]["forward_passes"]
-    assert len(started) >= 2 and all(process.poll() is not None for process in started)
-
-
-def recording(function, results):
-    return lambda *arguments, **options: results.append(function(*arguments, **options)) or results[-1]
+    assert not workers_of(psutil.Process())
 
 
 def test_a_worker_ends_with_its_parent():
-    worker = processes.Process(torch.device("cpu"), 1)
-    worker.requests.close()  # as the parent's death does
-    assert worker.process.wait(timeout=600) == 1
-    worker.end()
+    Path("slow.py").write_text(
+        "import os, pathlib, time, layers\n"
+        "parent = os.getpid()\n"
+        "class Slow(layers.Head):\n"
+        "    def forward(self, x):\n"
+        "        if os.getpid() != parent:\n"
+        "            pathlib.Path('working').touch(), time.sleep(600)\n"
+        "        return super().forward(x)\n"
+    )
+    command = ["attack", "--model", "slow.py:Slow", "--dataset", "data.npz", "--eps", "0.1", "--device", "cpu,cpu"]
+    parent = psutil.Popen([sys.executable, "-m", "robench", *command, "--samples", "40"], stderr=subprocess.DEVNULL)
+    while not Path("working").exists():
+        assert parent.poll() is None
+        time.sleep(0.1)
+    (worker,) = workers_of(parent)
+    parent.kill()
+    parent.wait()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for _ in range(600):
+            if worker.status() == psutil.STATUS_ZOMBIE:
+                return
+            time.sleep(0.1)
+        pytest.fail("the worker outlived its parent")
+
+
+@pytest.mark.parametrize("command", ANALYSES.values(), ids=ANALYSES)
+def test_every_command_gives_the_same_results_on_workers(cli, nearby, command):
+    alone = cli(*command)
+    requests = []
+    nearby(lambda slot, request: requests.append((slot, request)))
+    assert without(cli(*command, "--device", "cpu,cpu").rows, *OF_THE_WORKERS) == without(alone.rows, *OF_THE_WORKERS)
+    assert {(0, "run"), (1, "run")} <= set(requests)
 
 
 def test_ray_keeps_to_loopback_and_a_killed_workers_shard_is_run_again(cli, monkeypatch, tmp_path):
@@ -110,8 +137,6 @@ def test_ray_keeps_to_loopback_and_a_killed_workers_shard_is_run_again(cli, monk
     def watched(address):
         with connected(address) as ray:
             yield ray
-            import psutil  # Ray brings it
-
             for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):
                     links = process.net_connections()
@@ -144,23 +169,23 @@ def test_without_ray_the_extra_is_named(cli, monkeypatch):
     assert ran.status == 2 and "robench[ray]" in ran.err
 
 
-def test_a_place_where_no_worker_starts_holds_nothing_up(cli, nearby):
-    nearby(lambda place, request: place == 0)
+def test_a_slot_where_no_worker_starts_holds_nothing_up(cli, nearby):
+    nearby(lambda slot, request: slot == 0)
     assert without(cli(*QUICK, "--device", "cpu,cpu").rows, "environment") == without(cli(*QUICK).rows, "environment")
 
 
 @pytest.mark.parametrize(
-    ("fatal", "message"), [("ready", "no worker could start"), ("attack", f"{TRIES} workers in a row were lost")]
+    ("fatal", "message"), [("load", "no worker could start"), ("run", f"{TRIES} workers in a row were lost")]
 )
 def test_workers_that_keep_dying_end_the_run(cli, nearby, fatal, message):
-    nearby(lambda place, request: request == fatal)
+    nearby(lambda slot, request: request == fatal)
     ran = cli(*QUICK, "--device", "cpu,cpu")
     assert (ran.status, ran.out) == (4, "") and message in ran.err
 
 
 def test_a_worker_with_other_code_is_refused(cli, nearby, monkeypatch):
     nearby()
-    monkeypatch.setattr("robench.execution.worker.code_digest", lambda: "older")
+    monkeypatch.setattr("robench.execution.worker.code_digest", iter(["newer", "older", "older"]).__next__)
     ran = cli(*QUICK, "--device", "cpu,cpu")
     assert ran.status == 2 and "another version of robench" in ran.err
 
@@ -174,11 +199,11 @@ def test_a_workers_error_reaches_the_user_and_is_not_retried(cli, nearby):
 def test_what_one_chunk_finds_escalates_the_others_on_workers_too(nearby, monkeypatch):
     escalated = []
 
-    def fails_at_first(standings, count, rank):
-        return Recheck(standings.all_images[:0], held=bool(rank) or not count, search_competes=False)
+    def fails_at_first(state, count, rank):
+        return Recheck(state.all_images[:0], held=bool(rank) or not count, search_competes=False)
 
-    monkeypatch.setattr(evaluation, "RECHECKED_AMONG", 40)
-    monkeypatch.setattr(sieve, "descend_again", lambda standings, attempt: escalated.append(attempt))
+    monkeypatch.setattr(robustness, "RECHECKED_AMONG", 40)
+    monkeypatch.setattr(sieve, "descend_again", lambda state, attempt: escalated.append(attempt))
     monkeypatch.setattr(sieve, "recheck", fails_at_first)
     nearby()
     alone, shared = (
@@ -219,17 +244,16 @@ def exported():
 @pytest.mark.parametrize("make", [linear, local_class, scripted, exported, lambda: "nets.py:Net"])
 def test_any_kind_of_model_reaches_a_worker_without_its_files(make):
     loaded = load_model_and_data(make(), dataset="data.npz")
-    parcel = ModelPayload.of(loaded, None)
+    payload = ModelPayload.of([loaded], ModelSetup.of(loaded.images, None))
     for file in [*Path().glob("*.py"), *Path().glob("model.*")]:
         file.unlink()
-    worker = Worker("cpu", torch.get_num_threads())
+    worker = Worker("cpu")
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in sys.modules if name.startswith(("layers", "robench_factory", "long_runs"))]:
             patch.setitem(sys.modules, name, None)
-        worker.ready(code_digest())
-        worker.load(parcel)
+        worker.load(payload)
     x = loaded.images.read(slice(None))
-    assert torch.allclose(worker._probe.exact(x), linear()(x), atol=1e-5)
+    assert torch.allclose(worker.models[0].exact(x), linear()(x), atol=1e-5)
 
 
 def locked():
@@ -250,7 +274,7 @@ def test_every_gpu_is_used_unless_some_are_named(monkeypatch, device, indices):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3,7")
-    visible = [processes.worker_environment(one)["CUDA_VISIBLE_DEVICES"] for one in site.Executor(device).devices]
+    visible = [processes.worker_environment(one)["CUDA_VISIBLE_DEVICES"] for one in Executor(device).devices]
     assert visible == ["537"[index] for index in indices]
 
 
@@ -258,9 +282,9 @@ def test_every_gpu_is_used_unless_some_are_named(monkeypatch, device, indices):
     ("kind", "workers", "chunks"), [("cuda", 1, 1), ("cuda", 4, 4), ("cuda", 64, 10), ("cpu", 4, 10)]
 )
 def test_there_are_chunks_enough_for_several_gpus(monkeypatch, kind, workers, chunks):
-    monkeypatch.setattr(evaluation, "_chunk_size", real_chunk_size)
-    images = load_images(linear_images(10_000))
-    plan = evaluation.Plan([], Criterion(images.labels), 0, torch.device("cpu"), False)
-    cut = evaluation._cut(sieve.Sieve(), plan, SimpleNamespace(images=images, kind=kind, workers=workers))
-    assert len(cut) == chunks
-    assert torch.equal(torch.cat([chunk.rows for chunk in cut]).sort().values, torch.arange(10_000))
+    monkeypatch.setitem(CHUNK_IMAGES, "cpu", 1000)
+    loaded = load_model_and_data("nets.py:Net", dataset=linear_images(10_000))
+    task = EvalTask(loaded, parse_options("sieve", 0.1, {})[0])
+    parts = Run(task, LocalRunner(loaded.images, kind, workers, []), None, {}).split(None)
+    assert len(parts) == chunks
+    assert torch.equal(torch.cat([rows for rows, _, _ in parts]).sort().values, torch.arange(10_000))

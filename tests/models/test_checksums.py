@@ -11,7 +11,7 @@ from long_runs import linear_images, project, weights  # noqa: F401
 from victims import Apply, linear, wrapped
 
 import robench
-from robench.execution import resume as journal
+from robench.execution import resume
 from robench.loading.model_and_data import load_model_and_data
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -177,7 +177,7 @@ def test_kept_work_is_done_again_if_the_live_model_disagrees(configured, monkeyp
     y[7] = ((x[7].ravel() - 0.5) @ weights().numpy().T).argmax()
     options = {"dataset": (x, y), "eps": 0.05, "attack": "fgsm"}
     with monkeypatch.context() as patch:
-        patch.setattr(journal.ResumeCache, "discard", lambda self: None)  # as if it were stopped at the very end
+        patch.setattr(resume.ResumeCache, "discard", lambda self: None)  # as if it were stopped at the very end
         (before,) = robench.attack("configured.py:Changeable", **options)
     monkeypatch.setenv("SHIFT", "100" if y[7] != 3 else "-100")
     (resumed,), (fresh,) = (robench.attack("configured.py:Changeable", store=kept, **options) for kept in (True, False))

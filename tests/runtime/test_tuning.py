@@ -89,7 +89,7 @@ def test_a_pooled_stem_in_a_16_bit_copy_still_tells_close_values_apart():
 
 
 def test_an_example_that_is_right_less_often_is_worse_however_often_the_other_hits():
-    correct, hit = torch.tensor([[1, 0], [1 / judge.DRAWS, 0], [1 / judge.DRAWS, 0.9], [0, 0], [0, 1]]).T
+    correct, hit = torch.tensor([[1, 0], [1 / judge.SAMPLES, 0], [1 / judge.SAMPLES, 0.9], [0, 0], [0, 1]]).T
     assert (judge.harm(correct, hit).diff() > 0).all()
 
 

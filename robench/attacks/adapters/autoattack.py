@@ -19,6 +19,12 @@ VERSIONS = {
     "plus": ("apgd-ce", "apgd-dlr", "fab", "square", "apgd-t", "fab-t"),
     "rand": ("apgd-ce", "apgd-dlr"),
 }
+TUNABLE = {
+    "apgd-ce": ("steps", "restarts"),
+    "apgd-t": ("steps", "restarts"),
+    "fab-t": ("steps",),
+    "square": ("queries", "restarts"),
+}
 DLR_PARTS, FEWEST_CLASSES_FOR_DLR = ("apgd-t", "apgd-dlr"), 4
 
 # robench reports its own findings. The package's would reach standard error once a chunk, even from the API.
@@ -35,6 +41,11 @@ class AutoAttack(Attack):
     restarts: int | None = None
     queries: int | None = None
     chunk_limit = 250
+    columns = ("part",)
+
+    @property
+    def tunable(self) -> tuple[str, ...]:
+        return TUNABLE.get(self.part or "", ())
 
     @property
     def weak(self) -> bool:  # type: ignore[override]
@@ -65,7 +76,8 @@ class AutoAttack(Attack):
         def attack(x: Tensor, labels: Tensor) -> Tensor:
             return reference.run_standard_evaluation(x, labels, batch_size=len(x))[0]
 
-        examples, problem.log.part = problem.x_clean.clone(), torch.zeros_like(problem.criterion.labels)
+        examples = problem.x_clean.clone()
+        made_by = problem.log.columns["part"] = torch.zeros_like(problem.criterion.labels)
         left = torch.arange(len(examples), device=examples.device)
         # Each part seeds itself, so this is the package's own sequence. It changes only the images that it breaks.
         for index, part in enumerate(parts):
@@ -74,7 +86,7 @@ class AutoAttack(Attack):
             reference.attacks_to_run = [part]
             with true_float32(model.device):
                 examples[left] = model.batcher.map(attack, problem.x_clean[left], problem.criterion.labels[left])
-            problem.log.part[left] = index
+            made_by[left] = index
             left = left[(examples[left] == problem.x_clean[left]).flatten(1).all(1)]
         return examples
 

@@ -34,7 +34,7 @@ def running_external(name: str, problem: Problem) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class CustomAttack(Attack):
-    """`file.py:function`, which takes (model, x, y, eps) and returns one example an image."""
+    """`file.py:function`, which takes (model, x, y, eps) and returns one example per image."""
 
     name: str
     spec: str
@@ -52,8 +52,8 @@ class CustomAttack(Attack):
         if len(accepted) < len(_ALWAYS_GIVEN):
             raise InputError(f"{spec} must be a function of ({', '.join(_ALWAYS_GIVEN)})")
         tunable = set(accepted[len(_ALWAYS_GIVEN) :]).difference(_GIVEN_IF_NAMED)
-        for key in given.keys() - tunable:
-            raise unknown_name(f"parameter of {spec}", key, tunable)
+        if unknown := given.keys() - tunable:
+            raise unknown_name(f"parameter of {spec}", min(unknown), tunable)
         name = spec + "".join(f":{key}={value}" for key, value in given.items())
         return cls(name, absolute_spec(spec), code, {key: shared[key] for key in shared if key in tunable} | {**given})
 

@@ -39,6 +39,7 @@ class Sieve(Attack):
     nested = True
     escalates = True
     knows_reject_class = True
+    columns = ("out_of_reach",)
 
     def run(self, problem: Problem) -> Tensor:
         state, log = AttackState(problem), problem.log
@@ -55,7 +56,7 @@ class Sieve(Attack):
         if log.rechecks and not log.findings & MISLEADING and stands_unlimited_attack(problem):
             log.findings.add(Finding.UNBREAKABLE)
         log.rechecked = _settle(state)
-        log.out_of_reach = remaining > OUT_OF_REACH
+        log.columns["out_of_reach"] = remaining > OUT_OF_REACH
         return state.best
 
 

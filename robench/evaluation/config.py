@@ -1,0 +1,94 @@
+"""How to attack, whatever the model: the options of every command that attacks one, parsed once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from robench.attacks.base import Attack
+from robench.attacks.names import StepOptions, parse_attacks
+from robench.attacks.threats import Threat, parse_threats
+from robench.errors import InputError
+from robench.execution.executor import ExecutionOptions, Executor
+from robench.loading.models import Model
+from robench.loading.options import LoadOptions, positive_count, whole_number
+from robench.quantities import listed
+
+Models = Model | Sequence[Model]
+Radii = float | str | Sequence[float | str] | None
+Names = str | Sequence[str] | None
+USUAL_EPS = {"linf": 8 / 255, "l2": 0.5, "dct": 0.003}
+SETTINGS = ("target", "per_class", "calibration", "batch_size", "seed")
+
+
+class EvalOptions(LoadOptions, ExecutionOptions, StepOptions, total=False):
+    """Each is the option of the same name on the command line."""
+
+    norm: str
+    batch_size: int | None
+    seed: int
+
+
+@dataclass
+class EvalConfig:
+    """Making one checks it."""
+
+    threats: list[Threat]
+    """By rising ε."""
+    specs: list[str]
+    """As `--attack` takes them."""
+    step_options: StepOptions = field(default_factory=lambda: StepOptions())
+    target: int | str | None = None
+    per_class: bool = False
+    calibration: bool = False
+    batch_size: int | None = None
+    seed: int = 0
+    full_strength: bool = False
+    """Attacks take every step on every image, because their examples are to be transferred or studied."""
+    attacks: list[Attack] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.attacks = parse_attacks(self.specs, full_strength=self.full_strength, **self.step_options)
+        if self.full_strength:
+            _usual_eps(self.threats[0].norm)
+        for attack in self.attacks:
+            attack.check(self.threats[0], self.target is not None)
+        self.seed = whole_number(self.seed, "seed")
+        if self.batch_size is not None:
+            self.batch_size = positive_count(self.batch_size, "batch-size")
+        if not isinstance(self.target, str | None):
+            self.target = whole_number(self.target, "target")
+
+    @property
+    def pairs(self) -> list[tuple[Attack, Threat]]:
+        return [(attack, threat) for attack in self.attacks for threat in self.threats]
+
+    def as_arguments(self) -> dict[str, Any]:
+        """Those of the API that repeat it."""
+        names = ("batch_size", "seed") if self.full_strength else SETTINGS
+        threat = {"eps": [threat.eps for threat in self.threats], "norm": self.threats[0].norm}
+        return {**threat, "attack": self.specs, **self.step_options, **{name: getattr(self, name) for name in names}}
+
+
+def parse_options(
+    attack: Names, eps: Radii, options: Mapping[str, Any], usual: Sequence[float] = (), **settings: Any
+) -> tuple[EvalConfig, Executor, dict[str, Any]]:
+    """How to attack, where, and the options that are left for loading the models.
+
+    Without `eps`, the radii are `usual` times the norm's usual ε. `settings` are further fields of EvalConfig.
+    """
+    rest = {key: value for key, value in options.items() if value is not None}
+    norm = str(rest.pop("norm", "linf"))
+    threats = parse_threats(norm, [share * _usual_eps(norm) for share in usual] if eps is None else eps)
+    step_options: Any = take(rest, StepOptions.__annotations__)
+    config = EvalConfig(threats, listed(attack), step_options, **take(rest, ("batch_size", "seed")), **settings)
+    return config, Executor(**take(rest, ExecutionOptions.__annotations__)), rest
+
+
+def take(options: dict[str, Any], keys: Any) -> dict[str, Any]:
+    return {key: options.pop(key) for key in keys if key in options}
+
+
+def _usual_eps(norm: str) -> float:
+    if norm.lower() not in USUAL_EPS:
+        raise InputError(f"this command takes --norm {', '.join(USUAL_EPS)}, not {norm}")
+    return USUAL_EPS[norm.lower()]

@@ -1,0 +1,83 @@
+"""Grad-CAM of a few images as an attack on them grows."""
+
+import base64
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from robench.analysis.gradcam import GradCam
+from robench.attacks.base import Attack
+from robench.attacks.threats import Threat
+from robench.evaluation import judge
+from robench.evaluation.measurement import Measured, analysis_fields, measure, pixels
+from robench.evaluation.spectrum import layers_of
+from robench.evaluation.task import EvalTask
+from robench.execution.executor import Executor
+from robench.execution.runner import ModelSetup
+from robench.results.explanation import Explanation
+from robench.runtime.device import true_float32
+
+
+@dataclass(frozen=True)
+class Examples:
+    source: str
+    attack: Attack
+    threat: Threat
+    measured: Measured
+
+
+def make_examples(task: EvalTask, executor: Executor) -> list[Examples]:
+    with task.started(executor) as run:
+        return [Examples(task.loaded.name, *pair, measure(run, *pair, [pixels])) for pair in task.config.pairs]
+
+
+def explanations(
+    task: EvalTask, device: torch.device, layer: str | None, made: list[Examples]
+) -> Iterator[Explanation]:
+    """The first of `made` are the clean images. They are so few that their maps are made in this process."""
+    loaded, x_clean = task.loaded, made[0].measured.columns["example"].to(device)
+    names = loaded.images.classes or [str(label) for label in range(loaded.class_count)]
+    setup = ModelSetup.of(loaded.images, task.config.batch_size)
+    with setup.prepared(loaded.classifier, device, loaded.diagnostics) as (model, _):
+        layers = layers_of(model.unmodified, x_clean, loaded.name, loaded.class_count)
+        grad_cam = GradCam.at(layers, model.differentiable(model.unmodified), x_clean[:2], layer)
+        for examples in made:
+            x, findings = examples.measured.columns["example"].to(device), set(examples.measured.findings)
+            scored = judge.score(model, x, task.criterion.to(device), findings)
+            with true_float32(device):
+                cams = model.batcher.map(grad_cam, x, scored["prediction"])
+            if examples is made[0]:
+                clean_cams = cams
+            similarity = functional.cosine_similarity(cams.flatten(1), clean_cams.flatten(1)).clamp_max(1)
+            fields = analysis_fields(
+                task, examples.attack, examples.threat, replace(examples.measured, findings=findings)
+            )
+            for at, label in enumerate(loaded.images.labels.tolist()):
+                predicted, distance = int(scored["prediction"][at]), float((x[at] - x_clean[at]).abs().max())
+                fields["pixel_distance"] = distance
+                yield Explanation(
+                    **fields,
+                    source=examples.source,
+                    image=at,
+                    label=names[label],
+                    prediction=names[predicted],
+                    correct=predicted == label,
+                    confidence=float(scored["confidence"][at]),
+                    layer=grad_cam.layer,
+                    cam=cams[at].cpu().double().round(decimals=4).tolist(),
+                    cam_similarity=float(similarity[at]) if cams[at].any() and clean_cams[at].any() else None,
+                    picture=_png(x[at]),
+                    perturbation=_png(0.5 + (x[at] - x_clean[at]) / (2 * distance or 1)),
+                )
+
+
+def _png(image: Tensor) -> str:
+    """Channels other than RGB are averaged."""
+    values = image.permute(1, 2, 0) if len(image) == 3 else image.mean(0)
+    Image.fromarray((values * 255).round().byte().cpu().numpy()).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
