@@ -56,9 +56,8 @@ class Parsed:
         """An error that points at `keys`, as in `suite.yaml, line 7: gates[0].floor: ...`."""
         line = next((self.lines[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in self.lines), None)
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
-        return InputError(
-            ": ".join(filter(None, [f"{self.source}, line {line}" if line else self.source, path, problem]))
-        )
+        place = f"{self.source}, line {line}" if line else self.source
+        return InputError(": ".join(filter(None, [place, path, problem])))
 
     @contextmanager
     def blaming(self, keys: Keys, context: str = "") -> Iterator[None]:
@@ -176,7 +175,7 @@ class _Anchor:
 
 
 class _Builder:
-    """Turns parser events into plain values, and so meets each limit before anything large is built."""
+    """Turns parser events into plain values, checking each limit before anything large is built."""
 
     def __init__(self, source: str, events: Iterator[Any]) -> None:
         self.source, self.events = source, events
@@ -194,13 +193,13 @@ class _Builder:
             if event.anchor not in self.anchors:
                 raise self._mistake(event, f"the alias *{event.anchor} has no anchor that ends before it")
             anchor = self.anchors[str(event.anchor)]
-            self._spend(event, anchor.count, anchor.characters, len(keys) + anchor.depth)
+            self._count_against_limits(event, anchor.count, anchor.characters, len(keys) + anchor.depth)
             return anchor.value
         count, characters, deepest = self.count, self.characters, self.deepest
         self.deepest = 0
         text = event.value if isinstance(event, yaml.ScalarEvent) else None
         # Text with commas may be read as a list.
-        self._spend(event, 1 + (text or "").count(","), len(text or ""), len(keys))
+        self._count_against_limits(event, 1 + (text or "").count(","), len(text or ""), len(keys))
         if event.tag and event.tag != "tag:yaml.org,2002:str":
             raise self._mistake(event, f"tags such as {event.tag} are not allowed")
         if isinstance(event, yaml.ScalarEvent):
@@ -209,7 +208,8 @@ class _Builder:
             value = [self._value(item, (*keys, index)) for index, item in enumerate(self._members())]
         else:
             value = self._mapping(keys)
-        if (blank := text is not None and not text.strip()) or value in (None, [], {}):
+        blank = text is not None and not text.strip()
+        if blank or value in (None, [], {}):
             self.empty[keys] = blank
         if event.anchor:
             size = self.count - count, self.characters - characters, self.deepest - len(keys)
@@ -224,7 +224,7 @@ class _Builder:
                 raise self._mistake(key, "a key must be plain text")
             if key.value in mapping:
                 raise self._mistake(key, f"{key.value!r} is already set on line {self.lines[*keys, key.value]}")
-            self._spend(key, 0, len(key.value), len(keys))
+            self._count_against_limits(key, 0, len(key.value), len(keys))
             self.lines[*keys, key.value] = key.start_mark.line + 1  # type: ignore[union-attr]
             mapping[key.value] = self._value(next(self.events), (*keys, key.value))
         merged, inherited = mapping.pop("<<", []), {}
@@ -238,7 +238,7 @@ class _Builder:
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
             yield event
 
-    def _spend(self, event: Any, values: int, characters: int, depth: int) -> None:
+    def _count_against_limits(self, event: Any, values: int, characters: int, depth: int) -> None:
         self.count += values
         self.characters += characters
         self.deepest = max(self.deepest, depth)

@@ -42,7 +42,8 @@ def run(
 ) -> None:
     """Run a suite of gates, or a study of a paper."""
     try:
-        junit, summary = junit and check_writable(junit), summary and check_writable(summary)
+        junit = junit and check_writable(junit)
+        summary = summary and check_writable(summary)
         destination = Destination(form, output)
         study = study_path(suite)
         if study and (junit or summary):
@@ -70,7 +71,7 @@ def run(
         _emit_study(result, destination, report, only)
     if study or dry_run:
         return
-    # One file that cannot be written holds back no other.
+    # Every file is written, even if another cannot be.
     with ExitStack() as writes:
         for path, draw in ((junit, render.junit), (summary, render.summary)):
             if path:
@@ -82,18 +83,16 @@ def run(
 
 
 def _emit_study(result: "StudyReport", destination: Destination, folder: Path | None, only: str | None) -> None:
-    from robench.render.report import Pages, cost_tables
+    from robench.render.report import Pages, workload_table
     from robench.studies.references import as_typed
 
     if result.costs:
-        destination.emit(result.costs, cost_tables(result))
+        destination.emit(result.costs, [workload_table(result)])
         return
     pages = Pages(result)
-    folder = (
-        folder
-        or home() / "studies" / "reports" / as_typed(f"{result.name} {result.size or 'report'} {only or ''}")[:100]
-    )
+    name = as_typed(f"{result.name} {result.size or 'report'} {only or ''}")[:100]
+    folder = folder or home() / "studies" / "reports" / name
     destination.emit(result.results, pages.tables, page=pages.html)
     with writing(f"the report in {folder}"):
         pages.write(folder)
-    progress.say(f"The report, with its pictures, is {folder / 'report.html'}")
+    progress.say(f"The report, with its plots, is {folder / 'report.html'}")

@@ -23,19 +23,18 @@ from robench.results.report import Comparison, Estimate, StudyReport, StudyTable
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-NOT_RUN = "not run"
-FIGURES = ["Paper", "Paper's attack", "Sieve"]
+VALUE_HEADERS = ["Paper", "Paper's attack", "Sieve"]
 LEGEND = (
-    "Figures are in percent: with their 95% interval for one seed, or as mean ± deviation over seeds. "
-    "Sieve attacks the model itself within the same ε, so it is the figure to trust. "
-    "A difference is in points, with a 95% interval for images and seeds, and * where that leaves out zero."
+    "Values are in percent: with a 95% interval for one seed, or as mean ± standard deviation over seeds. "
+    "Sieve is a strong white-box attack within the same ε, so its robust accuracy is the one to trust. "
+    "Differences are in percentage points, with a 95% interval over images and seeds, and * if it excludes zero."
 )
 
 
 class Pages:
     def __init__(self, report: StudyReport) -> None:
         self.report = report
-        self.title = report.title + f" ({report.size} size)" * bool(report.size)
+        self.title = f"{report.title} ({report.size} size)" if report.size else report.title
         self._opening = [self._settings(), *(table for one in report.tables for table in _comparison_tables(one))]
         self._drawn = [(one, report_figures.tables(one)) for one in report.figures if one.series]
         self._closing = list(self._not_run())
@@ -64,7 +63,8 @@ class Pages:
             if isinstance(part, Table):
                 text.append(render([], [part], "markdown"))
             else:
-                pictures[name := names[len(pictures)]] = part
+                name = names[len(pictures)]
+                pictures[name] = part
                 text.append(f"![A plot of the table above]({name})\n")
         pages = {"results.json": to_json(self.report.results), "report.md": "\n".join(text), "report.html": self.html()}
         with ExitStack() as stack:
@@ -78,7 +78,7 @@ class Pages:
     def _settings(self) -> Table:
         rows = [[one.setting, one.paper, one.here, one.of] for one in self.report.departures]
         title = f"{self.title}: {'settings that differ' if rows else 'no setting differs'} from the paper's size"
-        return Table(title, ["Setting", "Paper", "Here", "Of"], rows, [*self.report.notes, LEGEND])
+        return Table(title, ["Setting", "Paper", "Here", "Applies to"], rows, [*self.report.notes, LEGEND])
 
     def _not_run(self) -> Iterator[Table]:
         tables = [one.title for one in self.report.tables if not any(row.measured or row.sieve for row in one.rows)]
@@ -87,34 +87,38 @@ class Pages:
 
 
 def _comparison_tables(table: StudyTable) -> Iterator[Table]:
-    figures = [row for row in table.rows if not row.against]
-    ran = {row.model for row in figures if row.measured or row.sieve}
+    results = [row for row in table.rows if not row.against]
+    ran = {row.model for row in results if row.measured or row.sieve}
     if not ran:
         return
-    digits = 1 if all(round(row.paper, 3) == row.paper for row in figures if row.paper) else 2
-    left_out = list(dict.fromkeys(row.model for row in figures if row.model not in ran))
-    notes = [*table.notes, *[f"Not run at this size: {', '.join(left_out)}."] * bool(left_out)]
-    notes += dict.fromkeys(f"{row.model}, {_radius(row)}: {finding}" for row in figures for finding in row.findings)
+    digits = 1 if all(round(row.paper, 3) == row.paper for row in results if row.paper) else 2
+    notes = list(table.notes)
+    if left_out := dict.fromkeys(row.model for row in results if row.model not in ran):
+        notes.append(f"Not run at this size: {', '.join(left_out)}.")
+    notes += dict.fromkeys(f"{row.model}, {_radius(row)}: {finding}" for row in results for finding in row.findings)
     rows = [
         [row.model, row.measure, _radius(row), _images(row), _published(row, digits), *_measured(row)]
-        for row in figures
+        for row in results
         if row.model in ran
     ]
-    yield Table(table.title, ["Model", "Measure", "ε", "Images", *FIGURES], rows, notes, ["Images", *FIGURES])
+    numeric = ["Images", *VALUE_HEADERS]
+    yield Table(table.title, ["Model", "Measure", "ε", *numeric], rows, notes, numeric)
     differences = [
         [f"{row.model} − {row.against}", row.measure, _radius(row), _published(row, digits), *_measured(row)]
         for row in table.rows
         if row.against
     ]
     if differences:
-        yield Table(f"{table.name}: differences", ["Models", "Measure", "ε", *FIGURES], differences, (), FIGURES)
+        yield Table(
+            f"{table.name}: differences", ["Models", "Measure", "ε", *VALUE_HEADERS], differences, (), VALUE_HEADERS
+        )
 
 
 def _radius(row: Comparison) -> str:
     if not row.eps:
         return ""
-    pixels = f" ({row.measured.pixel_distance:.3f} a pixel)" if row.norm == "dct" and row.measured else ""
-    return f"{NORM_NAMES[row.norm]} " * (row.norm != "linf") + format_eps(row.eps) + pixels
+    pixels = f" ({row.measured.pixel_distance:.3f} per pixel)" if row.norm == "dct" and row.measured else ""
+    return format_eps(row.eps) if row.norm == "linf" else f"{NORM_NAMES[row.norm]} {format_eps(row.eps)}{pixels}"
 
 
 def _images(row: Comparison) -> str:
@@ -124,49 +128,37 @@ def _images(row: Comparison) -> str:
 def _published(row: Comparison, digits: int) -> str:
     if row.paper is None:
         return ""
-    deviation = "" if row.paper_deviation is None else f" ± {100 * row.paper_deviation:.{digits}f}"
-    return f"{100 * row.paper:{'+' * bool(row.against)}.{digits}f}{deviation}"
+    sign = "+" if row.against else ""
+    std = "" if row.paper_deviation is None else f" ± {100 * row.paper_deviation:.{digits}f}"
+    return f"{100 * row.paper:{sign}.{digits}f}{std}"
 
 
 def _measured(row: Comparison) -> list[str | Cell]:
-    return [
-        _estimate(row.measured) if row.measured else "" if row.against else NOT_RUN,
-        _estimate(row.sieve) if row.sieve else "",
-    ]
+    missing = "" if row.against else "not run"
+    return [_estimate(row.measured) if row.measured else missing, _estimate(row.sieve) if row.sieve else ""]
 
 
 def _estimate(one: Estimate) -> Cell:
     value, low, high = (100 * share for share in (one.value, *(one.interval or (0, 0))))
     if not one.seeds:
-        text = f"{value:+.1f} ({low:+.1f} to {high:+.1f})" + "*" * (low > 0 or high < 0)
+        star = "*" if low > 0 or high < 0 else ""
+        text = f"{value:+.1f} ({low:+.1f} to {high:+.1f}){star}"
     elif one.deviation is None:
-        text = f"{value:.1f}" + f" ({low:.1f}–{high:.1f})" * bool(one.interval)
+        text = f"{value:.1f} ({low:.1f}–{high:.1f})" if one.interval else f"{value:.1f}"
     else:
         text = f"{value:.2f} ± {100 * one.deviation:.2f}"
     return Cell(f"{text} suspect", "bold yellow") if one.verdict == "suspect" else Cell(text)
 
 
-def cost_tables(report: StudyReport) -> list[Table]:
-    headers = ["Size", "Models to train", "Measurements", "Training", "Measuring", "In all"]
+def workload_table(report: StudyReport) -> Table:
+    headers = ["Size", "Models to train", "Measurements to make", "Data sets to download"]
     rows = [
         [
             one.size or "as written",
             f"{one.models_left:,} of {one.models:,}",
             f"{one.measurements_left:,} of {one.measurements:,}",
-            *map(_duration, (one.training_seconds, one.measuring_seconds)),
-            _duration(one.training_seconds + one.measuring_seconds),
+            ", ".join(one.to_download) or "none",
         ]
         for one in report.costs
     ]
-    notes = ["The times are estimates, from a few timed passes through each network: expect half to twice as long."]
-    notes += [
-        f"{one.size or 'It'} will download {', '.join(one.to_download)}." for one in report.costs if one.to_download
-    ]
-    return [Table(f"{report.title}: what is left to do on {report.costs[0].device}", headers, rows, notes, headers[1:])]
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.{int(seconds < 10 * length)}f} {unit}"
-    return f"{seconds:.0f} s"
+    return Table(f"{report.title}: what is left to do", headers, rows, (), headers[1:3])

@@ -18,18 +18,31 @@ if TYPE_CHECKING:
     import numpy as np
     from matplotlib.figure import Figure
 
-Tabulator = Callable[[StudyFigure], list[Table]]
-Drawer = Callable[[StudyFigure], "Figure"]
+_COMMAND_OUTPUTS: dict[str, tuple[Callable[[Any], list[Table]], Callable[[Any], "Figure"]]] = {
+    "eigenvalues": (spectrum_tables, spectrum_plots),
+    "variation": (spectrum_tables, spectrum_plots),
+    "layers": (spectrum_tables, spectrum_plots),
+    "histograms": (detection_tables, histogram_plots),
+    "grad-cam": (explanation_tables, picture_grid),
+}
 
 
 def tables(figure: StudyFigure) -> list[Table]:
-    """The first bears the figure's title."""
-    first, *rest = _KINDS[figure.plot][0](figure)
+    """The first has the figure's title."""
+    if figure.plot in _COMMAND_OUTPUTS:
+        # A command's own table is of one norm.
+        by_norm = grouped(_records(*figure.series), lambda row: row.norm)
+        first, *rest = (table for rows in by_norm.values() for table in _COMMAND_OUTPUTS[figure.plot][0](rows))
+    else:
+        first, *rest = _calibration_table(figure) if figure.plot == "calibration" else _predictions(figure)
     return [replace(first, title=f"{figure.title}. {first.title}", notes=[*first.notes, *figure.notes]), *rest]
 
 
 def draw(figure: StudyFigure) -> "Figure":
-    return _KINDS[figure.plot][1](figure)
+    own = {"eigenvalues": _eigenvalues, "calibration": _calibration, "examples": _examples, "bands": _bands}
+    if figure.plot in own:
+        return own[figure.plot](figure)
+    return _COMMAND_OUTPUTS[figure.plot][1](_records(*figure.series))
 
 
 def _records(*series: Any) -> list[Any]:
@@ -43,23 +56,12 @@ def _records(*series: Any) -> list[Any]:
 def _calibration_table(figure: StudyFigure) -> list[Table]:
     rows = [[one.model, str(len(one.records)), percent(_records(one)[-1].calibration_error)] for one in figure.series]
     headers = ["Model", "Epochs", "Last calibration error"]
-    return [Table("On validation images, a row for each seed", headers, rows, (), headers[1:])]
+    return [Table("On validation images, one row per seed", headers, rows, (), headers[1:])]
 
 
 def _predictions(figure: StudyFigure) -> list[Table]:
     rows = [[str(row.image), row.label, _attack(row), row.prediction] for row in _shown(figure)]
-    return [Table(f"What {figure.series[0].model} sees", ["Image", "Label", "Attack", "Prediction"], rows)]
-
-
-def _by_norm(tabulate: Callable[[Any], list[Table]]) -> Tabulator:
-    """A command's own table is of one norm."""
-    return lambda figure: [
-        table for rows in grouped(_records(*figure.series), lambda row: row.norm).values() for table in tabulate(rows)
-    ]
-
-
-def _as_the_command_does(plot: Callable[[Any], "Figure"]) -> Drawer:
-    return lambda figure: plot(_records(*figure.series))
+    return [Table(f"Predictions of {figure.series[0].model}", ["Image", "Label", "Attack", "Prediction"], rows)]
 
 
 def _colours(figure: StudyFigure) -> dict[str, str]:
@@ -76,7 +78,7 @@ def _eigenvalues(figure: StudyFigure) -> "Figure":
         draw_eigenvalues(attacked, row.attacked_eigenvalues, row.attacked_pc_id, row.model, colours[series.model])
     clean.set(ylabel="Eigenvalue / largest", yscale="log", xscale="log")
     for axes, title in ((clean, f"Clean {row.dataset}"), (attacked, attack_title(row))):
-        axes.set(xlabel="Eigenvector, by falling eigenvalue", title=literal(title))
+        axes.set(xlabel="Eigenvector, by decreasing eigenvalue", title=literal(title))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.legend(fontsize=7)
     return drawing
@@ -110,9 +112,9 @@ def _bands(figure: StudyFigure) -> "Figure":
         return reconstructions(image[None], 1)[high][0].permute(1, 2, 0).numpy()
 
     lines = {
-        "whole": lambda row: tile("picture", row),
+        "image": lambda row: tile("picture", row),
         "lowest frequency": lambda row: band(row, False),
-        "the others": lambda row: band(row, True),
+        "other frequencies": lambda row: band(row, True),
     }
     return _gallery(_shown(figure), lines)
 
@@ -137,15 +139,3 @@ def _gallery(columns: Sequence[Explanation], lines: dict[str, Any]) -> "Figure":
         colour = "darkgreen" if row.correct else "firebrick"
         axes.set_title(literal(_attack(row)) + "\n" + literal(row.prediction[:16]), fontsize=7, color=colour)
     return drawing
-
-
-_KINDS: dict[str, tuple[Tabulator, Drawer]] = {
-    "eigenvalues": (_by_norm(spectrum_tables), _eigenvalues),
-    "variation": (_by_norm(spectrum_tables), _as_the_command_does(spectrum_plots)),
-    "layers": (_by_norm(spectrum_tables), _as_the_command_does(spectrum_plots)),
-    "histograms": (_by_norm(detection_tables), _as_the_command_does(histogram_plots)),
-    "grad-cam": (_by_norm(explanation_tables), _as_the_command_does(picture_grid)),
-    "examples": (_predictions, _examples),
-    "bands": (_predictions, _bands),
-    "calibration": (_calibration_table, _calibration),
-}

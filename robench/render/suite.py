@@ -18,10 +18,10 @@ JUNIT_TAGS = {"failed": "failure", "inconclusive": "error"}
 
 
 def suite_tables(result: "SuiteResult") -> list[Table]:
-    return [*_figure_tables(result), *_gate_tables(result)]
+    return [*_result_tables(result), *_gate_tables(result)]
 
 
-def _figure_tables(result: "SuiteResult") -> list[Table]:
+def _result_tables(result: "SuiteResult") -> list[Table]:
     from robench.render.attack import attack_tables
 
     norms = dict.fromkeys(row.norm for row in result.results)
@@ -33,12 +33,12 @@ def _gate_tables(result: "SuiteResult") -> list[Table]:
         [Cell(gate.outcome, STYLES[gate.outcome]), gate.gate, gate.subject, gate.reason] for gate in result.gates
     ]
     counts = Counter(gate.outcome.value for gate in result.gates)
-    tally = ", ".join(f"{counts[outcome]} {outcome}" for outcome in STYLES if counts[outcome])
-    return [Table(f"Gates: {tally}", ["Outcome", "Gate", "Of", "Why"], rows)] if rows else []
+    totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in STYLES if counts[outcome])
+    return [Table(f"Gates: {totals}", ["Outcome", "Gate", "Applies to", "Reason"], rows)] if rows else []
 
 
 def summary(result: "SuiteResult") -> str:
-    tables = render([], [*_gate_tables(result), *_figure_tables(result)], "markdown")
+    tables = render([], [*_gate_tables(result), *_result_tables(result)], "markdown")
     return f"## {markdown_text(result.name)}: {result.outcome if result.gates else 'no gates'}\n\n{tables}"
 
 
@@ -47,7 +47,7 @@ def unfinished_summary(name: str, reason: str) -> str:
 
 
 def junit(result: "SuiteResult") -> str:
-    """A test case for each gate on each figure."""
+    """A test case for each gate on each result."""
     cases = []
     for row in result.results:
         for gate in row.gates:

@@ -14,28 +14,28 @@ Plot = Literal["eigenvalues", "variation", "layers", "histograms", "grad-cam", "
 
 
 class Estimate(Record):
-    """A share, or the difference of two, as the mean over seeds."""
+    """A rate from 0 to 1, or the difference of two, as the mean over seeds."""
 
     value: float
     interval: tuple[float, float] | None
     """95%, for the choice of images and, if there are several, of seeds. A calibration error has none."""
     deviation: float | None
-    """Between seeds."""
+    """The standard deviation over seeds."""
     seeds: list[float]
-    """Each seed's own figure. Empty for a difference."""
+    """Each seed's own value. Empty for a difference."""
     samples: int
     pixel_distance: float
     verdict: Literal["ok", "suspect"]
 
 
 class Comparison(Record):
-    """One figure of a paper's table, beside what was measured. Shares are from 0 to 1."""
+    """One value of a paper's table, beside what was measured. Rates are from 0 to 1."""
 
     table: str
     dataset: str
     model: str
     against: str | None = None
-    """If set, the figures are those of `model` less those of this one."""
+    """If set, the values are those of `model` minus those of this one."""
     measure: str
     norm: str
     eps: float
@@ -47,13 +47,13 @@ class Comparison(Record):
     findings: list[str]
 
 
-class Exhibit(Record):
+class Section(Record):
     name: str
     title: str
     notes: list[str]
 
 
-class StudyTable(Exhibit):
+class StudyTable(Section):
     rows: list[Comparison]
 
 
@@ -65,7 +65,7 @@ class Series(Record):
     records: list[SpectrumResult | DetectionResult | Explanation | Epoch]
 
 
-class StudyFigure(Exhibit):
+class StudyFigure(Section):
     plot: Plot
     series: list[Series]
     """Empty if it was not run."""
@@ -81,8 +81,8 @@ class Departure(Record):
     """Which models, measures, tables or figures."""
 
 
-class Cost(Record):
-    """What a size of a study has yet to do. The seconds are an estimate."""
+class Workload(Record):
+    """How much work a size of a study has in all, and how much of it is left."""
 
     size: str | None
     device: str
@@ -90,8 +90,6 @@ class Cost(Record):
     models_left: int
     measurements: int
     measurements_left: int
-    training_seconds: float
-    measuring_seconds: float
     to_download: list[str]
 
 
@@ -103,7 +101,7 @@ class StudyReport(Record):
     tables: list[StudyTable] = Field(default_factory=list)
     figures: list[StudyFigure] = Field(default_factory=list)
     departures: list[Departure] = Field(default_factory=list)
-    costs: list[Cost] = Field(default_factory=list)
+    costs: list[Workload] = Field(default_factory=list)
     """A dry run has these and nothing else."""
 
     @property

@@ -1,1 +1,1 @@
-"""Studies: suites that train their own models, and set what they measure beside a paper's figures."""
+"""Studies: YAML files that train models, measure them, and compare the results with a paper's."""

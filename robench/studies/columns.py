@@ -1,66 +1,78 @@
 """From a study's measures to the columns of its tables."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import cycle
 
 from robench.api.detect import FEWEST_IMAGES
 from robench.attacks.threats import parse_threat
 from robench.errors import InputError
-from robench.studies.file import CLEAN, ROBUST, MeasureEntry, beside
-from robench.studies.work import Options, at_most
+from robench.evaluation.measurement import Inquiry
+from robench.loading.description import ParsedDescription, check_attack
+from robench.studies.file import CLEAN, ROBUST, MeasureEntry
+from robench.studies.work import AttackSettings
 
 
 @dataclass(frozen=True)
 class Column:
-    """A measure at one of its radii."""
+    """A measure at one ε."""
 
     measure: str
     read: str
-    options: Options
+    settings: AttackSettings
     last: bool
     source: str | None
 
     @property
     def command(self) -> str:
-        """That a table runs for it."""
+        """The command that a table runs for it."""
         return "transfer" if self.source else self.read.partition(".")[0].replace("spectrum", "frequency")
 
     @property
-    def subject(self) -> tuple[object, ...]:
-        """What a size must leave alone for the paper's figure to stand beside its own."""
-        return self.measure, self.read, self.source, self.options.norm, self.options.eps
+    def field(self) -> str:
+        return self.read.partition(".")[2]
 
-    def check(self, command: str, exhibit: str) -> None:
+    @property
+    def paper_key(self) -> tuple[object, ...]:
+        """A size that changes any of these no longer measures what the paper reports."""
+        return self.measure, self.read, self.source, self.settings.norm, self.settings.eps
+
+    def check(self, command: str, section: str) -> None:
+        settings = self.settings
         if not command:
-            raise InputError(f"{exhibit} is drawn from training logs, and takes no measures")
+            raise InputError(f"{section} is drawn from training logs, and takes no measures")
         if self.source and command not in ("transfer", "explain"):
-            raise InputError(f"{exhibit} attacks each model itself, and takes no measure with a source")
-        if command != "attack" and not self.options.eps:
-            raise InputError(f"{exhibit} needs an attack with an eps above 0")
-        if command == "detect" and (self.options.samples or FEWEST_IMAGES) < FEWEST_IMAGES:
+            raise InputError(f"{section} attacks each model itself, and takes no measure with a source")
+        if command != "attack" and not settings.eps:
+            raise InputError(f"{section} needs an attack with an eps above 0")
+        if command == "detect" and (settings.samples or FEWEST_IMAGES) < FEWEST_IMAGES:
             raise InputError(f"the detector needs at least {FEWEST_IMAGES} samples")
-        self.options.check(command)
+        if command == "attack":
+            check_attack(settings.attack, parse_threat(settings.norm, settings.eps), **settings.tuning)
+        elif settings.restarts:
+            raise InputError("restarts are only for a table's robust accuracy under a white-box attack")
+        else:
+            Inquiry.plan(settings.attack, settings.eps, settings.tuning | {"norm": settings.norm, "device": "cpu"})
 
 
-def columns_of(measure: str, layers: list[MeasureEntry], most_samples: int | None, folder: Path) -> list[Column]:
-    given = {key: value for layer in layers for key, value in layer.model_dump(exclude_unset=True).items()}
-    given = {key: value for key, value in given.items() if value is not None}
-    read, source, last = given.pop("read", ROBUST), given.pop("source", None), given.pop("checkpoint", 0) == "last"
-    samples = at_most(given.pop("samples", None), most_samples)
-    if source and read != ROBUST:
+def columns_of(measure: str, entry: MeasureEntry, most_samples: int | None, parsed: ParsedDescription) -> list[Column]:
+    read, last = entry.read or ROBUST, entry.checkpoint == "last"
+    if entry.source and read != ROBUST:
         raise InputError("a measure with a source reads robust accuracy")
     if read.startswith("attack.clean"):
-        if given:
-            raise InputError(f"{read} is of clean images, so it takes no {', '.join(given)}")
-        return [Column(measure, read, Options(0, "fgsm", samples=samples), last, None)]
-    if not (radii := given.pop("eps", None)):
+        if unused := entry.model_dump(exclude_none=True, exclude={"read", "checkpoint", "samples"}):
+            raise InputError(f"{read} is of clean images, so it takes no {', '.join(unused)}")
+        clean = AttackSettings(eps=0, attack="fgsm", samples=entry.samples)
+        return [Column(measure, read, clean.on_at_most(most_samples), last, None)]
+    if not entry.eps:
         raise InputError(f"it needs an eps, or `read: {CLEAN}`")
-    sizes = given.pop("step_size", [None])
-    if len(sizes) not in (1, len(radii)):
+    threats = entry.threats()
+    step_sizes: Sequence[str | None] = entry.step_size or [None]
+    if len(step_sizes) not in (1, len(threats)):
         raise InputError("give one step_size, or one for each eps")
-    threats = [parse_threat(given.get("norm", "linf"), eps) for eps in radii]
-    given |= {"norm": threats[0].norm, "samples": samples, "attack": beside(folder, given.get("attack", "pgd"))}
-    return [
-        Column(measure, read, Options(**given, eps=threat.eps, step_size=size), last, source)
-        for threat, size in zip(threats, sizes * len(radii), strict=False)
-    ]
+    columns = []
+    for threat, step_size in zip(threats, cycle(step_sizes)):
+        own = {"attack": parsed.spec(entry.attack or "pgd"), "step_size": step_size, "samples": entry.samples}
+        settings = AttackSettings(norm=threat.norm, eps=threat.eps, **entry.tuning | own)
+        columns.append(Column(measure, read, settings.on_at_most(most_samples), last, entry.source))
+    return columns

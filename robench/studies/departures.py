@@ -15,14 +15,14 @@ UNSET = {"training images": "all", "test images": "all"}
 def departures(plan: StudyPlan, paper: StudyPlan) -> list[Departure]:
     found: dict[tuple[str, ...], dict[str, None]] = {}
     everyone: dict[str, dict[str, None]] = {}
-    for kind, whose, theirs, ours in _pairs(plan, paper):
-        everyone.setdefault(kind, {})[whose] = None
-        for key in ours if theirs.keys() == ours.keys() else ["model"]:
-            if theirs[key] != ours[key]:
-                found.setdefault((kind, key, _text(key, theirs[key]), _text(key, ours[key])), {})[whose] = None
+    for kind, name, in_paper, here in _pairs(plan, paper):
+        everyone.setdefault(kind, {})[name] = None
+        for key in here if in_paper.keys() == here.keys() else ["model"]:
+            if in_paper[key] != here[key]:
+                found.setdefault((kind, key, _text(key, in_paper[key]), _text(key, here[key])), {})[name] = None
     return [
-        Departure(setting=key, paper=then, here=now, of=_listed(kind, list(of), list(everyone[kind])))
-        for (kind, key, then, now), of in sorted(found.items(), key=lambda item: KINDS.index(item[0][0]))
+        Departure(setting=key, paper=paper_text, here=text, of=_listed(kind, list(names), list(everyone[kind])))
+        for (kind, key, paper_text, text), names in sorted(found.items(), key=lambda item: KINDS.index(item[0][0]))
     ]
 
 
@@ -30,19 +30,20 @@ def _listed(kind: str, some: list[str], everyone: list[str]) -> str:
     others = [name for name in everyone if name not in some]
     if len(some) <= len(others) + 1:
         return ", ".join(some)
-    return f"every {kind}" + f" but {', '.join(others)}" * bool(others)
+    return f"every {kind} but {', '.join(others)}" if others else f"every {kind}"
 
 
 def _pairs(plan: StudyPlan, paper: StudyPlan) -> Iterator[tuple[str, str, dict[str, Any], dict[str, Any]]]:
-    """Of all that was run: its kind and name, its settings in the paper, and its settings here."""
-    for exhibit in plan.exhibits:
-        cells, dataset = [cell for cell in exhibit.cells if cell.measured], exhibit.entry.dataset
-        models = [model for model, seeds in exhibit.learners.items() if seeds]
+    """For everything that was run: its kind and name, its settings in the paper, and its settings here."""
+    for section in plan.sections:
+        columns = [row.column for row in section.rows if row.measured]
+        dataset = section.entry.dataset
+        models = [model for model, seeds in section.models.items() if seeds]
         if models:
-            yield KINDS[0], exhibit.name, {"data set": dataset}, {"data set": exhibit.dataset}
-        for model in dict.fromkeys([*models, *(cell.column.source for cell in cells if cell.column.source)]):
+            yield KINDS[0], section.name, {"data set": dataset}, {"data set": section.dataset}
+        for model in dict.fromkeys([*models, *(column.source for column in columns if column.source)]):
             yield "model", model, _of_model(paper.seeds_of(model, dataset)), _of_model(plan.seeds_of(model, dataset))
-        for measure in dict.fromkeys(cell.column.measure for cell in cells):
+        for measure in dict.fromkeys(column.measure for column in columns):
             yield "measure", measure, _of_measure(paper.columns[measure]), _of_measure(plan.columns[measure])
 
 
@@ -56,7 +57,7 @@ def _of_model(seeds: list[StudyModel]) -> dict[str, Any]:
 
 def _of_measure(columns: list[Column]) -> dict[str, Any]:
     names = {"samples": "test images", "steps": "attack steps", "step_size": "attack step size"}
-    each = [vars(one.options) | {"read": one.read, "source": one.source, "last": one.last} for one in columns]
+    each = [dict(one.settings) | {"read": one.read, "source": one.source, "last": one.last} for one in columns]
     values = {key: list(dict.fromkeys(settings[key] for settings in each)) for key in each[0]}
     return {names.get(key, key): own[0] if len(own) == 1 else own for key, own in values.items()}
 
@@ -66,4 +67,6 @@ def _text(key: str, value: Any) -> str:
         return ", ".join(_text(key, one) for one in value)
     if value is None:
         return UNSET.get(key, "default")
-    return f"{value:.4g}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return f"{value:,}" if type(value) is int else str(value)

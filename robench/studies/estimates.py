@@ -1,4 +1,4 @@
-"""From the records of several seeds to one figure, or one difference, with its interval."""
+"""From the records of several seeds to one estimate, or one difference, with its interval."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def estimate(records: Sequence[Any], field: str) -> Estimate | None:
 
 
 def are_paired(records: Sequence[Any], others: Sequence[Any], field: str) -> bool:
-    """Whether both sides say, image by image, how they fared on the same images."""
+    """Whether both sides have per-image results, on the same images."""
     if not (records and others and hasattr(records[0], BITS.get(field, ""))):
         return False
     return len({(record.data_fingerprint, record.samples) for record in (*records, *others)}) == 1
@@ -42,7 +42,7 @@ def are_paired(records: Sequence[Any], others: Sequence[Any], field: str) -> boo
 def difference(records: Sequence[Any], others: Sequence[Any], field: str) -> Estimate | None:
     if not are_paired(records, others, field):
         return None
-    ours, theirs = (stood(side, field) for side in (records, others))
+    ours, theirs = (correct_bits(side, field) for side in (records, others))
     gains = ours.mean(0) - theirs.mean(0)
     mean, margin = gains.mean(), math.hypot(paired_margin(gains), seed_margin(ours.mean(1), theirs.mean(1)))
     interval = max(-1, mean - margin), min(1, mean + margin)
@@ -51,8 +51,8 @@ def difference(records: Sequence[Any], others: Sequence[Any], field: str) -> Est
     )
 
 
-def stood(records: Sequence[Any], field: str) -> np.ndarray:
-    """Seeds × images."""
+def correct_bits(records: Sequence[Any], field: str) -> np.ndarray:
+    """Which images each seed classified correctly, as seeds × images."""
     return np.array([unpack_bits(getattr(record, BITS[field]), record.samples) for record in records])
 
 

@@ -1,17 +1,16 @@
 """What a study file may say. Each value is checked here as far as it can be alone."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from robench.documents import Document, Keys
 from robench.errors import unknown_name
+from robench.loading.description import Count, Description, Several, ThreatEntry
 from robench.models.architectures import check_architecture
 from robench.models.factories import is_own_code
 from robench.quantities import listed, parse_number
 from robench.results.report import Plot
-from robench.suites.file import FORMAT, Count, Several
 from robench.training.recipe import load_recipe
 
 CLEAN, ROBUST = "attack.clean_accuracy", "attack.robust_accuracy"
@@ -37,7 +36,7 @@ Notes = Annotated[list[str], _OneOrMore]
 
 
 def may_be_empty(keys: Keys, blank: bool) -> bool:
-    """Where a name says all, and where nothing depends on a value. Elsewhere `null` undoes what is inherited."""
+    """A key may be blank where its name is enough, or no result depends on it. `null` undoes an inherited value."""
     match keys:
         case ("models" | "sizes", _) | ("sizes", _, "models", _) | ("tables", _, "paper", _, *_):
             return True
@@ -48,24 +47,17 @@ def may_be_empty(keys: Keys, blank: bool) -> bool:
     return not blank
 
 
-def beside(folder: Path, spec: str) -> str:
-    """An architecture or attack, with the user's own file taken from `folder`."""
-    return str(folder / Path(spec).expanduser()) if ".py:" in spec else spec
-
-
-class _Sections(Document):
+class _IgnoringEmptyKeys(Document):
     @model_validator(mode="before")
     @classmethod
-    def _without_empty_ones(cls, values: Any) -> Any:
-        return (
-            {key: value for key, value in values.items() if value not in (None, [])}
-            if isinstance(values, dict)
-            else values
-        )
+    def _drop_empty_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value not in (None, [])}
 
 
-class ModelEntry(Document):
-    """Any other key is a setting of the recipe."""
+class TrainingEntry(Document):
+    """How a model is trained. Any other key is a setting of the recipe."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -89,19 +81,14 @@ class ModelEntry(Document):
         return self
 
 
-class MeasureEntry(Document):
+class MeasureEntry(ThreatEntry):
     read: str | None = None
     checkpoint: Literal["best", "last"] | None = None
     source: str | None = None
     samples: Count | None = None
     attack: str | None = None
-    norm: str | None = None
-    eps: Several[str] | None = None
-    steps: Count | None = None
-    step_size: Several[str] | None = None
-    """One, or one for each ε."""
-    restarts: Count | None = None
-    random_start: bool | None = None
+    step_size: Several[str] | None = None  # type: ignore[assignment]
+    """One, or one per ε."""
 
     @field_validator("read")
     @classmethod
@@ -112,30 +99,32 @@ class MeasureEntry(Document):
 
 
 def _published(value: Any) -> Any:
-    """`51.5`, `51.5%` or `51.5±0.2`, in percent, as a share and its deviation."""
+    """`51.5`, `51.5%` or `51.5±0.2`, in percent, as a mean and a standard deviation from 0 to 1."""
     if value is None:
         return None
     parts = str(value).replace("+-", "±").replace("%", "").split("±", 1)
-    share, *deviation = (round(parse_number(part, "a paper's figure") / 100, 12) for part in parts)
+    share, *deviation = (round(parse_number(part, "a paper's value") / 100, 12) for part in parts)
     if not all(0 <= part <= 1 for part in (share, *deviation)):
-        raise ValueError(f"a paper's figure is in percent, from 0 to 100, not {value}")
+        raise ValueError(f"a paper's value is in percent, from 0 to 100, not {value}")
     return share, next(iter(deviation), None)
 
 
-def _require_percent(figures: list[Any]) -> None:
-    """One figure under 1 among others is a model that an attack broke. If all are, they may be shares."""
-    if not any("%" in str(figure) for figure in figures):
-        largest = max((_published(figure)[0] for figure in figures), default=0)
+def _require_percent(values: list[Any]) -> None:
+    """One value under 1 among others is a model that an attack broke. If all are, they may be fractions of 1."""
+    if not any("%" in str(value) for value in values):
+        largest = max((_published(value)[0] for value in values), default=0)
         if 0 < largest <= 0.01:
             typed = largest * 100
-            raise ValueError(f"a paper's figure of {typed:g} is ambiguous: write {typed * 100:g}% or {typed:g}%")
+            raise ValueError(f"a paper's value of {typed:g} is ambiguous: write {typed * 100:g}% or {typed:g}%")
 
 
-Figure = tuple[float, float | None]
-Published = Annotated[Figure | None, BeforeValidator(_published)]
+PaperValue = tuple[float, float | None]
+Published = Annotated[PaperValue | None, BeforeValidator(_published)]
 
 
-class Exhibit(_Sections):
+class SectionEntry(_IgnoringEmptyKeys):
+    """A table or a figure."""
+
     title: str | None = None
     dataset: str
     models: Names = Field(default_factory=list)
@@ -143,9 +132,9 @@ class Exhibit(_Sections):
     notes: Notes = Field(default_factory=list)
 
 
-class TableEntry(Exhibit):
+class TableEntry(SectionEntry):
     paper: dict[str, Annotated[list[Published], _OneOrMore]] = Field(default_factory=dict)
-    """For each model, a figure for each measure and each of its radii."""
+    """For each model, a value per measure and ε."""
 
     @model_validator(mode="before")
     @classmethod
@@ -156,7 +145,7 @@ class TableEntry(Exhibit):
         return values
 
 
-class FigureEntry(Exhibit):
+class FigureEntry(SectionEntry):
     plot: Plot
 
 
@@ -164,9 +153,9 @@ class Size(Document):
     """What differs from the rest of the file, which is the paper's size."""
 
     data: dict[str, str] | None = None
-    """The data sets that are run, each with the one that stands in for it. By default all, as they are."""
-    training: ModelEntry = Field(default_factory=ModelEntry)
-    models: dict[str, Annotated[ModelEntry, _MayBeEmpty]] | None = None
+    """The data sets that are run, each with the one that is used in its place. By default all, as they are."""
+    training: TrainingEntry = Field(default_factory=TrainingEntry)
+    models: dict[str, Annotated[TrainingEntry, _MayBeEmpty]] | None = None
     """Those that are run. By default all."""
     samples: Count | None = None
     measures: dict[str, MeasureEntry] = Field(default_factory=dict)
@@ -174,15 +163,16 @@ class Size(Document):
     """Measures, tables and figures."""
     notes: Notes = Field(default_factory=list)
 
+    def dataset_for(self, dataset: str) -> str:
+        return (self.data or {}).get(dataset, dataset)
 
-class StudyFile(_Sections):
-    format: int = FORMAT
-    name: str | None = None
+
+class StudyFile(Description, _IgnoringEmptyKeys):
     title: str | None = None
     notes: Notes = Field(default_factory=list)
-    training: ModelEntry = Field(default_factory=ModelEntry)
-    training_on: dict[str, ModelEntry] = Field(default_factory=dict)
-    models: dict[str, Annotated[ModelEntry, _MayBeEmpty]]
+    training: TrainingEntry = Field(default_factory=TrainingEntry)
+    training_on: dict[str, TrainingEntry] = Field(default_factory=dict)
+    models: dict[str, Annotated[TrainingEntry, _MayBeEmpty]]
     measures: dict[str, MeasureEntry] = Field(default_factory=dict)
     compare: list[tuple[str, str]] = Field(default_factory=list)
     tables: dict[str, TableEntry] = Field(default_factory=dict)
@@ -192,19 +182,18 @@ class StudyFile(_Sections):
     @field_validator("compare", mode="before")
     @classmethod
     def _in_pairs(cls, pairs: Any) -> Any:
-        if isinstance(pairs, list) and not all(
-            isinstance(two, list) and len(two) == 2 and two[0] != two[1] for two in pairs
-        ):
-            raise ValueError("write pairs of different models, as in [[a, b], [a, c]]")
+        for pair in pairs if isinstance(pairs, list) else ():
+            if not isinstance(pair, list) or len(pair) != 2 or pair[0] == pair[1]:
+                raise ValueError("write pairs of different models, as in [[a, b], [a, c]]")
         return pairs
 
     @field_validator("sizes")
     @classmethod
-    def _with_the_papers(cls, sizes: dict[str, Size]) -> dict[str, Size]:
+    def _add_paper_size(cls, sizes: dict[str, Size]) -> dict[str, Size]:
         return sizes and {"paper": Size()} | sizes
 
     @property
-    def exhibits(self) -> dict[tuple[str, str], TableEntry | FigureEntry]:
+    def sections(self) -> dict[tuple[str, str], SectionEntry]:
         """By the keys at which the file has them."""
         tables = {("tables", name): table for name, table in self.tables.items()}
         return {**tables, **{("figures", name): figure for name, figure in self.figures.items()}}

@@ -6,7 +6,7 @@ title: Feature spectral regularisation
 notes:
   - The paper does not say over how many epochs FSR's weight rises. Here it is a tenth of the run, at every size.
   - The best checkpoint is chosen on validation images held out of training, by CW∞. The paper chooses it on the test images, by PGD.
-  - The paper repeats only Tables 9 to 11 over seeds. Here every table is.
+  - The paper repeats only Tables 9 to 11 over several seeds. Here every table uses all of the seeds.
 
 training: {arch: cifar-resnet18, recipe: pgd-at, adapt: false, seeds: [0, 1, 2, 3, 4]}
 training_on:
@@ -101,7 +101,7 @@ tables:
     dataset: svhn
     paper: {at: [41.94, 43.35], at+fsr: [44.04, 44.25], trades: [57.99, 55.05], trades+fsr: [59.11, 59.13]}
   Table 5:
-    title: with weight perturbation
+    title: with adversarial weight perturbation (AWP)
     dataset: cifar10
     measures: &white-box [Clean, FGSM, PGD-20, CW, AutoAttack]
     paper:
@@ -121,7 +121,7 @@ tables:
     dataset: cifar10
     measures: [Clean, PGD-20, CW]
     notes:
-      - The paper's CW figure for β = 0.01 is 50.77 here and 51.25 in its Table 1.
+      - The paper's CW result for β = 0.01 is 50.77 here and 51.25 in its Table 1.
     paper:
       at: [82.02, 51.63, 50.28]
       beta=0.005: [81.96, 52.42, 51.04]
@@ -136,7 +136,7 @@ tables:
       standard: [~, 65.74, 54.61, 49.55, 46.96, 44.69]
       standard+fsr: [~, 70.01, 59.19, 53.68, 49.71, 46.61]
   Table 9: &repeated
-    title: over seeds
+    title: mean and standard deviation over seeds
     dataset: cifar10
     measures: *white-box
     paper:
@@ -179,7 +179,7 @@ figures:
     models: [standard, at, at+fsr]
     measures: PGD at 4
   Figure 4 CIFAR-10: &variation
-    title: what attacks add along each eigenvector
+    title: how far attacks move the features along each eigenvector
     plot: variation
     dataset: cifar10
     models: [standard, at]
@@ -198,7 +198,7 @@ figures:
     plot: calibration
     dataset: cifar10
     models: [standard, standard+fsr]
-    notes: [The paper follows the test images instead.]
+    notes: [The paper measures it on the test images instead.]
 
 sizes:
   reduced:
@@ -226,7 +226,7 @@ sizes:
       PGD at 4: *spectra
       CW at 4: *spectra
   smoke:
-    notes: [This size only shows that the study runs. Its figures say nothing about the paper.]
+    notes: [This size only shows that the study runs. Its results say nothing about the paper.]
     data: {cifar10: digits}
     skip: AutoAttack
     training:

@@ -1,13 +1,11 @@
 """Does a study's work, and none of it twice: models are kept in the registry, and measurements beside it."""
 
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import robench
 from robench import progress
-from robench.data.images import ImageSet
 from robench.data.named import READERS, is_at_hand
 from robench.data.sources import open_parts
 from robench.errors import InputError, writing
@@ -21,6 +19,7 @@ from robench.results.attack import AttackResult
 from robench.results.detection import DetectionResult
 from robench.results.explanation import Explanation
 from robench.results.record import Record, read_records, to_json
+from robench.results.report import Workload
 from robench.results.spectrum import FeatureSpectrum, FrequencyResponse, LayerSimilarity
 from robench.results.training import Epoch
 from robench.results.transfer import TransferResult
@@ -43,66 +42,74 @@ class StudyRunner:
     def __init__(self, plan: StudyPlan, device: Devices, ray: str | None, *, download: bool) -> None:
         self.plan, self.devices, self.ray = plan, device, ray
         self.device = Executor(device, ray).device
-        self.data: dict[str, dict[str, ImageSet]] = {}
-        """The parts of each data set. Without `download`, those that would need it are left out."""
+        self._fingerprints: dict[str, dict[str, str]] = {}
+        """Of each part of each data set. Without `download`, data sets that would need one are left out."""
         for dataset, keys in plan.datasets.items():
             with plan.parsed.blaming(keys):
                 if download or dataset not in READERS or is_at_hand(dataset, data_folder()):
-                    self.data[dataset] = {part: opener() for part, opener in open_parts(dataset).items()}
-        # The images may be of many sizes. Any one will do, since a fingerprint is of the files' own contents.
-        self._fingerprints = {
-            dataset: {part: images.transformed(1, 1).fingerprint for part, images in parts.items()}
-            for dataset, parts in self.data.items()
-        }
+                    # The images may be of many sizes. Any one will do, since a fingerprint is of the files' contents.
+                    parts = {part: opener().transformed(1, 1) for part, opener in open_parts(dataset).items()}
+                    self._fingerprints[dataset] = {part: images.fingerprint for part, images in parts.items()}
         self._cards: dict[tuple[StudyModel, bool], Card] = {}
-        for learner in plan.learners:
-            if learner.registered:
-                with plan.parsed.blaming(("models", learner.label)):
-                    self._cards[learner, False] = self._registered(learner, build=download)
+        for model in plan.models:
+            if model.registered:
+                with plan.parsed.blaming(("models", model.label)):
+                    self._cards[model, False] = self._registered(model, build=download)
 
-    def _registered(self, learner: StudyModel, build: bool) -> Card:
-        entry = choose_entry(learner.registered or "", learner.dataset)
+    def workload(self) -> Workload:
+        models = [one for one in self.plan.models if not one.registered]
+        return Workload(
+            size=self.plan.size_name,
+            device=str(self.device),
+            models=len(models),
+            models_left=sum(not self._card(one) for one in models),
+            measurements=len(self.plan.measurements),
+            measurements_left=sum(not self._cached(one) for one in self.plan.measurements),
+            to_download=sorted(self.plan.datasets.keys() - self._fingerprints.keys()),
+        )
+
+    def _registered(self, model: StudyModel, build: bool) -> Card:
+        entry = choose_entry(model.registered or "", model.dataset)
         if entry.usable and not build:
             return entry.card
-        return load_entry(learner.registered or "", learner.dataset, device=self.device)[0]
+        return load_entry(model.registered or "", model.dataset, device=self.device)[0]
 
-    def _ending(self, learner: StudyModel) -> str:
-        """Of its name: all that decides its weights, so that other settings or images never meet an old model."""
-        settings = learner.recipe.model_dump(exclude_defaults=True)
-        identity = digest(
-            learner.arch + learner.own_code, settings, learner.samples, self._fingerprints[learner.dataset]
-        )
-        return f".s{learner.seed}.{identity[:8]}"
+    def _ending(self, model: StudyModel) -> str:
+        """The end of its name: a digest of all that decides its weights, so that a stale model is never reused."""
+        settings = model.recipe.model_dump(exclude_defaults=True)
+        identity = digest(model.arch + model.own_code, settings, model.samples, self._fingerprints[model.dataset])
+        return f".s{model.seed}.{identity[:8]}"
 
-    def card(self, learner: StudyModel, last: bool = False) -> Card | None:
+    def _card(self, model: StudyModel, last: bool = False) -> Card | None:
         """None if it is yet to be trained."""
-        if (learner, last) not in self._cards and learner.dataset in self.data:
-            names, ending = set(store.names()), self._ending(learner)
-            for name in sorted(name for name in names if name.endswith(ending) and name + LAST in names)[:1]:
-                self._cards[learner, last] = store.entries_named(name + LAST * last)[0].card
-        return self._cards.get((learner, last))
+        if (model, last) not in self._cards and model.dataset in self._fingerprints:
+            names, ending = set(store.names()), self._ending(model)
+            if finished := [name for name in names if name.endswith(ending) and name + LAST in names]:
+                name = min(finished) + LAST if last else min(finished)
+                self._cards[model, last] = store.entries_named(name)[0].card
+        return self._cards.get((model, last))
 
-    def trained(self, learner: StudyModel, last: bool = False) -> Card:
-        if not self.card(learner, last):
-            progress.say(f"Training {learner.label} on {Path(learner.dataset).name}, seed {learner.seed}.")
+    def _trained(self, model: StudyModel, last: bool = False) -> Card:
+        if not self._card(model, last):
+            progress.say(f"Training {model.label} on {Path(model.dataset).name}, seed {model.seed}.")
             robench.train(
-                learner.arch,
-                learner.dataset,
-                learner.recipe.model_dump(),
-                name=f"{slug(self.plan.name)[:20] or 'study'}.{slug(learner.label)[:24]}{self._ending(learner)}",
-                seed=learner.seed,
-                samples=learner.samples,
+                model.arch,
+                model.dataset,
+                model.recipe.model_dump(),
+                name=f"{slug(self.plan.name)[:20] or 'study'}.{slug(model.label)[:24]}{self._ending(model)}",
+                seed=model.seed,
+                samples=model.samples,
                 device=self.device,
                 replace=True,
             )
-        card = self.card(learner, last)
+        card = self._card(model, last)
         assert card
         return card
 
-    def history(self, learner: StudyModel) -> list[Epoch]:
-        return read_log(run_folder(self.trained(learner)))
+    def history(self, model: StudyModel) -> list[Epoch]:
+        return read_log(run_folder(self._trained(model)))
 
-    def kept(self, measurement: Measurement) -> list[Any] | None:
+    def _cached(self, measurement: Measurement) -> list[Any] | None:
         """Its records, if an earlier run made them. A damaged file only means that its work is done again."""
         if path := self._path(measurement):
             with suppress(InputError):
@@ -110,14 +117,14 @@ class StudyRunner:
         return None
 
     def _path(self, one: Measurement) -> Path | None:
-        cards = [self.card(one.model, one.last), *([self.card(one.source)] if one.source else [])]
-        if None in cards or one.model.dataset not in self.data:
+        cards = [self._card(one.model, one.last), *([self._card(one.source)] if one.source else [])]
+        if None in cards or one.model.dataset not in self._fingerprints:
             return None
         # Without its name and epoch, a last checkpoint that is also the best is measured once.
         models = [card.model_dump(exclude={"name", "epoch", "robustness"}) for card in cards if card]
         data = self._fingerprints[one.model.dataset]
-        code = robench.__version__, code_digest(), one.options.own_code
-        identity = digest(one.command, asdict(one.options), models, data, code)
+        code = robench.__version__, code_digest(), one.settings.own_code
+        identity = digest(one.command, one.settings.model_dump(), models, data, code)
         return home() / "studies" / "measured" / f"{identity}.json"
 
     def measure_all(self) -> dict[Measurement, list[Any]]:
@@ -125,10 +132,10 @@ class StudyRunner:
         groups: dict[object, list[Measurement]] = {}
         for one in self.plan.measurements:
             # A source is attacked once for all of its targets.
-            groups.setdefault((one.command, one.options, one.source) if one.source else one, []).append(one)
+            groups.setdefault((one.command, one.settings, one.source) if one.source else one, []).append(one)
         records: dict[Measurement, list[Any]] = {}
         for place, group in enumerate(groups.values(), 1):
-            records |= {one: kept for one in group if (kept := self.kept(one))}
+            records |= {one: cached for one in group if (cached := self._cached(one))}
             if missing := [one for one in group if one not in records]:
                 progress.say(f"Step {place} of {len(groups)}: {_described(missing)}")
                 records |= self._measure(missing)
@@ -147,20 +154,24 @@ class StudyRunner:
                 write_text(path, to_json(own))
         return records
 
-    def _reference(self, learner: StudyModel, last: bool = False) -> str:
-        return learner.registered or self.trained(learner, last).name
+    def _reference(self, model: StudyModel, last: bool = False) -> str:
+        return model.registered or self._trained(model, last).name
 
     def _call(self, group: list[Measurement], models: list[str]) -> list[Any]:
         one = group[0]
         source = self._reference(one.source) if one.source else None
         # A model that learnt little is a finding here, not a sign that its input was prepared wrongly.
         lenient = any(model and not model.registered for each in group for model in (each.model, each.source))
-        options: dict[str, Any] = one.options.given() | {"dataset": one.model.dataset, "allow_low_accuracy": lenient}
+        options = one.settings.model_dump(exclude_none=True)
+        options |= {
+            "dataset": one.model.dataset,
+            "allow_low_accuracy": lenient,
+            "device": self.devices,
+            "ray": self.ray,
+        }
         if one.command == "attack":
-            clean = one.options.eps == 0  # which is no result for the leaderboard
-            options |= {"calibration": clean, "store": not clean}
-            return robench.attack(models, device=self.devices, ray=self.ray, **options)
-        options["device"] = self.device
+            clean = one.settings.eps == 0  # which is no result for the leaderboard
+            return robench.attack(models, calibration=clean, store=not clean, **options)
         if one.command == "transfer":
             return robench.transfer_matrix(sources=source, targets=models, **options)
         if one.command == "explain":
@@ -171,7 +182,7 @@ class StudyRunner:
 
 
 def _described(group: list[Measurement]) -> str:
-    first = group[0]
-    attack = f"{first.options.attack} at {first.options.norm} {first.options.eps:.4g}" if first.options.eps else "clean"
+    first, settings = group[0], group[0].settings
+    attack = f"{settings.attack} at {settings.norm} {settings.eps:.4g}" if settings.eps else "clean"
     model = f"from {first.source.label}" if first.source else f"{first.model.label}, seed {first.model.seed}"
     return f"{first.command}, {attack}, {model}."

@@ -47,7 +47,7 @@ measures:
   Frequency PGD: {<<: *pgd, norm: dct}
   From VGG11: &transfer {<<: *pgd, source: vgg11, eps: [0.03, 0.1, 0.2, 0.3], step_size: null}
   From SF-VGG11: {<<: *transfer, source: sf-vgg11}
-  # Table 5 reads six figures from one set of examples.
+  # Table 5 reads six values from one set of examples.
   Attacked: &attacked {<<: *pgd, eps: 0.01, step_size: 0.003, read: spectrum.attacked_accuracy}
   Attacked high: {<<: *attacked, read: spectrum.attacked_high_accuracy}
   Attacked low: {<<: *attacked, read: spectrum.attacked_low_accuracy}
@@ -58,7 +58,7 @@ measures:
   Frequency noise flagged: {<<: *frequency, read: detect.noise_fpr}
   Pixel attack detected: {<<: *attacked, read: detect.accuracy}
   Pixel noise flagged: {<<: *attacked, read: detect.noise_fpr}
-  # For pictures.
+  # For the figures.
   In pixels: &picture {<<: *pgd, eps: 0.01, step_size: 0.003, samples: 4}
   In frequencies: {<<: *picture, norm: dct}
   Made on VGG11: {<<: *transfer, eps: [0.1, 0.2, 0.3], samples: 4}
@@ -142,11 +142,11 @@ tables:
       sf-densenet: [49.5, 5.6]
       densenet: [0.0, 0.0]
   Table 3:
-    title: accuracy on examples made on VGG11
+    title: accuracy on adversarial examples transferred from VGG11
     dataset: imagenette
     measures: From VGG11
     notes: &transfer-notes
-      - The paper has no figures for C88 or for ε = 0.03. An image counts only if it is right before the attack too.
+      - The paper has no results for C88 or for ε = 0.03. An image counts as robust only if it is also classified correctly before the attack.
     paper:
       sf-vgg11: [~, 73.8, 57.8, 44.2]
       vgg11: [~, 0.0, 0.0, 0.0]
@@ -158,7 +158,7 @@ tables:
       densenet: [~, 60.8, 24.8, 11.8]
       c88-resnet18: [~, ~, ~, ~]
   Table 4:
-    title: accuracy on examples made on SF-VGG11
+    title: accuracy on adversarial examples transferred from SF-VGG11
     dataset: imagenette
     measures: From SF-VGG11
     notes: *transfer-notes
@@ -192,7 +192,7 @@ tables:
       alpha=3/4: [79.0, 64.8, 28.8]
       sf-resnet18: [80.8, 67.2, 31.2]
   Table 7:
-    title: a share β of C88's kernels replaced by SF's
+    title: a fraction β of C88's kernels replaced by SF's
     dataset: imagenette
     measures: [Clean, Pixel PGD]
     paper:
@@ -210,7 +210,7 @@ tables:
       sf-resnet18-free: [76.2, 72.2, 65.4, 38.0]
       resnet18-free: [76.2, 72.2, 63.4, 32.0]
   Detector Imagenette: &detector
-    title: its accuracy, and how often it flags harmless noise as large as the attack
+    title: detection accuracy, and the false positive rate on random noise as large as the attack
     dataset: imagenette
     measures: [Frequency attack detected, Frequency noise flagged, Pixel attack detected, Pixel noise flagged]
     paper:
@@ -233,7 +233,7 @@ figures:
     models: sf-resnet18
     measures: [In pixels, In frequencies]
   Figure 3: &attention
-    title: where the models look as a transferred attack grows
+    title: Grad-CAM under a transfer attack of increasing ε
     plot: grad-cam
     dataset: imagenette
     models: [resnet18, sf-resnet18]
@@ -246,14 +246,14 @@ figures:
     models: sf-resnet18
     measures: In pixels
   Figure 6a: &layers
-    title: how the attack grows from layer to layer
+    title: similarity of clean and attacked features, layer by layer
     plot: layers
     dataset: imagenette
     models: [c88-resnet18, alpha=1/4, alpha=1/2, alpha=3/4, sf-resnet18]
     measures: Attacked
   Figure 6b: {<<: *layers, models: [c88-resnet18, beta=1/64, beta=1/16, beta=1/4, sf-resnet18]}
   Figure 8:
-    title: coefficients and pixels, and the detector's controls
+    title: histograms of DCT coefficients and of pixels, and the detector's results
     plot: histograms
     dataset: imagenette
     models: sf-resnet18
@@ -265,7 +265,7 @@ sizes:
     skip: [Table 1 Imagenette, Table 2 Imagenette, Detector Imagenette]
     training: {epochs: 3, schedule: linear, validation_samples: 250, validation_steps: 3}
     models:
-      # These two cost the most, and serve mainly as sources. Without batch norm they need a gentler start.
+      # These two cost the most, and serve mainly as sources. Without batch norm they need a lower learning rate and a warm-up.
       sf-vgg11: &source {epochs: 1, lr: 0.0003, batch_size: 64, warmup: 0.1, init: default, test_samples: 50}
       vgg11: {<<: *source, samples: 24000}
       resnet18:
@@ -288,7 +288,7 @@ sizes:
       Pixel attack detected: *short
       Pixel noise flagged: *short
   smoke:
-    notes: [This size only shows that the study runs. Its figures say nothing about the paper.]
+    notes: [This size only shows that the study runs. Its results say nothing about the paper.]
     data: {imagenette: digits}
     training:
       {arch: wrn-10-1, image_size: 16, epochs: 2, batch_size: 32, lr: 0.01, samples: 320, validation_samples: 20,

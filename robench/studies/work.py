@@ -1,12 +1,9 @@
 """The two kinds of work in a study: a model to train, and a measurement to make."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from robench.attacks.names import parse_attacks
-from robench.errors import InputError
-from robench.evaluation.measurement import Inquiry
-from robench.evaluation.task import EvalConfig, parse_threats
+from robench.loading.description import AttackTuning
 from robench.models.factories import is_own_code
 from robench.training.recipe import Recipe
 
@@ -28,36 +25,21 @@ class StudyModel:
     test_samples: int | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True)
-class Options:
-    """As the commands take them. None leaves the command's default."""
+class AttackSettings(AttackTuning):
+    """One attack at one ε, as keywords of the API."""
 
     eps: float
-    attack: str = "pgd"
+    attack: str
     norm: str = "linf"
-    steps: int | None = None
-    step_size: str | None = None
-    restarts: int | None = None
-    random_start: bool | None = None
     samples: int | None = None
-
-    def given(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if value is not None}
 
     @property
     def own_code(self) -> str:
         """A digest of the attack's source, if that is the user's."""
         return getattr(parse_attacks([self.attack])[0], "code", "") if is_own_code(self.attack) else ""
 
-    def check(self, command: str) -> None:
-        tuning = self.given()
-        attack, eps, norm, _ = (tuning.pop(key, None) for key in ("attack", "eps", "norm", "samples"))
-        if command == "attack":
-            EvalConfig(parse_threats(norm, eps), [attack], tuning)  # type: ignore[arg-type]
-        elif self.restarts:
-            raise InputError("restarts are for an attack on the model itself, whose accuracy a table reads")
-        else:
-            Inquiry.plan(attack, eps, tuning | {"norm": norm, "device": "cpu"})
+    def on_at_most(self, samples: int | None) -> "AttackSettings":
+        return self.model_copy(update={"samples": min(filter(None, (self.samples, samples)), default=None)})
 
 
 @dataclass(frozen=True)
@@ -65,19 +47,14 @@ class Measurement:
     """One call of a command, on one model at one ε."""
 
     command: str
-    """attack, transfer, detect, explain, or a view of spectrum."""
+    """attack, transfer, detect, explain, or the `--view` of spectrum."""
     model: StudyModel
-    options: Options
+    settings: AttackSettings
     last: bool = False
-    """Of the last checkpoint, not the best."""
+    """Whether it is of the last checkpoint, not the best."""
     source: StudyModel | None = None
 
     def under_sieve(self) -> "Measurement":
-        """The same threat model and images, under the strongest attack on the model itself."""
-        samples = at_most(self.options.samples, self.model.test_samples)
-        options = Options(self.options.eps, "sieve", self.options.norm, samples=samples)
-        return replace(self, command="attack", options=options, source=None)
-
-
-def at_most(*counts: int | None) -> int | None:
-    return min(filter(None, counts), default=None)
+        """The same threat model and images, under the strongest white-box attack."""
+        sieve = AttackSettings(attack="sieve", **self.settings.model_dump(include={"eps", "norm", "samples"}))
+        return replace(self, command="attack", settings=sieve.on_at_most(self.model.test_samples), source=None)

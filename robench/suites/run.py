@@ -16,7 +16,7 @@ from robench.results.attack import AttackResult, headline_rows
 from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult, attacks_of
 from robench.results.record import to_json
 from robench.studies.location import require_study, study_path
-from robench.suites.plan import Check, GatedTask, SuitePlan
+from robench.suites.plan import GateCheck, SuitePlan
 
 
 def run(
@@ -31,7 +31,7 @@ def run(
     ray: str | None = None,
     store: bool = True,
 ) -> Any:
-    """Checks the whole suite, measures every figure afresh, and judges its gates, giving a `SuiteResult`.
+    """Checks the whole suite, runs every evaluation afresh, and judges its gates, giving a `SuiteResult`.
 
     A gate that fails raises nothing: see `passed` and `explain()`. A study gives a `StudyReport`, and does only what is
     not done yet. Arguments have the names and meanings of the options of `robench run`.
@@ -51,40 +51,39 @@ def run(
     with ExitStack() as guards, session(device, ray, store) as work:
         for path in to_update:
             guards.enter_context(reserved("--update-baselines", path, RESULTS))
-        jobs = plan.jobs(work.site.device)
+        tasks = list(plan.tasks(work.site.device))
         if dry_run:
-            figures = sum(len(job.assignment.settings.threats) for job in jobs)
-            progress.say(
-                f"{suite} is valid. Figures: {figures}. Gates on them: {sum(len(job.checks) for job in jobs)}."
-            )
+            evaluations = sum(len(task.settings.threats) for task, _ in tasks)
+            gate_checks = sum(len(checks) for _, checks in tasks)
+            progress.say(f"{suite} is valid. Evaluations: {evaluations}. Gate checks: {gate_checks}.")
             return SuiteResult(name=plan.name, results=[])
-        rows = [row for job in jobs for row in _judged(job, work.run(job.assignment), allow_suspect)]
+        rows = [row for task, checks in tasks for row in _gated(work.run(task), checks, allow_suspect)]
         result = SuiteResult(name=plan.name, results=rows)
         for path in to_update:
             _update(path, result)
     return result
 
 
-def _judged(job: GatedTask, rows: list[AttackResult], allow_suspect: bool) -> Iterator[GatedResult]:
+def _gated(rows: list[AttackResult], checks: list[GateCheck], allow_suspect: bool) -> Iterator[GatedResult]:
     """Gates judge the worst case over the attacks."""
     headline = {row.eps: row for row in headline_rows(rows)}
     for row in rows:
-        checks = [check for check in job.checks if headline[check.threat.eps] is row]
-        yield GatedResult(**dict(row), gates=[_rule(check, row, allow_suspect) for check in checks])
+        own = [check for check in checks if headline[check.threat.eps] is row]
+        yield GatedResult(**dict(row), gates=[_gate_result(check, row, allow_suspect) for check in own])
 
 
-def _rule(check: Check, row: AttackResult, allow_suspect: bool) -> GateResult:
+def _gate_result(check: GateCheck, row: AttackResult, allow_suspect: bool) -> GateResult:
     entry = check.gate
     gate = Gate(entry.accuracy, allow_suspect or entry.allow_suspect)
     if check.baseline:
-        ruling = gate.no_regression(row, check.baseline, entry.alpha, entry.tolerance)
+        decision = gate.no_regression(row, check.baseline, entry.alpha, entry.tolerance)
     else:
         assert entry.floor is not None
-        ruling = gate.floor(row, entry.floor, entry.bound)
+        decision = gate.floor(row, entry.floor, entry.bound)
     threat = f", {row.norm} {format_eps(row.eps)}" if entry.accuracy == "robust" else ""
-    # Of a test that passed, CI shows only the name.
+    # CI shows only the name of a test that passed.
     weak = f" ({attacks_of(row)} alone)" if entry.accuracy == "robust" and row.weak else ""
-    return GateResult(gate=entry.label + weak, subject=f"{row.model} on {row.dataset}{threat}", **asdict(ruling))
+    return GateResult(gate=entry.label + weak, subject=f"{row.model} on {row.dataset}{threat}", **asdict(decision))
 
 
 def _update(path: PathLike, result: SuiteResult) -> None:

@@ -25,7 +25,7 @@ from robench.results.attack import AttackResult
 from robench.results.detection import DetectionResult, FileVerdict
 from robench.results.leaderboard import LeaderboardEntry
 from robench.results.models import Registered
-from robench.results.report import Comparison, Cost
+from robench.results.report import Comparison, Workload
 from robench.results.training import TrainResult
 from robench.results.transfer import TransferResult
 
@@ -170,7 +170,7 @@ def test_a_command_replaces_its_own_outputs(cli, command):
         Registered,
         TrainResult,
         Comparison,
-        Cost,
+        Workload,
     ],
 )
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")

@@ -41,7 +41,7 @@ def planned(tmp_path, text=STUDY, *arguments):
 )
 def test_built_in_studies_cover_their_papers(name, tables, figures):
     for wanted in [*(f"table-{n}" for n in tables), *(f"Figure {n}" for n in figures)]:
-        assert StudyPlan(BUILT_IN[name], "paper", [wanted]).learners
+        assert StudyPlan(BUILT_IN[name], "paper", [wanted]).models
     paper = StudyPlan(BUILT_IN[name])
     assert list(paper.file.sizes) == ["paper", "reduced", "smoke"]
     assert departures(StudyPlan(BUILT_IN[name], "paper"), paper) == []
@@ -60,7 +60,7 @@ def test_the_paper_size_has_the_papers_settings():
 
 def test_a_size_overrides_the_file_and_says_so(tmp_path):
     paper, small = planned(tmp_path), planned(tmp_path, STUDY, "Small")
-    assert [(one.recipe.epochs, one.recipe.fsr, one.seed) for one in small.learners] == [
+    assert [(one.recipe.epochs, one.recipe.fsr, one.seed) for one in small.models] == [
         (1, 0, 0),
         (1, 0.01, 1),
         (1, 0.01, 2),
@@ -77,10 +77,10 @@ def test_what_two_tables_share_is_measured_once(tmp_path):
 
 
 def test_only_tells_table_1_from_table_10(tmp_path):
-    assert [one.name for one in planned(tmp_path, STUDY, None, ["table-1"]).exhibits] == ["Table 1"]
+    assert [one.name for one in planned(tmp_path, STUDY, None, ["table-1"]).sections] == ["Table 1"]
 
 
-def test_a_papers_figures_are_in_percent(tmp_path):
+def test_a_papers_values_are_in_percent(tmp_path):
     paper = planned(tmp_path).file.tables["Table 1"].paper
     assert paper == {"plain": [(0.9, None), (0.8, None), (0.7, 0.015)], "smooth": [None, (0.81, None), (0.72, None)]}
 
@@ -101,7 +101,7 @@ def test_a_papers_figures_are_in_percent(tmp_path):
         ("[1, 2]", "[1, 1]", "a seed is listed twice"),
         ("[Clean, PGD]", "[Clean, PDG]", r"line 11: .*unknown measure 'PDG'"),
         ("smooth: [~", "smoth: [~", r"unknown model 'smoth'"),
-        ("[~, 81, 72]", "[81, 72]", r"line 12: .*make 3 figures, not 2"),
+        ("[~, 81, 72]", "[81, 72]", r"line 12: .*needs 3 values, .* not 2"),
         ("[~, 81, 72]", "[~, 810, 72]", "from 0 to 100"),
         ("2/255, 4/255", "2, 4", r"line 7: measures.PGD: .*2/255"),
         ("eps: [2/255, 4/255], ", "", "it needs an eps"),
@@ -168,11 +168,10 @@ def test_the_paired_interval_covers_the_truth(count, lost):
     assert count < 1000 or np.mean(covered) < 0.97
 
 
-def test_a_papers_figure_stays_with_its_own_radius(tmp_path):
+def test_a_papers_value_stays_with_its_own_radius(tmp_path):
     text = STUDY.replace("samples: 20", "measures: {PGD: {eps: [4/255, 5/255, 6/255]}}")
-    table = planned(tmp_path, text, "small").exhibits[0]
-    figures = [table.published.get((cell.model, cell.column.subject)) for cell in table.cells if cell.model == "plain"]
-    assert figures == [(0.9, None), (0.7, 0.015), None, None]
+    table = planned(tmp_path, text, "small").sections[0]
+    assert [row.paper for row in table.rows if row.model == "plain"] == [(0.9, None), (0.7, 0.015), None, None]
 
 
 def test_the_file_as_written_is_the_size_paper(tmp_path):

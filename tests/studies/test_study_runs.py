@@ -16,7 +16,6 @@ from robench.data.sources import load_images
 from robench.render.report import Pages
 from robench.studies.location import BUILT_IN
 from robench.studies.plan import StudyPlan
-from robench.studies.runner import StudyRunner
 
 STUDY = """\
 title: <b>Mine</b>
@@ -65,8 +64,8 @@ def test_the_smoke_size_runs_every_kind_of_table_and_figure(cli, tmp_path, name)
     ran = cli("run", name, "--size", "smoke", "--format", "json", "--report", tmp_path / "report")
     assert ran.status == 0, ran.err
     plan = StudyPlan(BUILT_IN[name], "smoke")
-    on_digits = [one for one in plan.exhibits if one.dataset]
-    kinds = {re.match(r"\w+ \d*", one.name)[0] for one in plan.exhibits} - {
+    on_digits = [one for one in plan.sections if one.dataset == "digits"]
+    kinds = {re.match(r"\w+ \d*", one.name)[0] for one in plan.sections} - {
         "Table 2",
         "Table 3",
         "Table 10",
@@ -92,7 +91,7 @@ def test_the_smoke_size_runs_every_kind_of_table_and_figure(cli, tmp_path, name)
     assert "settings that differ" in markdown
 
 
-def test_figures_are_those_of_the_commands(study):
+def test_results_are_those_of_the_commands(study):
     report = robench.run(study)
     rows = {(row.model, row.against, row.measure): row for row in report.results}
     plain, (hardened,) = registered("plain"), registered("hardened")
@@ -117,15 +116,15 @@ def test_figures_are_those_of_the_commands(study):
 
 
 def test_nothing_is_done_twice_and_nothing_stale_is_used(study, calls, home, monkeypatch):
-    real = StudyRunner._call
+    attack = robench.attack
 
-    def interrupted(self, *arguments):
+    def interrupted(*arguments, **options):
         if calls.count("attack") == 3:
             raise KeyboardInterrupt
-        return real(self, *arguments)
+        return attack(*arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(StudyRunner, "_call", interrupted)
+        patch.setattr(robench, "attack", interrupted)
         robench.run(study)
     (left,) = robench.run(study, dry_run=True).costs
     assert (left.models_left, left.measurements, left.measurements_left) == (1, 9, 6)
@@ -195,7 +194,7 @@ def test_a_dry_run_downloads_and_trains_nothing(cli, home, monkeypatch):
     ran = cli("run", "fsr", "--dry-run", "--only", "table-1", "--format", "json")
     paper, reduced, smoke = ran.rows
     assert (paper["models_left"], paper["to_download"], smoke["to_download"]) == (21, ["cifar10"], [])
-    assert paper["training_seconds"] > reduced["training_seconds"] > smoke["training_seconds"] > 0
+    assert paper["measurements_left"] > reduced["measurements_left"] > 0
     assert not home.exists()
     assert torch.equal(state, torch.get_rng_state())
 

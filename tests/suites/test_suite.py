@@ -50,7 +50,7 @@ def no_work(monkeypatch):
     return forbid
 
 
-def test_figures_are_the_true_ones_and_those_of_attack(cli):
+def test_results_are_the_true_ones_and_those_of_attack(cli):
     ran = cli("run", suite(head=HEAD.replace("pgd:steps=3", "sieve")), "--format", "json")
     x, y = linear_images(120)
     x, w = x.reshape(120, 1, 16), weights().numpy()
@@ -58,6 +58,16 @@ def test_figures_are_the_true_ones_and_those_of_attack(cli):
     worst = ((np.clip(x - 0.02 * np.sign(lead), 0, 1) - 0.5) * lead).sum(2)
     assert ran.status == 0 and ran.rows[0]["robust_correct"] == (worst >= 0).all(1).sum()
     assert robench.attack(**ran.rows[0]["repeat"])[0].robust_bits == ran.rows[0]["robust_bits"]
+
+
+def test_a_threat_tunes_its_attacks_as_the_options_do():
+    tuning = {"steps": 2, "step_size": "1/255", "restarts": 2, "random_start": False}
+    head = HEAD.replace("eps: 0.02", json.dumps({"eps": 0.02, **tuning})).replace("pgd:steps=3", "pgd")
+    (row,) = robench.run(suite("{baseline: base.json}", head), update_baselines=True).results
+    (direct,) = robench.attack("nets.py:Net", dataset="data.npz", attack="pgd", eps=0.02, **tuning)
+    assert (row.robust_bits, row.backward_passes) == (direct.robust_bits, direct.backward_passes)
+    with pytest.raises(robench.InputError, match="other attacks or settings"):
+        robench.run(suite("{baseline: base.json}", head.replace('"steps": 2', '"steps": 3')))
 
 
 def test_floors_on_estimates_and_lower_bounds(cli):
@@ -80,7 +90,7 @@ def test_floors_on_estimates_and_lower_bounds(cli):
     assert Path("summary.md").read_text(encoding="utf-8").startswith("## suite: failed\n")
 
 
-def test_gates_choose_their_figures_and_judge_the_worst_case():
+def test_gates_choose_their_results_and_judge_the_worst_case():
     head = """
 models: [nets.py:Net, {name: twin, model: "nets.py:Net"}]
 data: [data.npz, {name: few, dataset: data.npz, samples: 30}]
@@ -108,7 +118,7 @@ def test_paths_are_taken_from_the_suites_folder(tmp_path, monkeypatch):
     assert robench.run("../suite.yaml").passed and (tmp_path / "base.json").exists()
 
 
-def test_a_suspect_figure_is_inconclusive_and_not_green(cli):
+def test_a_suspect_result_is_inconclusive_and_not_green(cli):
     Path("layers.py").write_text(Path("layers.py").read_text().replace("- 0.5", "- 0.5 + torch.randn(16) / 1000"))
     ran = cli("run", suite("{floor: 1%}, {floor: 1%, accuracy: clean}"), *REPORTS)
     assert ran.status == 3 and (junit().get("errors"), junit().get("failures")) == ("1", "0")
@@ -162,7 +172,7 @@ def test_an_unlike_baseline_is_refused_before_any_work(cli, no_work, changes, co
     assert ran.status == 2 and "line 9: gates[0].baseline: " in ran.err and complaint in ran.err
 
 
-def test_a_baseline_without_its_rulings_is_refused(cli):
+def test_a_baseline_without_its_per_image_results_is_refused(cli):
     baseline(cli)
     stored = json.loads(Path("base.json").read_text())
     stored["results"][0]["robust_bits"] = ""
@@ -170,7 +180,7 @@ def test_a_baseline_without_its_rulings_is_refused(cli):
     assert "damaged" in cli("run", suite("{baseline: base.json}")).err
 
 
-def figure(bits):
+def result_with(bits):
     bits = np.array(bits, bool)
     return AttackResult.model_construct(
         model="m",
@@ -196,9 +206,9 @@ def figure(bits):
 )
 def test_the_regression_test_is_paired_and_one_sided(kept, lost, gained, tolerance, outcome):
     now, before = ([1] * kept + [flag] * lost + [1 - flag] * gained + [0] * 300 for flag in (0, 1))
-    ruling = Gate().no_regression(figure(now), figure(before), 0.05, tolerance)
-    assert ruling.outcome is outcome
-    assert ruling.p_value == pytest.approx(binom.sf(lost - 1, lost + gained, 0.5))
+    decision = Gate().no_regression(result_with(now), result_with(before), 0.05, tolerance)
+    assert decision.outcome is outcome
+    assert decision.p_value == pytest.approx(binom.sf(lost - 1, lost + gained, 0.5))
 
 
 @pytest.mark.parametrize(("typed", "stated"), [("0", "0 points"), ("1%", "1 point"), ("0.02", "2 points")])
@@ -233,6 +243,8 @@ MISTAKES = [
     ("eps: 0.02", "eps: 8", "line 7: threats[0].eps: --eps 8 allows any image"),
     ("eps: 0.02", "{eps: 0.02, norm: l3}", "line 7: threats[0].norm: unknown norm 'l3'"),
     ("eps: 0.02", "eps: 0.02\n  - 2/100", "line 8: threats[1]: linf at 0.02 is listed already"),
+    ("eps: 0.02", "{eps: 0.02, attacks: sieve, steps: 5}", "line 7: threats[0]: --steps has no effect on sieve"),
+    ("eps: 0.02", 'eps: [","]', "line 7: threats[0].eps: it needs an eps"),
     ("steps=3]", "steps=3,\n  sive]", "line 9: attacks[1]: unknown attack 'sive'"),
     ("{floor: 1%}", "{floor: 45}", "line 9: gates[0].floor: the share 45 is ambiguous"),
     ("{floor: 1%}", "{baseline: b.json, tolerance: 1}", "gates[0].tolerance: the tolerance 1 is ambiguous"),

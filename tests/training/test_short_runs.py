@@ -100,7 +100,7 @@ def test_long_runs_on_full_data_sets_are_not_adapted():
 
 @pytest.mark.parametrize("study", ["fsr", "sf-cnn"])
 def test_the_papers_studies_are_never_adapted(study):
-    assert not any(learner.recipe.adapt for learner in StudyPlan(BUILT_IN[study], "paper").learners)
+    assert not any(model.recipe.adapt for model in StudyPlan(BUILT_IN[study], "paper").models)
 
 
 def test_what_the_user_sets_is_obeyed(tmp_path):
