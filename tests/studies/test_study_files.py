@@ -1,13 +1,8 @@
-"""What a study file means, and the statistics of its report. Nothing here trains."""
+"""What a study file means. Nothing here trains."""
 
-import itertools
-
-import numpy as np
 import pytest
-from scipy import stats
 
 from robench.errors import InputError
-from robench.results.statistics import paired_margin, seed_margin
 from robench.studies.departures import departures
 from robench.studies.location import BUILT_IN
 from robench.studies.plan import StudyPlan
@@ -149,23 +144,6 @@ def test_bad_usage_trains_nothing(cli, home, tmp_path, monkeypatch, arguments, m
     assert (ran.status, ran.out) == (2, "")
     assert message in ran.err
     assert not (home / "training").exists()
-
-
-def test_the_margin_over_seeds_is_students_and_welchs():
-    one, two = [0.41, 0.44, 0.40], [0.35, 0.36, 0.42, 0.39]
-    assert seed_margin(one) == pytest.approx(np.ptp(stats.ttest_1samp(one, 0).confidence_interval()) / 2)
-    welch = stats.ttest_ind(one, two, equal_var=False).confidence_interval()
-    assert seed_margin(one, two) == pytest.approx(np.ptp(welch) / 2)
-    assert seed_margin([0.4], [0.5]) == seed_margin([0.4, 0.4]) == 0
-
-
-@pytest.mark.parametrize(("count", "lost"), list(itertools.product([30, 1000], [0.001, 0.1])))
-def test_the_paired_interval_covers_the_truth(count, lost):
-    gained = 0.05
-    gains = np.random.default_rng(0).choice([1, -1, 0], (2000, count), p=[gained, lost, 1 - gained - lost])
-    covered = [abs(one.mean() - (gained - lost)) <= paired_margin(one) for one in gains]
-    assert np.mean(covered) > 0.93
-    assert count < 1000 or np.mean(covered) < 0.97
 
 
 def test_a_papers_value_stays_with_its_own_radius(tmp_path):

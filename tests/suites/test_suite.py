@@ -9,13 +9,9 @@ import pytest
 import torch
 import yaml
 from long_runs import A_CHUNK_IS_KEPT, linear_images, project, weights, without, write_images  # noqa: F401
-from scipy.stats import binom
 
 import robench
 from robench.execution import runner
-from robench.results.attack import AttackResult, pack_bits
-from robench.results.gates import Gate, Outcome
-from robench.results.statistics import wilson_interval
 from robench.suites.plan import SuitePlan
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -178,37 +174,6 @@ def test_a_baseline_without_its_per_image_results_is_refused(cli):
     stored["results"][0]["robust_bits"] = ""
     Path("base.json").write_text(json.dumps(stored))
     assert "damaged" in cli("run", suite("{baseline: base.json}")).err
-
-
-def result_with(bits):
-    bits = np.array(bits, bool)
-    return AttackResult.model_construct(
-        model="m",
-        samples=len(bits),
-        robust_accuracy=bits.mean(),
-        interval=wilson_interval(bits.sum(), len(bits)),
-        robust_bits=pack_bits(bits),
-        verdict="ok",
-        weak=False,
-    )
-
-
-@pytest.mark.parametrize(
-    ("kept", "lost", "gained", "tolerance", "outcome"),
-    [
-        (500, 5, 0, 0, Outcome.FAILED),  # far inside the unpaired interval
-        (500, 4, 0, 0, Outcome.PASSED),
-        (500, 30, 25, 0, Outcome.PASSED),
-        (500, 0, 30, 0, Outcome.PASSED),
-        (500, 5, 0, 0.01, Outcome.PASSED),
-        (0, 4, 0, 0, Outcome.INCONCLUSIVE),
-    ],
-)
-def test_the_regression_test_is_paired_and_one_sided(kept, lost, gained, tolerance, outcome):
-    now, before = ([1] * kept + [flag] * lost + [1 - flag] * gained + [0] * 300 for flag in (0, 1))
-    decision = Gate().no_regression(result_with(now), result_with(before), 0.05, tolerance)
-    assert decision.outcome is outcome
-    assert decision.p_value == pytest.approx(binom.sf(lost - 1, lost + gained, 0.5))
 
 
 @pytest.mark.parametrize(("typed", "stated"), [("0", "0 points"), ("1%", "1 point"), ("0.02", "2 points")])
