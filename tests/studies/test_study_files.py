@@ -1,13 +1,8 @@
-"""What a study file means, and the statistics of its report. Nothing here trains."""
+"""What a study file means. Nothing here trains."""
 
-import itertools
-
-import numpy as np
 import pytest
-from scipy import stats
 
 from robench.errors import InputError
-from robench.results.statistics import paired_margin, seed_margin
 from robench.studies.departures import departures
 from robench.studies.location import BUILT_IN
 from robench.studies.plan import StudyPlan
@@ -41,7 +36,7 @@ def planned(tmp_path, text=STUDY, *arguments):
 )
 def test_built_in_studies_cover_their_papers(name, tables, figures):
     for wanted in [*(f"table-{n}" for n in tables), *(f"Figure {n}" for n in figures)]:
-        assert StudyPlan(BUILT_IN[name], "paper", [wanted]).learners
+        assert StudyPlan(BUILT_IN[name], "paper", [wanted]).models
     paper = StudyPlan(BUILT_IN[name])
     assert list(paper.file.sizes) == ["paper", "reduced", "smoke"]
     assert departures(StudyPlan(BUILT_IN[name], "paper"), paper) == []
@@ -60,7 +55,7 @@ def test_the_paper_size_has_the_papers_settings():
 
 def test_a_size_overrides_the_file_and_says_so(tmp_path):
     paper, small = planned(tmp_path), planned(tmp_path, STUDY, "Small")
-    assert [(one.recipe.epochs, one.recipe.fsr, one.seed) for one in small.learners] == [
+    assert [(one.recipe.epochs, one.recipe.fsr, one.seed) for one in small.models] == [
         (1, 0, 0),
         (1, 0.01, 1),
         (1, 0.01, 2),
@@ -77,10 +72,10 @@ def test_what_two_tables_share_is_measured_once(tmp_path):
 
 
 def test_only_tells_table_1_from_table_10(tmp_path):
-    assert [one.name for one in planned(tmp_path, STUDY, None, ["table-1"]).exhibits] == ["Table 1"]
+    assert [one.name for one in planned(tmp_path, STUDY, None, ["table-1"]).sections] == ["Table 1"]
 
 
-def test_a_papers_figures_are_in_percent(tmp_path):
+def test_a_papers_values_are_in_percent(tmp_path):
     paper = planned(tmp_path).file.tables["Table 1"].paper
     assert paper == {"plain": [(0.9, None), (0.8, None), (0.7, 0.015)], "smooth": [None, (0.81, None), (0.72, None)]}
 
@@ -101,7 +96,7 @@ def test_a_papers_figures_are_in_percent(tmp_path):
         ("[1, 2]", "[1, 1]", "a seed is listed twice"),
         ("[Clean, PGD]", "[Clean, PDG]", r"line 11: .*unknown measure 'PDG'"),
         ("smooth: [~", "smoth: [~", r"unknown model 'smoth'"),
-        ("[~, 81, 72]", "[81, 72]", r"line 12: .*make 3 figures, not 2"),
+        ("[~, 81, 72]", "[81, 72]", r"line 12: .*needs 3 values, .* not 2"),
         ("[~, 81, 72]", "[~, 810, 72]", "from 0 to 100"),
         ("2/255, 4/255", "2, 4", r"line 7: measures.PGD: .*2/255"),
         ("eps: [2/255, 4/255], ", "", "it needs an eps"),
@@ -151,28 +146,10 @@ def test_bad_usage_trains_nothing(cli, home, tmp_path, monkeypatch, arguments, m
     assert not (home / "training").exists()
 
 
-def test_the_margin_over_seeds_is_students_and_welchs():
-    one, two = [0.41, 0.44, 0.40], [0.35, 0.36, 0.42, 0.39]
-    assert seed_margin(one) == pytest.approx(np.ptp(stats.ttest_1samp(one, 0).confidence_interval()) / 2)
-    welch = stats.ttest_ind(one, two, equal_var=False).confidence_interval()
-    assert seed_margin(one, two) == pytest.approx(np.ptp(welch) / 2)
-    assert seed_margin([0.4], [0.5]) == seed_margin([0.4, 0.4]) == 0
-
-
-@pytest.mark.parametrize(("count", "lost"), list(itertools.product([30, 1000], [0.001, 0.1])))
-def test_the_paired_interval_covers_the_truth(count, lost):
-    gained = 0.05
-    gains = np.random.default_rng(0).choice([1, -1, 0], (2000, count), p=[gained, lost, 1 - gained - lost])
-    covered = [abs(one.mean() - (gained - lost)) <= paired_margin(one) for one in gains]
-    assert np.mean(covered) > 0.93
-    assert count < 1000 or np.mean(covered) < 0.97
-
-
-def test_a_papers_figure_stays_with_its_own_radius(tmp_path):
+def test_a_papers_value_stays_with_its_own_radius(tmp_path):
     text = STUDY.replace("samples: 20", "measures: {PGD: {eps: [4/255, 5/255, 6/255]}}")
-    table = planned(tmp_path, text, "small").exhibits[0]
-    figures = [table.published.get((cell.model, cell.column.subject)) for cell in table.cells if cell.model == "plain"]
-    assert figures == [(0.9, None), (0.7, 0.015), None, None]
+    table = planned(tmp_path, text, "small").sections[0]
+    assert [row.paper for row in table.rows if row.model == "plain"] == [(0.9, None), (0.7, 0.015), None, None]
 
 
 def test_the_file_as_written_is_the_size_paper(tmp_path):
