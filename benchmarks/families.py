@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from robench.attacks.findings import SUSPECT
-from robench.attacks.masking.diagnostics import examine
+from robench.attacks.masking.examine import examine
 from robench.runtime.batching import Batcher
 
 MOST_PARAMETERS = 100e6

@@ -26,7 +26,7 @@ class CarliniWagner(Attack):
     name: str = "cw-l2"
     steps: int = 100
     step_size: float | None = None
-    """Adam's first rate. By default it suits a perturbation of length ε."""
+    """Adam's initial learning rate. By default it suits a perturbation of length ε."""
     searches: int = 7
     knows_reject_class = True
 
@@ -80,8 +80,8 @@ class CarliniWagner(Attack):
             wrong = margin / clean < -OVERSHOOT / 2
             better = wrong & (distance < shortest[images])
             state.best[images] = torch.where(per_image(better), x, state.best[images])
-            for kept, found in ((state.best_margin, margin), (shortest, distance)):
-                kept[images] = torch.where(better, found, kept[images])
+            state.best_margin[images] = torch.where(better, margin, state.best_margin[images])
+            shortest[images] = torch.where(better, distance, shortest[images])
             succeeded[images] |= wrong
             gradient = delta.mul_(2).add_(gradient.nan_to_num_(0, 0, 0)).mul_(x.addcmul_(x, x, value=-1))
             optimiser.step(gradient, 2 * rate)

@@ -32,7 +32,7 @@ class Criterion:
         return ~self.is_defended(predicted) if self.targets is None else predicted == self.targets
 
     def gaps(self, scores: Tensor, images: Tensor) -> Tensor:
-        """One column for each way to reach the goal: how far the scores are from it."""
+        """One column for each way to reach the goal: the lead that the attack must overcome."""
         if self.targets is not None:
             return -margin(scores, self.targets[images])[:, None]
         labels = self.labels[images]
@@ -50,7 +50,7 @@ class Criterion:
         return odds(self._folded(scores, self.labels[images]), self.labels[images])
 
     def _folded(self, scores: Tensor, labels: Tensor) -> Tensor:
-        """The label scores as the higher of itself and the reject class, which is then no rival."""
+        """The label scores as the higher of itself and the reject class, which is then masked out."""
         if self.reject is None:
             return scores
         higher = torch.maximum(score_of(scores, labels), scores[:, self.reject])

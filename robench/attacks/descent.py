@@ -12,7 +12,7 @@ from robench.attacks.threats import TINY, Ball, per_image
 from robench.runtime.batching import Batcher
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""(scores, rows) to one value a row, which the attack lowers. `rows` says which of the loop's rows are in the batch."""
+"""(scores, rows) to one value per row, which the attack lowers. `rows` are the loop's rows that are in the batch."""
 
 GradFn = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """(images, rows) to the scores and the gradient of a loss with respect to the images."""
@@ -20,7 +20,7 @@ GradFn = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 class Watcher(Protocol):
     def see(self, rows: Tensor, x: Tensor, scores: Tensor) -> None:
-        """Is shown every point at which a gradient was taken."""
+        """Receives every point at which a gradient was taken."""
 
     def unfinished(self, rows: Tensor) -> Tensor:
         """Those of `rows` that need another step."""
@@ -37,12 +37,34 @@ def make_grad_fn(model: Callable[[Tensor], Tensor], loss: Loss) -> GradFn:
     return grad_fn
 
 
+class GradientMonitor:
+    """A GradFn that passes on what `grad_fn` gives, and remembers dead gradients for each row of `x_clean`."""
+
+    def __init__(self, grad_fn: GradFn, x_clean: Tensor) -> None:
+        self._grad_fn = grad_fn
+        self._totals = torch.zeros(len(x_clean), device=x_clean.device)
+
+    def __call__(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        scores, gradient = self._grad_fn(x, rows)
+        self._totals.index_add_(0, rows, gradient.sum((1, 2, 3)).abs_())
+        return scores, gradient
+
+    @property
+    def always_zero(self) -> Tensor:
+        """For each row, whether it never had a gradient."""
+        return self._totals == 0
+
+    @property
+    def any_not_finite(self) -> bool:
+        return not self._totals.isfinite().all()
+
+
 def cosine_sizes(steps: int, first: float) -> list[float]:
     return [first * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
 
 
 def accelerated(velocity: Tensor, rows: Tensor, gradient: Tensor, momentum: float) -> Tensor:
-    """Adds `gradient`, at unit length, to those `rows` of `velocity`, and returns them."""
+    """Adds `gradient`, at unit L1 norm, to those `rows` of `velocity`, and returns them."""
     weight = per_image(1 / gradient.abs().sum((1, 2, 3)).clamp_min(TINY))
     updated = velocity.index_select(0, rows).mul_(momentum).addcmul_(gradient, weight)
     velocity.index_copy_(0, rows, updated)

@@ -1,4 +1,4 @@
-"""What an attack lowers. Each takes scores and class indices, and gives one value an image."""
+"""What an attack lowers. Each takes scores and class indices, and gives one value per image."""
 
 import torch
 from torch import Tensor
@@ -36,5 +36,5 @@ def standardised_log_odds(scores: Tensor, labels: Tensor) -> Tensor:
     """`log_odds` with the scores' scale and offset taken out."""
     floor = scores.amax(1) - 100 * spread(scores)
     scores = scores.clamp_min(floor.detach()[:, None])
-    deviation, centre = torch.std_mean(scores.detach(), dim=1, keepdim=True)
-    return log_odds((scores - centre) / deviation.clamp_min(1e-20), labels)
+    std, mean = torch.std_mean(scores.detach(), dim=1, keepdim=True)
+    return log_odds((scores - mean) / std.clamp_min(1e-20), labels)

@@ -1,4 +1,4 @@
-"""The model as attacks see it: checked, mended, sped up, and with every pass counted."""
+"""The model as attacks see it: checked, with surrogate gradients and EOT, sped up, and with every pass counted."""
 
 import copy
 import warnings
@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from robench.attacks.descent import GradFn, Loss, make_grad_fn
 from robench.attacks.findings import HIDES_GRADIENT, MISLEADING, Finding
 from robench.attacks.losses import margin
-from robench.attacks.masking import diagnostics as checks
 from robench.attacks.masking.adaptive import Adaptive
+from robench.attacks.masking.diagnostics import Diagnostics
+from robench.attacks.masking.examine import examine
+from robench.attacks.masking.gradient_checks import examine_again, gives_another_gradient
 from robench.attacks.masking.softening import softened
 from robench.attacks.masking.surrogates import Surrogate
-from robench.attacks.masking.trace import Model, Wrapper
+from robench.attacks.masking.trace import ScoreFn, Wrapper
 from robench.attacks.threats import Ball
 from robench.errors import InputError, blaming
 from robench.models.classifier import Function
@@ -26,11 +28,11 @@ from robench.runtime.device import half_precision, true_float32
 from robench.runtime.workarounds import workarounds_in
 
 EOT_SAMPLES = 6
-SCORE_DRAWS = 12
+SCORE_SAMPLES = 12
 BATCH_EFFECT_ALLOWED = 0.05
-"""Up to this, as with dynamic quantisation, an image alone meets all but the same model."""
+"""A dependence on the batch up to this, as from dynamic quantisation, is met by running each image alone."""
 HALF_ERROR_ALLOWED = 0.035
-"""As a share of what one full step gains. Beyond it, 16-bit rounding would decide which lanes go on."""
+"""As a share of what one full step gains. Beyond it, 16-bit rounding would decide which candidates are pruned."""
 
 
 @dataclass
@@ -68,14 +70,14 @@ class Counted(nn.Module):
 
 
 class AttackModel:
-    """`model` is a working copy, and `sample` a few clean images on its device. `traits` are an earlier probe's."""
+    """`model` is a working copy, and `sample` a few clean images on its device. Given `diagnostics` are reused."""
 
     def __init__(
         self,
         model: nn.Module,
         sample: Tensor,
         batch_size: int | None = None,
-        diagnostics: checks.Diagnostics | None = None,
+        diagnostics: Diagnostics | None = None,
     ) -> None:
         tuning.keep_freed_memory()
         self.device = sample.device
@@ -83,14 +85,14 @@ class AttackModel:
         adaptive = model if isinstance(model, Adaptive) else None
         self.unmodified = Counted(adaptive.model if adaptive else model, self.passes)
         self.eot_samples = adaptive.eot_samples if adaptive else None
-        """As the user set them."""
+        """The user's own number, if given."""
         self._half_suffices: dict[Ball, bool] = {}
         self.sample = sample
         self.batcher = Batcher(batch_size or len(sample))
         with true_float32(self.device):
             # The checks try things that the model was not made for, and report what they find.
             with warnings.catch_warnings(action="ignore"):
-                self.diagnostics = diagnostics or checks.examine(self.unmodified, sample, self.batcher)
+                self.diagnostics = diagnostics or examine(self.unmodified, sample, self.batcher)
             if self.diagnostics.batch_effect > BATCH_EFFECT_ALLOWED:
                 raise InputError(
                     "the model's scores depend on the other images in a batch, as with batch norm that has no running "
@@ -103,7 +105,7 @@ class AttackModel:
                 self._require_gradient(surrogate)
             self.follows_user = bool(given)
             self.surrogates: list[Wrapper] = [*given, *self.diagnostics.surrogates]
-            """Each gives another gradient. This probe follows the first."""
+            """Each gives a different gradient. `grad_fn` follows the first."""
             self._surrogate = self.surrogates[0] if self.surrogates else self.diagnostics.logits
             self._tunable = not given
             if not batch_size:
@@ -119,16 +121,16 @@ class AttackModel:
         self.diagnostics.findings.add(Finding.USER_GRADIENT)
 
     def findings_on(self, x: Tensor) -> set[Finding]:
-        """Beyond those of the first checks. It costs nothing unless the model branches or detaches."""
+        """What `x` shows beyond the first checks. It costs nothing unless the model branches or detaches."""
         diagnostics = self.diagnostics
         if diagnostics.findings & MISLEADING or not (diagnostics.path or diagnostics.detaches):
             return set()
         with true_float32(self.device), warnings.catch_warnings(action="ignore"):
-            found = self.batcher.run(len(x), lambda rows: checks.examine_again(self.unmodified, x[rows], diagnostics))
+            found = self.batcher.run(len(x), lambda rows: examine_again(self.unmodified, x[rows], diagnostics))
         return set().union(*found)
 
     def further_surrogates(self, findings: set[Finding]) -> list[Wrapper]:
-        """For what a run has found and the first checks did not."""
+        """Surrogates for masking that a run has found and the first checks did not."""
         if self.diagnostics.findings & HIDES_GRADIENT:
             return []
         if findings & HIDES_GRADIENT:
@@ -136,17 +138,12 @@ class AttackModel:
         if Finding.RECHECK_FAILED not in findings:
             return []
         # Preprocessing can be flat or steep enough to mislead, and yet be differentiable.
-        skips_preprocessing, own, x = (
-            replace(self.diagnostics.logits, skips_preprocessing=True),
-            self.diagnostics.logits,
-            self.sample,
-        )
+        own = self.diagnostics.logits
+        bpda = replace(own, skips_preprocessing=True)
         with true_float32(self.device):
-            labels = self.exact(x).argmax(1)
-            differs = checks.gives_another_gradient(
-                skips_preprocessing(self.unmodified), own(self.unmodified), x, labels
-            )
-        return [skips_preprocessing] if differs else []
+            labels = self.exact(self.sample).argmax(1)
+            differs = gives_another_gradient(bpda(self.unmodified), own(self.unmodified), self.sample, labels)
+        return [bpda] if differs else []
 
     @property
     def is_random(self) -> bool:
@@ -162,7 +159,7 @@ class AttackModel:
         return isinstance(self._surrogate, Surrogate) and self._surrogate.keeps_scores and not self.is_random
 
     def through(self, surrogate: Wrapper) -> "AttackModel":
-        """The same model, attacked by way of another of its views."""
+        """The same model, attacked through another surrogate."""
         if surrogate is self._surrogate:
             return self
         other = copy.copy(self)
@@ -177,8 +174,9 @@ class AttackModel:
         model = self.unmodified.model
         surrogate = self._surrogate(model) if self.follows_user else model
         once = Counted(Function(lambda x: surrogate(x) if x.requires_grad else model(x)), self.passes)
-        draws = self.eot_samples if averaged else None
-        return Function((lambda x: torch.stack([once(x) for _ in range(draws)]).mean(0)) if draws else once)
+        if averaged and (samples := self.eot_samples):
+            return Function(lambda x: torch.stack([once(x) for _ in range(samples)]).mean(0))
+        return Function(once)
 
     def exact(self, x: Tensor) -> Tensor:
         """The unmodified model's own output, in true float32."""
@@ -186,61 +184,63 @@ class AttackModel:
             return self.batcher.map(self.unmodified, x).float()
 
     def logits(self, x: Tensor) -> Tensor:
-        """`exact` on the scale that attacks follow; for a random model, the mean over draws."""
+        """`exact` on the scale that attacks follow; for a random model, the mean of several samples."""
         with true_float32(self.device):
             return self._scores(self.unmodified, x)
 
-    def scorer(self, threat: Ball, *, precise: bool = False) -> Model:
+    def scorer(self, threat: Ball, *, precise: bool = False) -> ScoreFn:
         """A quick estimate of `logits`."""
-        model = self._steering(threat, precise)
+        model = self._fastest(threat, precise)
         return lambda x: self._scores(model, x)
 
     def grad_fn(self, loss: Loss, threat: Ball, *, precise: bool = False, softness: float = 0) -> GradFn:
         """Gradients of `loss`, in 16 bits where that is safe unless `precise`."""
         if (error := self.diagnostics.backward_error) and not self.follows_user:
             raise InputError(f"the model's backward pass fails ({error}): fix it, or give --bpda or --surrogate")
-        model = self.differentiable(self._steering(threat, precise))
+        model = self.differentiable(self._fastest(threat, precise))
         once = make_grad_fn(_connected(softened(model, softness) if softness else model), loss)
+        samples = self.eot_samples or (EOT_SAMPLES if self.is_random else 1)
 
         def grad_fn(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            counted, draws = self.passes.backward, self.eot_samples or (EOT_SAMPLES if self.is_random else 1)
+            counted = self.passes.backward
             scores, gradient = once(x, rows)
-            for _ in range(draws - 1):
+            for _ in range(samples - 1):
                 gradient += once(x, rows)[1]
-            # A surrogate's gradient may go round the hook that counts.
-            self.passes.backward = counted + draws * len(x)
+            # A surrogate's gradient may bypass the hook that counts.
+            self.passes.backward = counted + samples * len(x)
             return scores, gradient
 
         return grad_fn
 
-    def differentiable(self, model: Model) -> Model:
+    def differentiable(self, model: ScoreFn) -> ScoreFn:
         return self._surrogate(model) if self.has_gradients else lambda x: model(x.detach())
 
     @torch.no_grad()
-    def _scores(self, model: Model, x: Tensor) -> Tensor:
-        draw = partial(self.batcher.map, self._surrogate(model))
+    def _scores(self, model: ScoreFn, x: Tensor) -> Tensor:
+        run = partial(self.batcher.map, self._surrogate(model))
         if not self.is_random:
-            return draw(x).float()
-        return torch.stack([draw(x).float() for _ in range(max(SCORE_DRAWS, self.eot_samples or 0))]).mean(0)
+            return run(x).float()
+        return torch.stack([run(x).float() for _ in range(max(SCORE_SAMPLES, self.eot_samples or 0))]).mean(0)
 
-    def _steering(self, threat: Ball, precise: bool) -> Model:
+    def _fastest(self, threat: Ball, precise: bool) -> ScoreFn:
+        """The fastest copy of the model that is accurate enough for this threat model."""
         if not self._tunable:
             return self.unmodified
         if precise or self._half is None:
             return self._float32
         if threat not in self._half_suffices:
-            self._half_suffices[threat] = self._holds_up(self._half, threat)
+            self._half_suffices[threat] = self._is_accurate(self._half, threat)
         return self._half if self._half_suffices[threat] else self._float32
 
-    def _holds_up(self, stand_in: Model, threat: Ball) -> bool:
+    def _is_accurate(self, fast: ScoreFn, threat: Ball) -> bool:
         """Measured a full step away, since rounding that is harmless on clean images need not be so there."""
         clean = self._clean
         x = threat.step(clean.x, clean.gradient, 1, clean.x)
         with true_float32(self.device):
-            exact, half = (margin(self._scores(model, x), clean.labels) for model in (self._float32, stand_in))
+            exact, half = (margin(self._scores(model, x), clean.labels) for model in (self._float32, fast))
         return _rms(half - exact) <= HALF_ERROR_ALLOWED * float((clean.margins - exact).median())
 
-    def _measure(self, model: Model, x: Tensor, labels: Tensor) -> _Measurement:
+    def _measure(self, model: ScoreFn, x: Tensor, labels: Tensor) -> _Measurement:
         grad_fn = make_grad_fn(model, lambda scores, rows: margin(scores, labels[rows]))
         parts = self.batcher.run(len(x), lambda part: grad_fn(x[part], torch.arange(len(x), device=x.device)[part]))
         scores, gradient = (torch.cat(values) for values in zip(*parts, strict=True))
@@ -250,34 +250,34 @@ class AttackModel:
     def _clean(self) -> _Measurement:
         return self._measure(self.differentiable(self.unmodified), self.sample, self.exact(self.sample).argmax(1))
 
-    # Stand-ins are made when first steered by: a model that is only scored is spared them.
+    # The fast copies are made on first use, since a model that is only scored needs none.
     @cached_property
     def _float32(self) -> Counted:
-        streamlined = self._vetted(lambda: tuning.streamlined(self.unmodified.model, self.device), 0.99, 1e-4)
+        streamlined = self._if_it_matches(lambda: tuning.streamlined(self.unmodified.model, self.device), 0.99, 1e-4)
         return streamlined or self.unmodified
 
     @cached_property
     def _half(self) -> Counted | None:
         dtype, model = half_precision(self.device), self._float32.model
-        return self._vetted(lambda: tuning.HalfPrecision(model, dtype), 0.9, 0.1) if dtype else None
+        return self._if_it_matches(lambda: tuning.HalfPrecision(model, dtype), 0.9, 0.1) if dtype else None
 
-    def _vetted(self, build: Callable[[], nn.Module], least_agreement: float, most_error: float) -> Counted | None:
-        """A faster stand-in, provided that its margins and gradients match the model's own."""
+    def _if_it_matches(self, build: Callable[[], nn.Module], min_agreement: float, max_error: float) -> Counted | None:
+        """A faster copy, provided that its margins and gradients match the model's own."""
         if self.is_random or not self.has_gradients:
             return None
         with torch.inference_mode(False), true_float32(self.device):
-            own = self._clean
+            expected = self._clean
             try:
                 candidate = Counted(build(), self.passes)
-                its = self._measure(self.differentiable(candidate), own.x, own.labels)
+                found = self._measure(self.differentiable(candidate), expected.x, expected.labels)
             except Exception:
                 return None
-        agreement = (its.gradient.sign() * own.gradient).sum() / own.gradient.abs().sum()
-        close = _rms(its.margins - own.margins) <= most_error * _rms(own.margins)
-        return candidate if close and agreement >= least_agreement else None
+        agreement = (found.gradient.sign() * expected.gradient).sum() / expected.gradient.abs().sum()
+        close = _rms(found.margins - expected.margins) <= max_error * _rms(expected.margins)
+        return candidate if close and agreement >= min_agreement else None
 
 
-def _connected(model: Model) -> Model:
+def _connected(model: ScoreFn) -> ScoreFn:
     """A model may detach some batches whole. Their gradient is then zero."""
 
     def run(x: Tensor) -> Tensor:

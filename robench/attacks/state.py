@@ -1,4 +1,4 @@
-"""How close each image has come to breaking, and the races between lanes that bring it closer."""
+"""How close each image has come to breaking, and the batches of candidates that bring it closer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,41 +7,40 @@ import torch
 from torch import Tensor
 
 from robench.attacks.base import Problem
-from robench.attacks.descent import Loss, descend
+from robench.attacks.descent import GradientMonitor, Loss, descend
 from robench.attacks.findings import Finding
 from robench.attacks.losses import spread
 from robench.attacks.threats import searchable
 
 NEAREST_CLASSES = 9
 FAR = 10.0
-"""The most that can remain of a gap, so a round with this band takes every lane."""
+"""Relative gaps are capped at this, so a round with this cutoff takes every candidate."""
 NOISE_TOLERANCE = 2.5
-"""A random model is only nearly always wrong once its mean margin is this many deviations below zero."""
+"""A random model counts as broken once its mean margin is this many standard deviations below zero."""
 
 
 @dataclass(frozen=True)
 class StepSchedule:
     sizes: Sequence[float]
-    """One step length a step, in units of ε."""
+    """The length of each step, in units of ε."""
     momentum: float = 0.0
     precise: bool = False
+    """Gradients are taken in float32, never in 16 bits."""
     softness: Sequence[float] = ()
     """For each of the first steps, how much the activations are softened."""
     unscored: bool = False
-    """The last point is the example as it is, and only the judge will score it."""
+    """The last point is returned without a forward pass, since the judge will score it."""
 
     def softness_at(self, step: int) -> float:
         return self.softness[step] if step < len(self.softness) else 0
 
 
 class AttackState:
+    """Each image's best point so far, and its gaps: the label's lead over each wrong class, one per column."""
+
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.model, self.x_clean, self.criterion = (
-            problem,
-            problem.model,
-            problem.x_clean,
-            problem.criterion,
-        )
+        self.problem, self.model = problem, problem.model
+        self.x_clean, self.criterion = problem.x_clean, problem.criterion
         self.threat = searchable(problem.threat)
         self.all_images = torch.arange(len(problem.x_clean), device=problem.x_clean.device)
         logits = problem.clean_scores if self.model.keeps_scores else self.model.logits(problem.x_clean)
@@ -52,14 +51,14 @@ class AttackState:
         self.best_margin = self.clean_gaps.amin(1)
         self.best = problem.x_clean.clone()
         self.precise = False
-        """Whether every later round must steer in float32."""
+        """Whether every later round must take its gradients in float32."""
         self.broken = self.best_margin < -self.margin_tolerance
 
     def survivors(self) -> Tensor:
         return self.all_images[~self.broken]
 
     def adopt(self, other: "AttackState", images: Tensor) -> None:
-        """Keeps what `other`, which is of `images`, broke."""
+        """Copies the examples that `other`, a state of just `images`, has found."""
         broken = images[other.broken]
         self.best[broken], self.broken[broken] = other.best[other.broken], True
 
@@ -67,53 +66,54 @@ class AttackState:
         return self.lowest_gaps.topk(min(NEAREST_CLASSES, self.lowest_gaps.shape[1]), largest=False)
 
     def gains(self) -> Tensor:
-        """For each image, the most that the gap to any of its nearest rivals has shrunk."""
+        """For each image, the most that the gap to any of its nearest wrong classes has shrunk."""
         gaps, columns = self._nearest()
         return (self.clean_gaps.gather(1, columns) - gaps).nan_to_num(0, 0, 0).amax(1)
 
     def nearest_classes(self) -> tuple[Tensor, Tensor]:
-        """Each image's nearest rivals, nearest first: what remains of the gap to each, and their columns.
+        """Each image's nearest wrong classes, nearest first: the relative gap to each, and their columns.
 
-        What remains is measured in the image's gain. That takes out the logits' scale and offset, and it does not
-        dismiss a close rival merely because the steps so far were aimed at another.
+        A relative gap is the gap divided by the image's gain. That takes out the logits' scale and offset, and does not
+        prune a close class merely because the steps so far were aimed at another.
         """
         gaps, columns = self._nearest()
-        remaining = ((gaps - self.margin_tolerance[:, None]) / self.gains()[:, None].clamp_min(1e-30)).clamp_max(FAR)
-        return remaining.masked_fill_(self.broken[:, None] | (gaps == torch.inf), torch.inf), columns
+        relative = ((gaps - self.margin_tolerance[:, None]) / self.gains()[:, None].clamp_min(1e-30)).clamp_max(FAR)
+        return relative.masked_fill_(self.broken[:, None] | (gaps == torch.inf), torch.inf), columns
 
 
 class CandidateBatch:
-    """Lanes that search side by side, each on one of `images`, and each keeping the best point that it has seen.
+    """Candidates that search side by side, each on one of `images`, and each keeping the best point that it has seen.
 
-    A lane's value is its gap in `columns`, or without them the image's margin.
+    A candidate's value is its gap in `columns`, or without them the image's margin.
     """
 
     def __init__(self, state: AttackState, images: Tensor, columns: Tensor | None = None) -> None:
         self.state, self.images, self.columns = state, images, columns
         self.x_clean = state.x_clean[images]
         self.candidates = torch.arange(len(images), device=images.device)
-        # The spare last row takes the points that are no improvement, which saves asking the device which are.
+        # The spare last row takes the points that are no improvement, which avoids a GPU synchronisation.
         self._points = torch.cat([self.x_clean, self.x_clean[:1]])
         self.points = self._points[:-1]
         self.values = torch.full((len(images),), torch.inf, device=images.device)
         self.history: list[Tensor] = []
-        """The lanes' values after each step."""
+        """The candidates' values after each step."""
         self.met_flat_ground = False
+        """Whether the last descent left an unbroken candidate that never had a gradient."""
         self._margin_tolerance = state.margin_tolerance[images]
 
     def loss(self, scores: Tensor, rows: Tensor) -> Tensor:
-        return self._own(self.state.criterion.gaps(scores, self.images[rows]), rows)
+        return self._value(self.state.criterion.gaps(scores, self.images[rows]), rows)
 
-    def _own(self, gaps: Tensor, rows: Tensor) -> Tensor:
+    def _value(self, gaps: Tensor, rows: Tensor) -> Tensor:
         return gaps.amin(1) if self.columns is None else gaps.gather(1, self.columns[rows, None])[:, 0]
 
-    def rate(self, rows: Tensor, scores: Tensor) -> Tensor:
-        """The lanes' values at `scores`. Also tells every other lane of these images how close it has been."""
+    def values_at(self, rows: Tensor, scores: Tensor) -> Tensor:
+        """The candidates' values at `scores`. Also updates `lowest_gaps`, for every class of these images."""
         images = self.images[rows]
         gaps = self.state.criterion.gaps(scores, images).nan_to_num_(-torch.inf, torch.inf, -torch.inf)
         self.state.lowest_gaps.scatter_reduce_(0, images[:, None].expand_as(gaps), gaps, "amin")
         margins = gaps.amin(1)
-        return margins if self.columns is None else torch.where(margins < 0, margins, self._own(gaps, rows))
+        return margins if self.columns is None else torch.where(margins < 0, margins, self._value(gaps, rows))
 
     def keep_better(self, rows: Tensor, x: Tensor, values: Tensor) -> None:
         before = self.values[rows]
@@ -121,17 +121,17 @@ class CandidateBatch:
         self.values[rows] = torch.minimum(values, before)
 
     def see(self, rows: Tensor, x: Tensor, scores: Tensor) -> None:
-        self.keep_better(rows, x, self.rate(rows, scores))
+        self.keep_better(rows, x, self.values_at(rows, scores))
 
     def unfinished(self, rows: Tensor) -> Tensor:
-        """Retires every lane of an image once the unmodified model confirms that one of them broke it."""
+        """Retires every candidate of an image once the unmodified model confirms that one of them broke it."""
         self.history.append(self.values.clone())
         claims = rows[self.values[rows] < -self._margin_tolerance[rows]]
         if not len(claims):
             return rows
         claims = self._best_of_each_image(claims)
         if not self.state.model.is_random:
-            self.values[claims] = self.rate(claims, self.state.model.logits(self.points[claims]))
+            self.values[claims] = self.values_at(claims, self.state.model.logits(self.points[claims]))
         confirmed = claims[self.values[claims] < -self._margin_tolerance[claims]]
         self._record(confirmed)
         self.state.broken[self.images[confirmed]] = True
@@ -142,18 +142,16 @@ class CandidateBatch:
         if not len(self.candidates):
             return
         precise = schedule.precise or state.precise
-        felt = torch.zeros_like(self.values)
 
         def grad_fn(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
             softness = schedule.softness_at(len(self.history))
-            scores, gradient = model.grad_fn(loss or self.loss, threat, precise=precise, softness=softness)(x, rows)
-            felt.index_add_(0, rows, gradient.sum((1, 2, 3)).abs_())
-            return scores, gradient
+            return model.grad_fn(loss or self.loss, threat, precise=precise, softness=softness)(x, rows)
 
-        # One draw of a random model says too little to keep a point or retire a lane.
+        monitor = GradientMonitor(grad_fn, self.x_clean)
+        # One sample of a random model says too little to keep a point or retire a candidate.
         watcher = None if model.is_random else self
         last = descend(
-            grad_fn,
+            monitor,
             threat,
             self.x_clean,
             start,
@@ -169,13 +167,13 @@ class CandidateBatch:
             last = last[rows]
             self.see(rows, last, model.logits(last) if precise else model.scorer(threat)(last))
             self.unfinished(rows)
-        if not felt.isfinite().all():
+        if monitor.any_not_finite:
             state.problem.log.findings.add(Finding.BAD_GRADIENT)
-        self.met_flat_ground = bool(((felt == 0) & ~state.broken[self.images]).any())
+        self.met_flat_ground = bool((monitor.always_zero & ~state.broken[self.images]).any())
         self.finish()
 
     def finish(self) -> None:
-        """Hands each standing image its best point."""
+        """Records the best point of each unbroken image in the state."""
         rows = self._best_of_each_image(self.candidates[~self.state.broken[self.images]])
         self._record(rows[self.values[rows] < self.state.best_margin[self.images[rows]]])
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robench.attacks.masking.diagnostics import backward_error
-from robench.attacks.masking.trace import Model
+from robench.attacks.masking.gradient_checks import backward_error
+from robench.attacks.masking.trace import ScoreFn
 from robench.attacks.model import Counted, Passes
 from robench.errors import InputError
 from robench.models.classifier import Classifier
@@ -131,7 +131,7 @@ class _Trial:
             return any(backward_error(model, self.x[:1]) for _ in range(2))
 
     @contextmanager
-    def _model(self, workarounds: Workarounds) -> Iterator[Model]:
+    def _model(self, workarounds: Workarounds) -> Iterator[ScoreFn]:
         classifier = self.classifier.preprocessing_with().to(self.x.device)
         classifier.workarounds = workarounds
         quiet = warnings.catch_warnings(action="ignore")
@@ -154,7 +154,7 @@ class _AllOutputs(torch.nn.Module):
         return torch.cat(rows, 1)
 
 
-def _or_none(model: Model, x: Tensor) -> Tensor | None:
+def _or_none(model: ScoreFn, x: Tensor) -> Tensor | None:
     with suppress(InputError, RuntimeError), seeded(0):
         return model(x)
     return None

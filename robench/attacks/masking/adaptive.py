@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robench.attacks.losses import are_probabilities
-from robench.attacks.masking.surrogates import Surrogate, deciding_as
-from robench.attacks.masking.trace import Model, Wrapper
+from robench.attacks.masking.surrogates import Surrogate, with_prediction_of
+from robench.attacks.masking.trace import ScoreFn, Wrapper
 from robench.errors import InputError
 from robench.models.classifier import Function
 
@@ -19,41 +19,42 @@ class Adaptive(nn.Module):
     """Computes what `model` does. As a module, it is copied, moved and sent to workers with all its parts."""
 
     def __init__(
-        self, model: nn.Module, surrogate: nn.Module | None, bpda: Mapping[str, Model], eot_samples: int | None
+        self, model: nn.Module, surrogate: nn.Module | None, bpda: Mapping[str, ScoreFn], eot_samples: int | None
     ) -> None:
         """`bpda` maps the names of `model`'s submodules to their differentiable approximations."""
         super().__init__()
         self.model, self.surrogate, self.eot_samples = model, surrogate, eot_samples
-        self.places = list(bpda)
+        self.names = list(bpda)
         self.approximations = nn.ModuleList(map(Function, bpda.values()))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.model(x)
 
     def surrogates(self, logits: Surrogate) -> list[Wrapper]:
-        """`logits` is the view that the checks found for the model's scores."""
+        """`logits` is the surrogate that the checks found for the model's scores."""
         surrogates: list[Wrapper] = []
-        if self.places:
+        if self.names:
             surrogates.append(lambda model: logits(self._with_bpda(model)))
         if self.surrogate is not None:
-            surrogates.append(lambda model: lambda x: self._substituted(model, x, logits.lifted))
+            surrogates.append(lambda model: lambda x: self._substituted(model, x, logits.keeps_prediction))
         return surrogates
 
-    def _substituted(self, model: Model, x: Tensor, lifted: bool) -> Tensor:
+    def _substituted(self, model: ScoreFn, x: Tensor, keeps_prediction: bool) -> Tensor:
         assert self.surrogate is not None
         with torch.no_grad():
             scores = model(x.detach())
-        logits = Surrogate(logarithm=are_probabilities(own := self.surrogate(x.clone()).float())).on_logit_scale(own)
+        own = self.surrogate(x.clone()).float()
+        logits = Surrogate(logarithm=are_probabilities(own)).on_logit_scale(own)
         if logits.shape[1] < scores.shape[1]:  # it has no reject class
             logits = functional.pad(logits - logits.detach().amin(1, keepdim=True), (0, 1))
-        return deciding_as(scores, logits) if lifted else scores + (logits - logits.detach())
+        return with_prediction_of(scores, logits) if keeps_prediction else scores + (logits - logits.detach())
 
-    def _with_bpda(self, model: Model) -> Model:
+    def _with_bpda(self, model: ScoreFn) -> ScoreFn:
         def run(x: Tensor) -> Tensor:
             with ExitStack() as hooks:
                 if x.requires_grad:
-                    for place, approximation in zip(self.places, self.approximations, strict=True):
-                        module, bypass = self.model.get_submodule(place), _Bypass(place, approximation)
+                    for name, approximation in zip(self.names, self.approximations, strict=True):
+                        module, bypass = self.model.get_submodule(name), _Bypass(name, approximation)
                         hooks.enter_context(module.register_forward_pre_hook(bypass.before))
                         hooks.enter_context(module.register_forward_hook(bypass.after))
                 return model(x)
@@ -62,10 +63,10 @@ class Adaptive(nn.Module):
 
 
 class _Bypass:
-    """A submodule's values, with the gradient of its approximation."""
+    """BPDA for one submodule: its own values, with the gradient of its approximation."""
 
-    def __init__(self, place: str, approximation: Model) -> None:
-        self.name, self.approximation = place.removeprefix("network."), approximation
+    def __init__(self, name: str, approximation: ScoreFn) -> None:
+        self.name, self.approximation = name.removeprefix("network."), approximation
 
     def before(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         self.input = inputs[0]

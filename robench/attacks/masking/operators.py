@@ -68,8 +68,8 @@ def _selects(calls: list[Call], call: Call) -> bool:
     if not indices or not call.inputs[0].tensor.is_floating_point() or call.op.is_view:
         return False
     readers = (one for one in calls if not one.op.is_view and any(ref.storage in indices for ref in one.inputs))
-    source = call.inputs[0].storage
-    return any(one.name not in ("gather", "index") or one.inputs[0].storage != source for one in readers)
+    storage = call.inputs[0].storage
+    return any(one.name not in ("gather", "index") or one.inputs[0].storage != storage for one in readers)
 
 
 def path_of(trace: Trace) -> Path | None:
@@ -84,13 +84,13 @@ def path_of(trace: Trace) -> Path | None:
 
 
 def has_detached_values(trace: Trace) -> bool:
-    """Which need not hide anything on the traced images, and may yet on others."""
+    """Such values may hide no gradient on the traced images, and yet hide one on others."""
     inputs = (ref for call in trace.leading_to([trace.scores]) for ref in call.inputs if ref.from_input)
     return any(ref.tensor.is_floating_point() and not ref.tensor.requires_grad for ref in inputs)
 
 
 def is_mostly_saturated(trace: Trace) -> bool:
-    """Of the tanh and sigmoid units that lead to the scores."""
+    """Whether most of the tanh and sigmoid units that lead to the scores are flat."""
     flat = total = 0
     for call in trace.leading_to([trace.scores]):
         if call.from_input and call.name in SATURATED_BEYOND and not call.outputs[0].tensor.is_quantized:

@@ -15,7 +15,7 @@ from robench.attacks.masking.trace import LINEAR, Call, Ref, Trace, each, tensor
 ROUNDING = frozenset({"round", "floor", "ceil", "trunc", "frac", "floor_divide", "remainder", "fmod", "bucketize"})
 THRESHOLDS = frozenset({"gt", "ge", "lt", "le", "sign", "sgn", "heaviside", "signbit"})
 WIDTHS = (1 / 16, 1 / 4, 1, 4)
-"""Of the differences that give a step its slope, as shares of its input's size. The mix is steepest at the step."""
+"""Widths of the finite differences at a step, as shares of its input's size. Their mean is steepest at the step."""
 
 _MOVING = frozenset({"cat", "stack", "clone", "unsafe_view", "flip", "roll", "repeat"})
 
@@ -31,7 +31,7 @@ def is_quantised(call: Call) -> bool:
 
 
 class Replay:
-    """With `bridged`, all that precedes the first layer is taken to have the gradient of doing nothing."""
+    """With `skips_preprocessing`, all that precedes the first layer gets the gradient of the identity."""
 
     def __init__(self, trace: Trace, x: Tensor, *, bpda: bool = False, skips_preprocessing: bool = False) -> None:
         self.x, self.bpda, self.skips_preprocessing = x, bpda, skips_preprocessing
@@ -55,7 +55,7 @@ class Replay:
             args[0] = each(Tensor, torch.clone, args[0])
         if self.skips_preprocessing and call.name in LINEAR:
             place = int(call.name == "addmm")
-            args[place] = _bridge(args[place], self.x)
+            args[place] = _straight_through(args[place], self.x)
         wanted = self.bpda and call.from_input and torch.is_grad_enabled()
         smooth = self._smooth(call, args, kwargs) if wanted else None
         if call.from_input and (_is_step(call) or is_quantised(call) or call.is_backward):
@@ -77,7 +77,7 @@ class Replay:
         return self._floats[ref.key] if ref.key in self._floats else _as_float(self[ref])
 
     def _smooth(self, call: Call, args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
-        """Something whose gradient stands in for the part that the call does not pass on."""
+        """A term whose gradient replaces the part that the call does not pass on."""
         if call.is_backward:
             return None
         if is_quantised(call):
@@ -118,7 +118,7 @@ def _without_gradient(call: Call, args: list[Any], kwargs: dict[str, Any]) -> An
 
 
 def _slope(call: Call, args: list[Any], kwargs: dict[str, Any], place: int, value: Tensor) -> Tensor:
-    """Of an elementwise call in one argument, by finite differences. So no operator needs a rule of its own."""
+    """An elementwise call's derivative in one argument, by finite differences, so no operator needs its own rule."""
 
     def at(moved: Tensor) -> Tensor:
         changed = [*args[:place], each(Tensor, lambda _: moved, args[place]), *args[place + 1 :]]
@@ -162,12 +162,13 @@ def _unquantised(call: Call, args: list[Any]) -> Tensor | None:
     return result.relu() if "relu" in variant else result
 
 
-def _bridge(image: Tensor, x: Tensor) -> Tensor:
-    nothing = x - x.detach()
+def _straight_through(image: Tensor, x: Tensor) -> Tensor:
+    """`image`, with the gradient of `x`."""
+    zero = x - x.detach()
     if image.requires_grad or image.is_quantized or len(image) != len(x):
         return image
     if image.numel() == x.numel():
-        return image + nothing.reshape(image.shape).to(image.dtype)
+        return image + zero.reshape(image.shape).to(image.dtype)
     if image.ndim == 4 and image.shape[1] == x.shape[1]:
-        return image + functional.interpolate(nothing, image.shape[2:], mode="bilinear").to(image.dtype)
+        return image + functional.interpolate(zero, image.shape[2:], mode="bilinear").to(image.dtype)
     return image

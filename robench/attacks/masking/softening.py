@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robench.attacks.masking.trace import Model, OperatorMode, name_of
+from robench.attacks.masking.trace import OperatorMode, ScoreFn, name_of
 from robench.errors import ModelError
 
 _RECTIFIERS = ("relu", "clamp_min", "clamp", "hardtanh", "threshold")
@@ -38,7 +38,7 @@ def _slope_for(name: str, bounds: list[Any]) -> Callable[[Tensor, Tensor], Tenso
     return partial(_rectifier_slope, ceiling=bounds[1] if name in ("clamp", "hardtanh") and bounds[1:] else None)
 
 
-def softened(model: Model, softness: float, units: Collection[str] = (*_RECTIFIERS, "tanh", "sigmoid")) -> Model:
+def softened(model: ScoreFn, softness: float, units: Collection[str] = (*_RECTIFIERS, "tanh", "sigmoid")) -> ScoreFn:
     """`softness` is the width of a unit's bend, as a share of the typical size of its input."""
 
     def run(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Views of a model that decide exactly as it does, but give an attack better scores and gradients to follow."""
+"""Wrappers that predict exactly as the model does, but give an attack better scores and gradients to follow."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from robench.attacks.losses import spread
 from robench.attacks.masking.replay import Replay
-from robench.attacks.masking.trace import Call, Model, Trace, record
+from robench.attacks.masking.trace import Call, ScoreFn, Trace, record
 
 
 @dataclass(frozen=True)
@@ -21,26 +21,27 @@ class Surrogate:
     """The scores are probabilities."""
     bpda: bool = False
     skips_preprocessing: bool = False
+    """BPDA with the identity for everything before the first layer."""
     detached: bool = False
     """The model fails on an input that requires a gradient."""
-    lifted: bool = True
-    """False for a random model, whose heads and scores need not come from the same draw."""
+    keeps_prediction: bool = True
+    """Heads are made to predict the model's class. Not for a random model, where the two may be separate samples."""
 
     @property
     def keeps_scores(self) -> bool:
         return not (self.heads or self.logarithm)
 
-    def __call__(self, model: Model) -> Model:
+    def __call__(self, model: ScoreFn) -> ScoreFn:
         def run(x: Tensor) -> Tensor:
             replayed = x.requires_grad and (self.bpda or self.skips_preprocessing)
             if not (self.heads or replayed):
                 return self.on_logit_scale(model(x))
             trace = record(model, x.detach() if self.detached else x)
-            heads = trace.heads() if self.heads else []
+            found = trace.heads() if self.heads else []
             # Which calls a model makes may depend on its input.
-            if heads := [heads[index] for index in self.heads if index < len(heads)]:
+            if heads := [found[index] for index in self.heads if index < len(found)]:
                 logits = torch.stack([self._logits(trace, head, x, replayed) for head in heads]).mean(0)
-                return deciding_as(trace.scores.tensor, logits) if self.lifted else logits
+                return with_prediction_of(trace.scores.tensor, logits) if self.keeps_prediction else logits
             if not replayed:
                 return self.on_logit_scale(trace.scores.tensor)
             replay = Replay(trace, x, bpda=True, skips_preprocessing=self.skips_preprocessing)
@@ -68,9 +69,9 @@ def as_logits(head: Tensor) -> Tensor:
     return logits if logits.shape[1] > 1 else functional.pad(logits, (1, 0))
 
 
-def deciding_as(scores: Tensor, logits: Tensor) -> Tensor:
-    """`logits`, with the class that `scores` choose lifted just clear of the rest wherever the two disagree."""
+def with_prediction_of(scores: Tensor, logits: Tensor) -> Tensor:
+    """`logits`, with the class that `scores` choose raised just clear of the rest wherever the two disagree."""
     fixed, choice = logits.detach(), scores.argmax(1, keepdim=True)
     behind = fixed.amax(1, keepdim=True) - fixed.gather(1, choice)
-    lift = behind + (behind > 0) * 1e-3 * spread(fixed)[:, None]
-    return logits.scatter_add(1, choice, lift).masked_fill(scores.isnan().any(1, keepdim=True), torch.nan)
+    increase = behind + (behind > 0) * 1e-3 * spread(fixed)[:, None]
+    return logits.scatter_add(1, choice, increase).masked_fill(scores.isnan().any(1, keepdim=True), torch.nan)

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.module_tracker import ModuleTracker
 
-Model = Callable[[Tensor], Tensor]
-Wrapper = Callable[[Model], Model]
+ScoreFn = Callable[[Tensor], Tensor]
+Wrapper = Callable[[ScoreFn], ScoreFn]
 
 LINEAR = frozenset({"addmm", "mm", "convolution", "linear", "linear_dynamic"})
 _AFFINE = frozenset({"add", "sub", "mul", "div"})
@@ -52,13 +52,13 @@ class Call:
     name: str
     args: list[Any]
     kwargs: dict[str, Any]
-    """In both, a Ref stands for each tensor."""
+    """In both, each tensor is replaced by a Ref."""
     inputs: list[Ref]
     outputs: list[Ref]
     is_backward: bool
     """It belongs to a gradient that the model takes inside its forward pass."""
     answer: bool | None
-    """What it told Python, if that was a truth value."""
+    """Its result, if that was a Python bool, on which the model may branch."""
 
     @property
     def from_input(self) -> bool:
@@ -87,7 +87,7 @@ class Trace:
         return found[::-1]
 
     def heads(self) -> list[Call]:
-        """The calls that may give a classifier's logits: its last linear layer, or the pooling that stands for one."""
+        """The calls that may give a classifier's logits: its last linear layer, or the pooling that replaces one."""
         count, classes = self.scores.tensor.shape
         heads: list[Call] = []
         after_a_head: set[int] = set()
@@ -120,7 +120,7 @@ def _only_shifts_or_scales(call: Call, logits: Ref, classes: int) -> bool:
     return call.name in _AFFINE and first.key == logits.key and constant and "rounding_mode" not in call.kwargs
 
 
-def record(model: Model, x: Tensor) -> Trace:
+def record(model: ScoreFn, x: Tensor) -> Trace:
     recorder = _Recorder(x)
     with recorder:
         scores = model(x)

@@ -1,4 +1,4 @@
-"""Sieve, the default attack: effort goes only where it may change the answer, and that choice is then checked."""
+"""Sieve's stages in order: effort goes only where it may change the result, and that choice is then checked."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,27 +9,31 @@ from torch import Tensor
 from robench.attacks.base import Attack, Problem
 from robench.attacks.findings import ESCALATING, MISLEADING, Finding
 from robench.attacks.sieve.escalation import descend_again, search_all
-from robench.attacks.sieve.recheck import RECHECKS, recheck, stands_unlimited_attack
-from robench.attacks.sieve.rounds import WIDENING, Descent, Rounds
+from robench.attacks.sieve.recheck import RECHECKS, recheck, survives_unbounded_attack
+from robench.attacks.sieve.rounds import WIDENING, GradientRound, Rounds
 from robench.attacks.state import AttackState
 
-DESCENTS = (
-    Descent(steps=3, band=1.3),
-    Descent(steps=10, band=0.3),
-    Descent(steps=20, band=0.14, restarts=1, soft_steps=8),
-    Descent(steps=30, band=0.07, restarts=1, soft_steps=22, precise=True, softness=(0.5, 0.05)),
-    Descent(steps=50, band=0.025, precise=True),
-    Descent(steps=40, band=0.018, restarts=3, soft_steps=14, precise=True),
-    Descent(steps=80, band=0.035, restarts=1, soft_steps=60, precise=True, softness=(4, 0.03)),
-    Descent(steps=40, band=0.006, restarts=4, precise=True),
+GRADIENT_ROUNDS = (
+    GradientRound(steps=3, cutoff=1.3),
+    GradientRound(steps=10, cutoff=0.3),
+    GradientRound(steps=20, cutoff=0.14, restarts=1, soft_steps=8),
+    GradientRound(steps=30, cutoff=0.07, restarts=1, soft_steps=22, precise=True, softness=(0.5, 0.05)),
+    GradientRound(steps=50, cutoff=0.025, precise=True),
+    GradientRound(steps=40, cutoff=0.018, restarts=3, soft_steps=14, precise=True),
+    GradientRound(steps=80, cutoff=0.035, restarts=1, soft_steps=60, precise=True, softness=(4, 0.03)),
+    GradientRound(steps=40, cutoff=0.006, restarts=4, precise=True),
 )
-EXTENSION = Descent(steps=60, band=0, precise=True)
-MOST_EXTENSIONS = 4
-RANDOM_DESCENTS = (Descent(steps=3, band=0.8), Descent(steps=10, band=0.2), Descent(steps=25, band=0.03))
+EXTENSION = GradientRound(steps=60, cutoff=0, precise=True)
+MAX_EXTENSIONS = 4
+EOT_ROUNDS = (
+    GradientRound(steps=3, cutoff=0.8),
+    GradientRound(steps=10, cutoff=0.2),
+    GradientRound(steps=25, cutoff=0.03),
+)
 
 OUT_OF_REACH = 0.07
-"""Of an image's gap, after the rounds that use no randomness. So which images are beyond it is the same on any seed."""
-MOST_ATTEMPTS = 6
+"""A relative gap, measured before any random start so that the same images lie beyond it on every seed."""
+MAX_ATTEMPTS = 6
 
 
 @dataclass(frozen=True)
@@ -42,25 +46,26 @@ class Sieve(Attack):
 
     def run(self, problem: Problem) -> Tensor:
         state, log = AttackState(problem), problem.log
-        descents = RANDOM_DESCENTS if problem.model.is_random else DESCENTS
-        remaining = torch.full_like(state.margin_tolerance, torch.inf)
-        for surrogate, images in _each_surrogate(state):
-            remaining[images] = remaining[images].minimum(_sift(surrogate, descents, 0.9 if surrogate is state else 0))
+        plan = EOT_ROUNDS if problem.model.is_random else GRADIENT_ROUNDS
+        relative_gaps = torch.full_like(state.margin_tolerance, torch.inf)
+        for survivors, images in _per_surrogate(state):
+            gaps = _run_rounds(survivors, plan, progress_share=0.9 if survivors is state else 0)
+            relative_gaps[images] = relative_gaps[images].minimum(gaps)
         if problem.model.is_random:
             if not problem.model.has_gradients:
                 search_all(state)
             return state.best
         if state.best_margin.isneginf().any():
             log.findings.add(Finding.BAD_OUTPUT)
-        if log.rechecks and not log.findings & MISLEADING and stands_unlimited_attack(problem):
+        if log.rechecks and not log.findings & MISLEADING and survives_unbounded_attack(problem):
             log.findings.add(Finding.UNBREAKABLE)
-        log.rechecked = _settle(state)
-        log.out_of_reach = remaining > OUT_OF_REACH
+        log.rechecked = _recheck_and_escalate(state)
+        log.out_of_reach = relative_gaps > OUT_OF_REACH
         return state.best
 
 
-def _each_surrogate(state: AttackState) -> Iterator[tuple[AttackState, Tensor]]:
-    """The survivors under each of the model's views, and which images they are. What breaks under one is kept."""
+def _per_surrogate(state: AttackState) -> Iterator[tuple[AttackState, Tensor]]:
+    """For each surrogate, a state of the current survivors and their indices. What breaks in it is copied back."""
     model = state.model
     for index, surrogate in enumerate([*model.surrogates, *model.further_surrogates(state.problem.log.findings)]):
         if not index:
@@ -71,39 +76,40 @@ def _each_surrogate(state: AttackState) -> Iterator[tuple[AttackState, Tensor]]:
             state.adopt(other, images)
 
 
-def _sift(state: AttackState, descents: Sequence[Descent], share: float) -> Tensor:
-    """Returns what remained of each image's gap before any random start. `share` is of the job's progress."""
-    rounds, remaining = Rounds(state), None
+def _run_rounds(state: AttackState, plan: Sequence[GradientRound], progress_share: float) -> Tensor:
+    """Returns each image's relative gap as it was before the first random start."""
+    rounds, relative_gaps = Rounds(state), None
     rounds.warm_up()
-    state.problem.advance(share / (len(descents) + 1))
-    for descent in descents:
-        if descent.restarts and remaining is None:
-            remaining = state.nearest_classes()[0][:, 0].masked_fill(state.broken, 0)
-        # Random starts go on for as long as they pay.
-        while rounds.pays(descent, 0.04) and descent.restarts:
-            descent = replace(descent, band=descent.band * WIDENING)
-        state.problem.advance(share / (len(descents) + 1))
-    if remaining is None:
+    state.problem.advance(progress_share / (len(plan) + 1))
+    for round_ in plan:
+        if round_.restarts and relative_gaps is None:
+            relative_gaps = state.nearest_classes()[0][:, 0].masked_fill(state.broken, 0)
+        # Random starts go on for as long as they break many images.
+        while rounds.run_and_broke(round_, share=0.04) and round_.restarts:
+            round_ = replace(round_, cutoff=round_.cutoff * WIDENING)
+        state.problem.advance(progress_share / (len(plan) + 1))
+    if relative_gaps is None:
         return torch.zeros_like(state.margin_tolerance)
     _extend(rounds)
-    return remaining
+    return relative_gaps
 
 
 def _extend(rounds: Rounds) -> None:
+    """More steps for the candidates whose gap is still closing fast enough to break."""
     state = rounds.state
-    for _ in range(MOST_EXTENSIONS):
+    for _ in range(MAX_EXTENSIONS):
         images, columns = rounds.still_gaining()
         if not len(images):
             return
-        rounds.batch(EXTENSION, images, columns)
+        rounds.run_on(EXTENSION, images, columns)
         if state.broken[images].any():
             state.problem.log.findings.add(Finding.STILL_GAINING)
 
 
-def _settle(state: AttackState) -> Tensor:
-    """Rechecks and escalates until a fresh sample holds. Returns which dismissed images were rechecked."""
+def _recheck_and_escalate(state: AttackState) -> Tensor:
+    """Rechecks and escalates until a fresh sample survives. Returns which pruned images were rechecked."""
     log, rechecked, searched = state.problem.log, torch.zeros_like(state.broken), False
-    for attempt in range(MOST_ATTEMPTS):
+    for attempt in range(MAX_ATTEMPTS):
         in_doubt = bool(log.findings & ESCALATING)
         outcome = recheck(state, RECHECKS if in_doubt else log.rechecks, 2 * attempt)
         rechecked[outcome.dismissed] = True
@@ -114,8 +120,8 @@ def _settle(state: AttackState) -> Tensor:
         log.findings.add(Finding.ESCALATED)
         # What masks gradients is often a sharp threshold, which 16-bit rounding moves.
         state.precise = True
-        for surrogate, _ in _each_surrogate(state):
-            descend_again(surrogate, attempt)
+        for survivors, _ in _per_surrogate(state):
+            descend_again(survivors, attempt)
         if not searched and (outcome.search_competes or log.findings & MISLEADING):
             search_all(state)
             searched = True

@@ -16,21 +16,21 @@ from robench.attacks.state import AttackState, CandidateBatch
 from robench.attacks.threats import per_image
 
 BISECTIONS = 6
-SLOWEST_PACE = 0.1
-"""The least by which the logarithm of a radius falls in a first step."""
-SMALLEST_STEP = 0.1
-"""As a share of the first."""
+MIN_SHRINK_RATE = 0.1
+"""The least by which the logarithm of a radius falls in the first step."""
+MIN_STEP = 0.1
+"""As a share of the first step."""
 
-Schedule = Sequence[tuple[float, int]]
-"""For each stage, the share of the lanes that take part, nearest first, and their steps."""
+Stages = Sequence[tuple[float, int]]
+"""For each stage, the share of the images that take part, nearest to breaking first, and the number of steps."""
 
 
-def attack_from_boundary(state: AttackState, images: Tensor, rank: int, schedule: Schedule, softness: float) -> None:
-    """Each `rank` has other starting points."""
+def attack_from_boundary(state: AttackState, images: Tensor, rank: int, stages: Stages, softness: float) -> None:
+    """Each `rank` gives different starting points."""
     images, starts = _starts(state, images, rank)
     if len(images):
         batch = _BoundaryBatch(state, images, starts)
-        for share, steps in schedule:
+        for share, steps in stages:
             batch.approach(batch.nearest(share), steps, softness)
 
 
@@ -50,13 +50,14 @@ def _starts(state: AttackState, images: Tensor, rank: int) -> tuple[Tensor, Tens
 
 
 class _BoundaryBatch(CandidateBatch):
-    """`points` lie within ε, as in any race. `closest` is each lane's nearest misclassified point, at `distances`."""
+    """`points` lie within ε. `closest` is each image's nearest misclassified point, at `distances`, maybe beyond ε."""
 
     def __init__(self, state: AttackState, images: Tensor, starts: Tensor) -> None:
         super().__init__(state, images)
         threat = state.threat
         score = state.model.scorer(threat, precise=state.precise)
-        low, self.closest, self.distances = torch.zeros_like(self.values), starts, threat.distance(starts, self.x_clean)
+        self.closest, self.distances = starts, threat.distance(starts, self.x_clean)
+        low = torch.zeros_like(self.values)
         for _ in range(BISECTIONS):
             middle = (low + self.distances) / 2
             x = threat.project_within(starts.clone(), self.x_clean, middle)
@@ -72,9 +73,10 @@ class _BoundaryBatch(CandidateBatch):
         """Margin steps, in a ball that shrinks towards ε while the point is misclassified and grows while it is not."""
         state, threat = self.state, self.state.threat
         radii = self.distances.clamp_min(threat.eps)
-        x, velocity = threat.project_within(self.closest.clone(), self.x_clean, radii), torch.zeros_like(self.x_clean)
-        # Enough to arrive in half the steps.
-        pace = ((radii / threat.eps).log() * 2 / steps).clamp_min(SLOWEST_PACE)
+        x = threat.project_within(self.closest.clone(), self.x_clean, radii)
+        velocity = torch.zeros_like(x)
+        # Fast enough to reach ε in half the steps.
+        shrink_rate = ((radii / threat.eps).log() * 2 / steps).clamp_min(MIN_SHRINK_RATE)
 
         def advance(grad_fn: GradFn, size: float, part: slice) -> None:
             some = rows[part]
@@ -85,7 +87,8 @@ class _BoundaryBatch(CandidateBatch):
             wrong, distances = self.loss(scores, some) < 0, threat.distance(here, x_clean)
             closer = wrong & (distances < self.distances[some])
             self.closest[some[closer]], self.distances[some[closer]] = here[closer], distances[closer]
-            radii[some] = (radii[some] * (pace[some] * torch.where(wrong, -size, size / 2)).exp()).clamp_min(threat.eps)
+            growth = (shrink_rate[some] * torch.where(wrong, -size, size / 2)).exp()
+            radii[some] = (radii[some] * growth).clamp_min(threat.eps)
             direction = threat.direction(accelerated(velocity, some, gradient.nan_to_num(0, 0, 0), MOMENTUM))
             x[some] = threat.project_within(here - direction * per_image(size * radii[some]), x_clean, radii[some])
 
@@ -94,6 +97,6 @@ class _BoundaryBatch(CandidateBatch):
                 break
             soft = softness * size**2 if size > 0.3 else 0
             grad_fn = state.model.grad_fn(self.loss, threat, precise=state.precise, softness=soft)
-            state.model.batcher.run(len(rows), partial(advance, grad_fn, max(size, SMALLEST_STEP)))
+            state.model.batcher.run(len(rows), partial(advance, grad_fn, max(size, MIN_STEP)))
             rows = self.unfinished(rows)
         self.finish()

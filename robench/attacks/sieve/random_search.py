@@ -8,11 +8,11 @@ from torch import Tensor
 from robench.attacks.state import CandidateBatch
 from robench.attacks.threats import TINY, Ball, Linf, per_image
 
-RIPPLE = 0.6
-"""The length of a ripple across the whole image, in units of ε."""
+WAVE_NORM = 0.6
+"""The L2 norm of a sine-wave patch that covers the whole image, in units of ε."""
 BATCH_WANTED = 96
-MOST_AT_ONCE = 4
-"""A few lanes try several patches at a time, since a tiny batch costs nearly as much as a larger one."""
+MAX_PATCHES_AT_ONCE = 4
+"""When few images remain, each tries several patches at a time: a tiny batch costs nearly as much as a larger one."""
 
 
 def stripes(threat: Ball, x_clean: Tensor) -> Tensor:
@@ -23,22 +23,22 @@ def stripes(threat: Ball, x_clean: Tensor) -> Tensor:
 
 @torch.no_grad()
 def search(batch: CandidateBatch, start: Tensor, queries: int, widest: float, narrowest: float) -> None:
-    """Tries `queries` patches a lane. Their side shrinks from `widest` to `narrowest`, as shares of the image's."""
+    """Tries `queries` patches per image. Their side shrinks from `widest` to `narrowest`, as shares of the image's."""
     if not len(rows := batch.candidates):
         return
     threat = batch.state.threat
     score = batch.state.model.scorer(threat, precise=batch.state.precise)
     batch.see(rows, start, score(start))
-    asked = 0
-    while asked < queries and len(rows := batch.unfinished(rows)):
-        tries = min(max(BATCH_WANTED // len(rows), 1), MOST_AT_ONCE)
-        side = widest * (narrowest / widest) ** math.log(1 + asked / 10, 1 + queries / 10)
+    queried = 0
+    while queried < queries and len(rows := batch.unfinished(rows)):
+        tries = min(max(BATCH_WANTED // len(rows), 1), MAX_PATCHES_AT_ONCE)
+        side = widest * (narrowest / widest) ** math.log(1 + queried / 10, 1 + queries / 10)
         repeated = rows.repeat_interleave(tries)
         x = _patched(threat, batch.points.index_select(0, repeated), batch.x_clean.index_select(0, repeated), side)
-        values, choice = batch.rate(repeated, score(x)).view(-1, tries).min(1)
+        values, choice = batch.values_at(repeated, score(x)).view(-1, tries).min(1)
         chosen = x if tries == 1 else x.index_select(0, choice + tries * batch.candidates[: len(rows)])
         batch.keep_better(rows, chosen, values)
-        asked += tries
+        queried += tries
     batch.unfinished(rows)
     batch.finish()
 
@@ -48,13 +48,13 @@ def _patched(threat: Ball, x: Tensor, x_clean: Tensor, side: float) -> Tensor:
     (down, row), (across, column) = _window(x, height, side), _window(x, width, side)
     signs = torch.randn(count, channels, device=x.device).sign_()
     if isinstance(threat, Linf):
-        # One channel always goes against what is there, so that no query is spent on an unchanged image.
+        # One channel always flips its current sign, so that no query is spent on an unchanged image.
         pixel = (torch.arange(count, device=x.device), torch.randint_like(row, channels), row, column)
         signs[pixel[:2]] = torch.where((x[pixel] > x_clean[pixel]) | (x[pixel] == 1), -1.0, 1.0)
         return threat.project(x.add_(_outer(signs, down, across), alpha=2 * threat.eps), x_clean)
-    # Other budgets are shared between pixels, so a patch is a ripple added to what is there.
-    patch = _outer(signs, _rippled(down), _rippled(across))
-    strength = RIPPLE * math.sqrt(side) * threat.eps / threat.distance(patch + x_clean, x_clean).clamp_min(TINY)
+    # Other norms share their budget between pixels, so a patch is a sine wave added to the perturbation.
+    patch = _outer(signs, _waves(down), _waves(across))
+    strength = WAVE_NORM * math.sqrt(side) * threat.eps / threat.distance(patch + x_clean, x_clean).clamp_min(TINY)
     return threat.project(x.addcmul_(patch, per_image(strength)), x_clean)
 
 
@@ -62,7 +62,7 @@ def _outer(channels: Tensor, down: Tensor, across: Tensor) -> Tensor:
     return (channels[:, :, None] * down[:, None])[..., None] * across[:, None, None]
 
 
-def _rippled(window: Tensor) -> Tensor:
+def _waves(window: Tensor) -> Tensor:
     """One to three half-waves across each window."""
     half_waves = torch.randint_like(window[:, :1], 1, 4)
     return window * torch.sin(torch.pi * half_waves * (window.cumsum(1) - 0.5) / window.sum(1, keepdim=True))

@@ -10,39 +10,40 @@ from robench.attacks.base import Problem
 from robench.attacks.criterion import Criterion
 from robench.attacks.descent import cosine_sizes
 from robench.attacks.sieve.boundary import attack_from_boundary
-from robench.attacks.sieve.rounds import MOMENTUM, Rounds, Search
+from robench.attacks.sieve.rounds import MOMENTUM, Rounds, SearchRound
 from robench.attacks.state import AttackState, CandidateBatch, StepSchedule
 from robench.attacks.threats import Linf
 
 RECHECKS = 128
 SEARCHED_SHARE = 3 / 16
 NEAR_MISS = 0.025
-"""An image with no more than this of its gap left has had sieve's long rounds, so was not dismissed."""
+"""An image whose relative gap is at most this has had the long rounds, so it was not pruned."""
 FROM_BOUNDARY = ((1, 20), (1 / 8, 40))
 SOFTNESS = 0.7
-SEARCHES = (
-    (Search(100, 1, (0.7, 0.18), afresh=True), 0.6, 1 / 2),
-    (Search(400, 1, (0.4, 0.08)), 1.02, 1 / 4),
+SEARCH_ROUNDS = (
+    (SearchRound(100, 1, (0.7, 0.18), from_stripes=True), 0.6, 1 / 2),
+    (SearchRound(400, 1, (0.4, 0.08)), 1.02, 1 / 4),
 )
-"""To go on, each must reach that multiple of the gradients' gain on that share of its sample."""
-UNLIMITED_IMAGES = 6
+"""(round, multiple, share): the search goes on if it beats `multiple` × the gradients' gain on `share` of images."""
+UNBOUNDED_IMAGES = 6
 
 
 @dataclass(frozen=True)
 class Recheck:
     dismissed: Tensor
-    """Those of the sample that sieve had given up on."""
+    """The images of the sample that the rounds had pruned."""
     held: bool
+    """None of those broke."""
     search_competes: bool
     """Random search broke an image, or got further than gradients did on many."""
 
 
 def recheck(state: AttackState, count: int, rank: int) -> Recheck:
-    """What it finds is kept. Each `rank` starts from other points."""
+    """Examples that it finds are kept in `state`. Each `rank` gives different starting points."""
     survivors = state.survivors()
     sample = survivors[torch.randperm(len(survivors), device=survivors.device)[:count]]
     dismissed = sample[state.nearest_classes()[0][sample, 0] > NEAR_MISS]
-    # First, while the gains that it is compared with are those of the rounds.
+    # The search comes first: it is compared with the rounds' gains, which the boundary attack changes.
     competes = _search_competes(state, _for_search(state, sample, math.ceil(SEARCHED_SHARE * count)))
     if state.model.has_gradients:
         attack_from_boundary(state, sample[~state.broken[sample]], rank, FROM_BOUNDARY, SOFTNESS)
@@ -61,8 +62,8 @@ def _search_competes(state: AttackState, images: Tensor) -> bool:
         return False
     searched = AttackState(state.problem.subset(images))
     ahead = searched.all_images
-    for search, multiple, share in SEARCHES:
-        Rounds(searched).batch(search, ahead, ahead)
+    for search, multiple, share in SEARCH_ROUNDS:
+        Rounds(searched).run_on(search, ahead, ahead)
         state.adopt(searched, images)
         if searched.broken.any():
             return True
@@ -77,19 +78,18 @@ def _search_competes(state: AttackState, images: Tensor) -> bool:
     return True
 
 
-def stands_unlimited_attack(problem: Problem) -> bool:
-    """Scores can mislead every attack alike. But nothing stands an attack that may make any image at all.
+def survives_unbounded_attack(problem: Problem) -> bool:
+    """A sanity check (Carlini et al., 2019): at ε = 1 every image can be broken, unless the gradients mislead.
 
     Neither the images nor the steps depend on the seed.
     """
-    x = problem.model.sample[:UNLIMITED_IMAGES]
+    x = problem.model.sample[:UNBOUNDED_IMAGES]
     scores = problem.model.exact(x)
     state = AttackState(
         replace(problem, threat=Linf(1), x_clean=x, criterion=Criterion(scores.argmax(1)), clean_scores=scores)
     )
     for start, softness in ((x, ()), (torch.full_like(x, 0.5), (0.5,) * 20)):
         batch = CandidateBatch(state, state.survivors())
-        batch.descend(
-            start[batch.images], StepSchedule(cosine_sizes(40, 0.1), MOMENTUM, precise=True, softness=softness)
-        )
+        schedule = StepSchedule(cosine_sizes(40, 0.1), MOMENTUM, precise=True, softness=softness)
+        batch.descend(start[batch.images], schedule)
     return 2 * len(state.survivors()) > len(x)

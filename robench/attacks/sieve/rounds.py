@@ -1,4 +1,4 @@
-"""Sieve's rounds: each gives more effort to fewer lanes, where a lane is an image and one rival class."""
+"""Sieve's rounds: each gives more effort to fewer candidates (an image and one wrong class)."""
 
 from dataclasses import dataclass
 
@@ -13,31 +13,33 @@ from robench.attacks.state import FAR, AttackState, CandidateBatch, StepSchedule
 WARM_UP_STEPS = 4
 MOMENTUM = 0.5
 WIDENING = 1.5
-FEWEST_CANDIDATES_AT_ONCE = 64
+MIN_CANDIDATES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Descent:
-    """A round of targeted margin descent. A lane enters if at most `band` of its gap remains."""
+class GradientRound:
+    """A round of targeted margin descent. A candidate takes part if its relative gap is at most `cutoff`."""
 
     steps: int
-    band: float
+    cutoff: float
     restarts: int = 0
-    """Random starts a lane. With none, it goes on from its best point."""
+    """Random starts per candidate. With none, it goes on from its best point."""
     soft_steps: int = 0
+    """How many of the first steps use softened activations."""
     precise: bool = False
     softness: tuple[float, float] = (0.5, 0.1)
     """At the first and the last of the soft steps."""
 
 
 @dataclass(frozen=True)
-class Search:
-    """A round of gradient-free search, with one lane an image."""
+class SearchRound:
+    """A round of random search, with one candidate per image."""
 
     queries: int
-    band: float
-    sides: tuple[float, float]
-    afresh: bool = False
+    cutoff: float
+    patch_sides: tuple[float, float]
+    from_stripes: bool = False
+    """Otherwise it goes on from the image's best point."""
 
 
 class Rounds:
@@ -48,7 +50,7 @@ class Rounds:
         self._late_gain = torch.zeros_like(state.clean_gaps)
 
     def warm_up(self) -> None:
-        """A few untargeted steps, which break most of what will break and rank the rivals of the rest."""
+        """A few untargeted steps, which break most of what will break and rank the wrong classes of the rest."""
         state = self.state
         batch = CandidateBatch(state, state.survivors())
         schedule = StepSchedule(cosine_sizes(WARM_UP_STEPS, state.threat.reach), MOMENTUM)
@@ -58,58 +60,59 @@ class Rounds:
             lambda scores, rows: state.criterion.cross_entropy(scores, batch.images[rows], standardised=True),
         )
 
-    def run(self, round_: Descent | Search) -> None:
-        """The band is a guess about the model, so it widens for as long as lanes that barely got in go on to break."""
+    def run(self, round_: GradientRound | SearchRound) -> None:
+        """The cutoff is a guess about the model, so it widens for as long as candidates near it still break."""
         state = self.state
-        remaining, columns = state.nearest_classes()
-        if isinstance(round_, Search):
-            remaining = remaining[:, :1]
-        done, band = -torch.inf, round_.band
+        relative_gaps, columns = state.nearest_classes()
+        if isinstance(round_, SearchRound):
+            relative_gaps = relative_gaps[:, :1]
+        done, cutoff = -torch.inf, round_.cutoff
         while True:
-            images, places = ((remaining > done) & (remaining <= band)).nonzero().unbind(1)
-            self.batch(round_, images, columns[images, places])
-            broke_from = remaining[images[state.broken[images]], 0]
-            wanted = WIDENING * float(broke_from.max()) if len(broke_from) else 0
-            newcomers = images[places == 0]
-            if state.broken[newcomers].sum() > max(1, len(newcomers) / 3):
+            images, ranks = ((relative_gaps > done) & (relative_gaps <= cutoff)).nonzero().unbind(1)
+            self.run_on(round_, images, columns[images, ranks])
+            gaps_of_broken = relative_gaps[images[state.broken[images]], 0]
+            wanted = WIDENING * float(gaps_of_broken.max()) if len(gaps_of_broken) else 0
+            entered = images[ranks == 0]
+            if state.broken[entered].sum() > max(1, len(entered) / 3):
                 # So many that the earlier rounds must have misjudged this model.
-                wanted = 2 * WIDENING * band
-            if wanted <= band or band >= FAR:
+                wanted = 2 * WIDENING * cutoff
+            if wanted <= cutoff or cutoff >= FAR:
                 return
-            done, band = band, max(wanted, 1.2 * band)
+            done, cutoff = cutoff, max(wanted, 1.2 * cutoff)
 
-    def pays(self, round_: Descent | Search, share: float) -> bool:
+    def run_and_broke(self, round_: GradientRound | SearchRound, share: float) -> bool:
         """Runs the round, and says whether it broke more than `share` of the survivors."""
         before = len(self.state.survivors())
         self.run(round_)
         return before - len(self.state.survivors()) > max(1, share * before)
 
     def still_gaining(self) -> tuple[Tensor, Tensor]:
-        """The lanes that would break if they gained as much again as in their last round."""
+        """The candidates that would break if they gained as much again as in their last round."""
         gaps = self.state.lowest_gaps
         images, columns = ((self._late_gain > gaps.abs()) & ~self.state.broken[:, None]).nonzero().unbind(1)
         return images, columns
 
-    def batch(self, round_: Descent | Search, images: Tensor, columns: Tensor) -> None:
+    def run_on(self, round_: GradientRound | SearchRound, images: Tensor, columns: Tensor) -> None:
         state = self.state
-        if isinstance(round_, Descent) and round_.restarts:
+        if isinstance(round_, GradientRound) and round_.restarts:
             images, columns = images.repeat(round_.restarts), columns.repeat(round_.restarts)
         # Memory is bounded by a multiple of the images' own.
-        most = max(2 * len(state.all_images), FEWEST_CANDIDATES_AT_ONCE)
+        most = max(2 * len(state.all_images), MIN_CANDIDATES_AT_ONCE)
         for some_images, some_columns in zip(images.split(most), columns.split(most), strict=True):
             unbroken = ~state.broken[some_images]
             if not unbroken.any():
                 continue
-            if isinstance(round_, Descent):
+            if isinstance(round_, GradientRound):
                 self._descend(round_, some_images[unbroken], some_columns[unbroken])
             else:
                 batch = CandidateBatch(state, some_images[unbroken])
-                start = (
-                    random_search.stripes(state.threat, batch.x_clean) if round_.afresh else state.best[batch.images]
-                )
-                random_search.search(batch, start, round_.queries, *round_.sides)
+                if round_.from_stripes:
+                    start = random_search.stripes(state.threat, batch.x_clean)
+                else:
+                    start = state.best[batch.images]
+                random_search.search(batch, start, round_.queries, *round_.patch_sides)
 
-    def _descend(self, round_: Descent, images: Tensor, columns: Tensor) -> None:
+    def _descend(self, round_: GradientRound, images: Tensor, columns: Tensor) -> None:
         state, threat = self.state, self.state.threat
         batch = CandidateBatch(state, images, columns)
         candidates = list(zip(images.tolist(), columns.tolist(), strict=True))
@@ -122,7 +125,7 @@ class Rounds:
         sizes = cosine_sizes(round_.steps, first_size)
         softness = np.geomspace(*round_.softness, round_.soft_steps).tolist()
         batch.descend(start, StepSchedule(sizes, MOMENTUM, round_.precise, softness))
-        # Not by the lowest gaps, where a lucky 16-bit score would stand in the way of better points.
+        # Compared by value, not by `lowest_gaps`, where one lucky 16-bit score would block better points.
         for candidate, point, value in zip(candidates, batch.points, batch.values.tolist(), strict=True):
             if not round_.restarts or value <= self._values.get(candidate, value):
                 self._points[candidate], self._values[candidate] = point, value

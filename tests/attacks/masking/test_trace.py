@@ -10,7 +10,8 @@ from torch.nn import functional
 from victims import Apply, attack, linear, lowest_linear_margins, wrapped
 
 from robench.attacks.findings import SUSPECT, Finding
-from robench.attacks.masking.diagnostics import examine, gradient_or_none
+from robench.attacks.masking.examine import examine
+from robench.attacks.masking.gradient_checks import gradient_or_none
 from robench.attacks.masking.softening import softened
 from robench.models.architectures import build_architecture
 from robench.runtime.batching import Batcher
@@ -70,7 +71,7 @@ HARMLESS = {
     "rounded constants": lambda h: h * (FIRST.bias * 9).round().detach()[:, None, None],
     "detached shift of a softmax": lambda h: (h - h.amax(1, keepdim=True).detach()).softmax(1),
     "unused argmax": lambda h: (h.argmax(1), h)[1],
-    "percentile": lambda h: h - h.flatten(1).quantile(0.9, 1).view(-1, 1, 1, 1),
+    "percentile": lambda h: h - h.flatten(1).quantile(0.9, 1).surrogate(-1, 1, 1, 1),
     "check of the input": lambda h: h / 255 if h.max() > 100 else h,
     "vmap": torch.vmap(torch.relu),
     "sparse weights": lambda h: torch.sparse.mm(torch.eye(384).to_sparse(), h.flatten(1).T).T.reshape(h.shape),
@@ -103,9 +104,9 @@ def test_an_ordinary_step_is_no_finding(name):
 )
 def test_bpda_keeps_the_scores_and_has_the_gradient_of_the_smooth_model(step, smooth):
     model = around(step)
-    view, labels = diagnostics(model).surrogates[0](model), model(X).argmax(1)
-    torch.testing.assert_close(view(X.clone().requires_grad_()), model(X))
-    assert cosine(gradient_or_none(view, X, labels), gradient_or_none(around(smooth), X, labels)) > 0.9
+    surrogate, labels = diagnostics(model).surrogates[0](model), model(X).argmax(1)
+    torch.testing.assert_close(surrogate(X.clone().requires_grad_()), model(X))
+    assert cosine(gradient_or_none(surrogate, X, labels), gradient_or_none(around(smooth), X, labels)) > 0.9
 
 
 def test_quantised_layers_are_found_and_get_the_gradient_of_their_weights():
@@ -125,7 +126,7 @@ def test_a_gradient_taken_inside_forward_is_found_and_the_inner_classifier_is_at
     found, labels = diagnostics(model), inner(X).argmax(1)
     assert {Finding.INNER_GRADIENT, Finding.ENSEMBLE} <= found.findings
     bare = gradient_or_none(inner, X, labels)
-    assert max(cosine(gradient_or_none(view(model), X, labels), bare) for view in found.surrogates) > 0.999
+    assert max(cosine(gradient_or_none(surrogate(model), X, labels), bare) for surrogate in found.surrogates) > 0.999
 
 
 def test_the_trace_sees_inside_torchscript():
@@ -191,7 +192,7 @@ def test_softening_reaches_all_17_relus_of_a_resnet():
 
 def marked(x):
     """True of one image, which the first checks do not see."""
-    return (x[:, 0, 0, 0] > 0.9).view(-1, 1, 1, 1)
+    return (x[:, 0, 0, 0] > 0.9).surrogate(-1, 1, 1, 1)
 
 
 @pytest.mark.parametrize(
