@@ -27,16 +27,16 @@ from robench.runtime.working_copy import working_copy
 
 STAGES = (32, 96, 256)
 """How many of the run's images have been tried after each stage."""
-DOUBT = 1e-3
-"""The most that a working model risks being stopped by an unlucky sample, for each kind of check."""
+FALSE_ALARM_RATE = 1e-3
+"""The probability that an unlucky sample stops a working model is at most this, per check."""
 # Both as shares of the way from chance to perfect.
 NEAR_CHANCE, WORKING = 0.1, 0.4
 BELOW_CARD = 0.03
 FOUND_EARLY = 0.15
 """A fall this far below the card is looked for before the run. A smaller one may show only after it."""
-MOST_FIXES = 4
+MAX_FIXES = 4
 
-GO_ON = "--allow-low-accuracy goes on regardless"
+OVERRIDE = "--allow-low-accuracy goes on regardless"
 
 
 class AccuracyCheck:
@@ -54,24 +54,25 @@ class AccuracyCheck:
         name = self.data.name
         if 0 < self.pixels.max() < 1.5 / 255:
             cause = "they were divided by 255 twice, or are 0 and 1 stored as whole numbers. Give floats in [0, 1]"
-            raise InputError(f"the pixels of {name} reach only 1/255: {cause}; {GO_ON}")
+            raise InputError(f"the pixels of {name} reach only 1/255: {cause}; {OVERRIDE}")
         for stage in STAGES:
             right = self.given.right(stage if card else min(stage, self.samples), self._predict)
-            if _clears(int(right.sum()), len(right), self.classes, card):
+            if _is_clearly_fine(int(right.sum()), len(right), self.classes, card):
                 break
-        complaint = self._complaint(right, card)
-        if complaint or doubt_normalisation or not card:
+        failure = self._failure(right, card)
+        if failure or doubt_normalisation or not card:
             self._require_no_better(own, doubt_normalisation)
-        if complaint:
-            raise InputError(f"{complaint}; {GO_ON}")
+        if failure:
+            raise InputError(f"{failure}; {OVERRIDE}")
 
-    def _complaint(self, right: Tensor, card: Card | None) -> str | None:
+    def _failure(self, right: Tensor, card: Card | None) -> str | None:
         correct, count, name = int(right.sum()), len(right), self.data.name
         predicted, labels = self.given.predicted[:count], self.given.labels[:count]
         if (predicted == NO_ANSWER).all():
             return f"the model returns NaN on {name}: check its weights, --mean and --std"
         if card:
-            return _below(card, correct / count, count, name) if _unlikely(correct, count, _least(card)) else None
+            too_low = _unlikely(correct, count, _lowest_expected(card))
+            return _below(card, correct / count, count, name) if too_low else None
         if not near_chance(correct, count, self.classes):
             return None
         found = f"{_found(correct / count, count, name)}, near chance ({1 / self.classes:.1%})"
@@ -90,7 +91,7 @@ class AccuracyCheck:
         # Names that pick a few of the model's many classes are no accident, even if it mostly prefers a similar one.
         relabel = not self.data.classes or len(names) * 2 > self.classes
         best = self.given
-        for _ in range(MOST_FIXES):  # mistakes come together, so each fix is the start of another search
+        for _ in range(MAX_FIXES):  # mistakes come together, so each fix is the start of another search
             others = [*other_arrangements(best.preprocessing, self.data.shape[0])]
             if doubt_normalisation:
                 others += other_normalisations(best.preprocessing, own, self.pixels)
@@ -112,7 +113,7 @@ class AccuracyCheck:
         before, after = (setup.right(ENOUGH, self._try).float() for setup in (self.given, best))
         raise InputError(
             f"{_found(float(before.mean()), len(before), self.data.name)}, but {after.mean():.0%} "
-            f"{' and '.join(options)}. Run it so, or exactly as the model was trained; {GO_ON}"
+            f"{' and '.join(options)}. Run it so, or exactly as the model was trained; {OVERRIDE}"
         )
 
     def _predict(self, preprocessing: Preprocessing, rows: Tensor) -> Tensor:
@@ -154,25 +155,25 @@ def require_cards_accuracy(card: Card, correct: Tensor, name: str) -> None:
     expected = card.clean_accuracy or 0
     mean = (expected + accuracy) / 2
     if accuracy < expected - BELOW_CARD - 3 * math.sqrt(mean * (1 - mean) * share):
-        raise InputError(f"{_below(card, accuracy, count, name)}; {GO_ON}")
+        raise InputError(f"{_below(card, accuracy, count, name)}; {OVERRIDE}")
 
 
 def near_chance(correct: int, count: int, classes: int) -> bool:
-    near = max(_above_chance(NEAR_CHANCE, classes), 1 / classes + 2 * _luck(count, classes))
+    near = max(_above_chance(NEAR_CHANCE, classes), 1 / classes + 2 * _chance_std(count, classes))
     return correct / count <= near and _unlikely(correct, count, _above_chance(WORKING, classes))
 
 
-def _clears(correct: int, count: int, classes: int, card: Card | None) -> bool:
+def _is_clearly_fine(correct: int, count: int, classes: int, card: Card | None) -> bool:
     """Whether more images would change nothing."""
     accuracy = correct / count
     if not card:
-        return accuracy >= _above_chance(NEAR_CHANCE, classes) + 3 * _luck(count, classes)
+        return accuracy >= _above_chance(NEAR_CHANCE, classes) + 3 * _chance_std(count, classes)
     fallen = max((card.clean_accuracy or 0) - FOUND_EARLY, 0)
     return accuracy >= fallen + 2.5 * math.sqrt(fallen * (1 - fallen) / count)
 
 
-def _least(card: Card) -> float:
-    """A card's own accuracy is an estimate too."""
+def _lowest_expected(card: Card) -> float:
+    """The lowest accuracy that fits the card, whose own accuracy is an estimate too."""
     return max((card.clean_accuracy or 0) - BELOW_CARD - 1 / math.sqrt(card.samples or math.inf), 0)
 
 
@@ -180,8 +181,8 @@ def _above_chance(share: float, classes: int) -> float:
     return share + (1 - share) / classes
 
 
-def _luck(count: int, classes: int) -> float:
-    """The standard deviation of a guesser's accuracy."""
+def _chance_std(count: int, classes: int) -> float:
+    """The standard deviation of the accuracy of random guesses."""
     return math.sqrt((classes - 1) / count) / classes
 
 
@@ -191,7 +192,7 @@ def _unlikely(successes: int, trials: int, probability: float) -> bool:
         return False
     from scipy.special import bdtr
 
-    return bool(bdtr(successes, trials, probability) < DOUBT)
+    return bool(bdtr(successes, trials, probability) < FALSE_ALARM_RATE)
 
 
 def _found(accuracy: float, count: int, name: str) -> str:

@@ -42,7 +42,7 @@ def parse_bpda(bpda: str | Sequence[str] | Mapping[str, Approximation] | None) -
 
 
 def adapted(loaded: ModelAndData, options: AdaptiveOptions, device: torch.device) -> ModelAndData:
-    """The subject with what `options` add to it. Its `origin` repeats them."""
+    """`loaded` with what `options` add to it. Its `origin` repeats them."""
     origin, reject = dict(loaded.origin), None
     if (given := options.get("reject_class")) is not None:
         origin["reject_class"] = reject = _reject_class(loaded, given)
@@ -56,7 +56,7 @@ def adapted(loaded: ModelAndData, options: AdaptiveOptions, device: torch.device
         surrogate, origin["surrogate"] = _surrogate(loaded, model, reject, device)
     if bpda := parse_bpda(options.get("bpda")):
         origin["bpda"] = {name: absolute_spec(one) if isinstance(one, str) else None for name, one in bpda.items()}
-    approximations = {_place(loaded.classifier, name): _function(name, one) for name, one in bpda.items()}
+    approximations = {_submodule_name(loaded.classifier, name): _function(name, one) for name, one in bpda.items()}
     wanted = surrogate is not None or approximations or eot_samples
     adaptive = Adaptive(loaded.classifier, surrogate, approximations, eot_samples) if wanted else None
     return replace(loaded, origin=origin, adaptive=adaptive, reject_class=reject)
@@ -93,7 +93,7 @@ def _surrogate(loaded: ModelAndData, model: Model, reject: int | None, device: t
     return surrogate, substitute.spec
 
 
-def _place(classifier: Classifier, name: str) -> str:
+def _submodule_name(classifier: Classifier, name: str) -> str:
     modules = {key: module for key, module in classifier.network.named_modules(remove_duplicate=False) if key}
     if name not in modules:
         raise unknown_name("submodule for --bpda", name, modules)

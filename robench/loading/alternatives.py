@@ -55,8 +55,8 @@ class Setup:
 
 
 @dataclass
-class _Score:
-    """The images that an alternative puts right, and wrong."""
+class _Comparison:
+    """How many images an alternative gets right that the given set-up gets wrong, and the reverse."""
 
     gained: int = 0
     lost: int = 0
@@ -73,7 +73,7 @@ class _Score:
 
 
 @dataclass
-class _Rival(_Score):
+class _Alternative(_Comparison):
     preprocessing: Preprocessing = field(default_factory=dict)
     seen_wrong: int = 0
     seen_right: int = 0
@@ -94,28 +94,28 @@ def better_setup(setup: Setup, others: Iterable[Preprocessing], predict: Predict
     """The best of `others` and the relabellings, if it is clearly better. `others` has the likeliest first."""
     if 0.5 ** len(setup.labels) >= SIGNIFICANCE:  # too few images for any winner
         return None
-    rivals = [_Rival(preprocessing=other) for other in others]
+    alternatives = [_Alternative(preprocessing=other) for other in others]
     relabel = relabel and PER_CLASS_TO_DETECT * len(setup.labels.unique()) <= min(len(setup.labels), STAGES[-1])
     for count in sorted({min(stage, len(setup.labels)) for stage in STAGES}):
-        if not (rivals or relabel):
+        if not (alternatives or relabel):
             break
         right, enough = setup.right(count, predict), count >= min(ENOUGH, len(setup.labels))
         labels, predicted = setup.labels[:count], setup.predicted[:count]
         needed = _needed(labels, right, ODDS_RATIO, USEFUL)
-        for rival in rivals:
-            rival.advance(labels, right, needed, predict)
-        rivals = [rival for rival in rivals if rival.may_reach(needed)]
-        leader = max(rivals, key=lambda rival: rival.net, default=_Rival())
+        for one in alternatives:
+            one.advance(labels, right, needed, predict)
+        alternatives = [one for one in alternatives if one.may_reach(needed)]
+        leader = max(alternatives, key=lambda one: one.net, default=_Alternative())
         if relabel:
             to_beat = max(_needed(labels, right, 1, USEFUL_RELABELLED), leader.net)
             most = _most_gained(labels, predicted)
             if enough and most >= to_beat and _cross_validated(labels, predicted).wins(to_beat):
                 return _relabelled(setup, predict)
-            relabel = (most > 0 or count == STAGES[0]) and _Score(most).may_reach(to_beat)
+            relabel = (most > 0 or count == STAGES[0]) and _Comparison(most).may_reach(to_beat)
         if enough and leader.wins(needed):
-            likeliest = next(rival for rival in rivals if rival.wins(max(needed, leader.net - TIE * count)))
+            likeliest = next(one for one in alternatives if one.wins(max(needed, leader.net - TIE * count)))
             return Setup(likeliest.preprocessing, setup.labels)
-        rivals = [rival for rival in rivals if rival.may_reach(leader.net)]
+        alternatives = [one for one in alternatives if one.may_reach(leader.net)]
     return None
 
 
@@ -127,7 +127,7 @@ def _needed(labels: Tensor, right: Tensor, odds_ratio: float, useful: float) -> 
 
 
 def _confusions(labels: Tensor, predicted: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """How often each label met each prediction, and the classes that the rows and the columns stand for."""
+    """How often each label met each prediction, and the classes that the rows and the columns belong to."""
     answered = predicted != NO_ANSWER
     truth, answers = labels[answered].numpy(), predicted[answered].numpy()
     rows = labels.unique().numpy()
@@ -154,14 +154,14 @@ def _fitted(labels: Tensor, predicted: Tensor, to: Tensor) -> Tensor:
     return torch.from_numpy(columns[chosen][rows.searchsorted(to.numpy())])
 
 
-def _cross_validated(labels: Tensor, predicted: Tensor) -> _Score:
+def _cross_validated(labels: Tensor, predicted: Tensor) -> _Comparison:
     """A map is judged only on images that it was not fitted to."""
     folds = torch.arange(len(labels)) * 4 // len(labels)
     mapped = labels.clone()
     for held_out in (folds == fold for fold in range(4)):
         mapped[held_out] = _fitted(labels[~held_out], predicted[~held_out], labels[held_out])
     before, after = labels == predicted, mapped == predicted
-    return _Score(int((after & ~before).sum()), int((before & ~after).sum()))
+    return _Comparison(int((after & ~before).sum()), int((before & ~after).sum()))
 
 
 def _relabelled(setup: Setup, predict: Predict) -> Setup:

@@ -31,7 +31,7 @@ def dataset_of(given: dict[str, Any], card: Card | None) -> Data:
 
 
 def choose_images(given: dict[str, Any], transform: ImageTransform, card: Card | None = None) -> tuple[ImageSet, bool]:
-    """The images, framed for the model, and whether they are the ones that the card's accuracy was measured on."""
+    """The images, resized and cropped for the model, and whether they are the ones that the card's accuracy was measured on."""
     dataset, part = dataset_of(given, card), given.get("part", "test")
     parts = _parts(dataset, given["data_root"], given.get("labels"))
     if card and part in DEALT and (own := _own_data(card, dataset, parts)):
@@ -63,7 +63,7 @@ def _as_asked(parts: Parts, given: dict[str, Any]) -> ImageSet:
                 "give other images with --dataset, or test these with --part train"
             )
     elif part in ("train", "validation") and not parts["all"]().not_for_testing:
-        progress.say(f"{images.name} is not divided into parts, so all of it stands for --part {part}.")
+        progress.say(f"{images.name} is not divided into parts, so all of it is used as --part {part}.")
     return images
 
 

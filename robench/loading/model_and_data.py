@@ -42,7 +42,7 @@ class ModelAndData:
     """Of the weights, and of what the model and its preprocessing compute."""
     source_checksum: str
     origin: dict[str, object]
-    """The arguments of `load_subject` that load all this again, as JSON. A model or data set in memory is None."""
+    """The arguments of `load_model_and_data` that load all this again, as JSON. A model or data set in memory is None."""
     class_count: int
     """How many scores the model gives."""
     check_passes: Passes = field(default_factory=Passes)
@@ -71,10 +71,10 @@ class ModelAndData:
 
 
 def load_model_and_data(
-    model: Model, *, device: str | torch.device | None = None, **source: Unpack[LoadOptions]
+    model: Model, *, device: str | torch.device | None = None, **options: Unpack[LoadOptions]
 ) -> ModelAndData:
     """Loads both, and raises InputError unless they fit each other. The checks run on `device`."""
-    given, where = checked_options(source), pick_device(device)
+    given, where = checked_options(options), pick_device(device)
     with seeded(0):
         loaded = load_model(model, given, lambda: choose_images(given, ImageTransform())[0], where)
         classifier, card = loaded.classifier, loaded.card
@@ -84,22 +84,22 @@ def load_model_and_data(
         if given.get("samples", 0) > len(whole):
             progress.say(f"{whole.name} has only {len(whole):,} images.")
         rows = subset_rows(whole, given.get("samples", len(whole)))
-        checked = not (whole.adversarial or given.get("allow_low_accuracy"))
-        any_range = checked and not loaded.declared and takes_any_range(classifier, whole.subset(rows), where)
-        expected = card if checked and as_on_card and card and card.clean_accuracy is not None else None
-        with checking_model(classifier, whole.subset(rows), where) as trial:
+        checks_accuracy = not (whole.adversarial or given.get("allow_low_accuracy"))
+        any_range = checks_accuracy and not loaded.declared and takes_any_range(classifier, whole.subset(rows), where)
+        expected = card if checks_accuracy and as_on_card and card and card.clean_accuracy is not None else None
+        with checking_model(classifier, whole.subset(rows), where) as check:
             try:
-                sample, classes = trial.fit(whole.subset(rows), whole.class_count)
+                sample, classes = check.fit(whole.subset(rows), whole.class_count)
             except InputError as error:
                 raise InputError(f"{error}{factory_hint(classifier.network, loaded.name)}") from error
             whole = replace(whole, transform=sample.transform)
             matched = match_classes(whole, classes, classifier.classes, given.get("class_map"))
             images = matched.subset(rows)
             verify_once(images)
-            if checked:
-                check = AccuracyCheck(trial, whole, matched.labels, rows, classes)
-                check.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
-            counted, pair = Counted(trial.model, trial.passes), images.read([0, 0]).to(where)
+            if checks_accuracy:
+                accuracy = AccuracyCheck(check, whole, matched.labels, rows, classes)
+                accuracy.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
+            counted, pair = Counted(check.model, check.passes), images.read([0, 0]).to(where)
             checksum = computation_checksum(counted, classifier.network, pair, images.transform.method)
     dataset = dataset_of(given, card)
     origin = {"model": loaded.spec} | given | {"dataset": dataset if isinstance(dataset, str) else None}
@@ -111,7 +111,7 @@ def load_model_and_data(
         source_checksum=source_checksum(classifier, f"({loaded.code!r}, {images.transform.stored_form})"),
         origin=origin,
         class_count=classes,
-        check_passes=trial.passes,
+        check_passes=check.passes,
         card=card,
         weights_digest=weights_digest(origin, card),
         held_to=expected,

@@ -49,7 +49,7 @@ class ModelCheck:
             if channels_last._takes(images, class_count):
                 raise InputError("the model takes N×H×W×C input, not N×C×H×W: add --layout nhwc") from failures[0]
         if isinstance(failures[0], ModelError):
-            raise self._blame(images, failures[0]) from failures[0]
+            raise self._explained(images, failures[0]) from failures[0]
         raise failures[0]
 
     def _takes(self, images: ImageSet, class_count: int) -> bool:
@@ -94,7 +94,7 @@ class ModelCheck:
         self.passes.forward += len(inputs)
         return self.model.outputs(inputs)
 
-    def _blame(self, images: ImageSet, error: ModelError) -> InputError:
+    def _explained(self, images: ImageSet, error: ModelError) -> InputError:
         """The data is at fault only if the model takes images of another shape."""
         these = f"the {'×'.join(map(str, images.shape))} images of {images.name}"
         channels, *size = images.shape
@@ -125,7 +125,7 @@ class ModelCheck:
 
 @contextmanager
 def checking_model(classifier: Classifier, images: ImageSet, device: torch.device) -> Iterator[ModelCheck]:
-    """Settles how `classifier` is to be run. What the trial learns about its outputs is kept on it too."""
+    """Settles how `classifier` is to be run. What the checks learn about its outputs is stored on it too."""
     passes = Passes()
     pairs = [choice.read(torch.arange(2) % len(choice)) for choice in _channel_choices(images)]
     classifier.workarounds = find_workarounds(classifier, pairs, device, passes)

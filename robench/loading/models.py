@@ -54,7 +54,7 @@ class LoadedModel:
 def load_model(
     model: Model, given: dict[str, Any], images: Callable[[], ImageSet], device: torch.device
 ) -> LoadedModel:
-    """`given` is a settled Source. `images` is asked only by a built-in architecture, for the shape to build for."""
+    """`given` comes from `checked_options`. Only a built-in architecture calls `images`, for its input shape."""
     arch, weights = given.get("arch"), given.get("weights")
     spec = os.fspath(model).strip() if isinstance(model, str | os.PathLike) else None
     if arch and spec and not weights and is_file_name(spec):

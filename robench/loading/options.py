@@ -40,11 +40,11 @@ class LoadOptions(TypedDict, total=False):
     allow_low_accuracy: bool
 
 
-def checked_options(source: LoadOptions) -> dict[str, Any]:
+def checked_options(options: LoadOptions) -> dict[str, Any]:
     """What was given, checked and in one form: absolute paths, lists of numbers. Only the data set may not be JSON."""
-    for key in source.keys() - LoadOptions.__annotations__.keys():
-        raise unknown_name("argument", key, LoadOptions.__annotations__)
-    given: dict[str, Any] = {key: value for key, value in source.items() if value is not None and value is not False}
+    if unknown := options.keys() - LoadOptions.__annotations__.keys():
+        raise unknown_name("argument", min(unknown), LoadOptions.__annotations__)
+    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None and value is not False}
     readers: dict[str, Any] = {
         "weights": _absolute,
         "arch": absolute_spec,
@@ -96,7 +96,7 @@ def _numbers(values: Any, what: str) -> list[float]:
         values = values.tolist()
     if numbers := [parse_number(value, what) for value in listed(values)]:
         return numbers
-    raise InputError(f"{what} needs one number, or one a channel")
+    raise InputError(f"{what} needs one number, or one per channel")
 
 
 def _mean(values: Numbers) -> list[float]:

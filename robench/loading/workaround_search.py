@@ -29,7 +29,7 @@ STOCK = ("robench.models.architectures.", "torchvision.models.", "timm.models.",
 
 Change = dict[str, Any]
 
-AS_IT_IS: Change = {"copied": False, "float32": False}
+UNCHANGED: Change = {"copied": False, "float32": False}
 USUAL_BATCH_SIZES = (1, 4, 8, 10, 16, 20, 25, 32, 50, 64, 100, 128, 200, 256)
 FOR_THE_ORIGINAL: list[Change] = [
     {},
@@ -37,7 +37,7 @@ FOR_THE_ORIGINAL: list[Change] = [
     *({"batch_size": size} for size in USUAL_BATCH_SIZES),
     {"batch_size": 1, "takes_gradients": True},
 ]
-FOR_THE_SAME_SCORES: list[Change] = [{}, {"float32": False}, AS_IT_IS]
+FOR_THE_SAME_SCORES: list[Change] = [{}, {"float32": False}, UNCHANGED]
 FOR_A_GRADIENT: list[Change] = [{"skips_checkpoints": True}, {"takes_gradients": True}, {"resets": True}]
 
 
@@ -48,18 +48,18 @@ def find_workarounds(
     if _is_stock(classifier):
         return Workarounds()
     weights = _weights(classifier)
-    # Where the original lies, so that only the copying can make a difference.
-    home = next((tensor.device for tensor in weights), device)
-    is_lazy = any(map(torch.nn.parameter.is_lazy, weights))  # a run would give the original its weights
-    for change, x in () if is_lazy else product(FOR_THE_ORIGINAL, inputs):
-        trial = _Trial(classifier, x.to(home), passes)
-        if (expected := trial.scores(Workarounds(**AS_IT_IS, **change))) is not None:
-            return trial.completed(trial.matching(Workarounds(**change), expected))
-    # The original fails on float32 pixels where it lies, as a 16-bit model does. Its copy is then all there is.
+    # On the original's device, so that only the copying can make a difference.
+    original_device = next((tensor.device for tensor in weights), device)
+    if not any(map(torch.nn.parameter.is_lazy, weights)):  # a run would initialise the original's lazy weights
+        for change, x in product(FOR_THE_ORIGINAL, inputs):
+            search = _Search(classifier, x.to(original_device), passes)
+            if (expected := search.scores(Workarounds(**UNCHANGED, **change))) is not None:
+                return search.completed(search.matching(Workarounds(**change), expected))
+    # The original fails on float32 pixels on its device, as a 16-bit model does. Its copy is then all there is.
     for change, x in product(FOR_THE_ORIGINAL[:3], inputs):
-        trial = _Trial(classifier, x.to(device), passes)
-        if trial.scores(Workarounds(**change)) is not None:
-            return trial.completed(Workarounds(**change))
+        search = _Search(classifier, x.to(device), passes)
+        if search.scores(Workarounds(**change)) is not None:
+            return search.completed(Workarounds(**change))
     return Workarounds()
 
 
@@ -69,14 +69,14 @@ def _weights(classifier: Classifier) -> list[Tensor]:
 
 
 def _is_stock(classifier: Classifier) -> bool:
-    """A library's own architecture, which no code of the user's has a hand in, needs no trial."""
+    """A library's own architecture, which no code of the user's has a hand in, needs no workaround."""
     functions = (value for value in reachable(classifier.network) if isinstance(value, FunctionType))
     is_known = type(classifier.network).__module__.startswith(STOCK)
     return is_known and all(is_installed(function.__code__.co_filename) for function in functions)
 
 
 @dataclass
-class _Trial:
+class _Search:
     classifier: Classifier
     x: Tensor
     passes: Passes
@@ -86,16 +86,16 @@ class _Trial:
         precision = max((torch.finfo(tensor.dtype).eps for tensor in _weights(self.classifier)), default=0)
         *copies, original = (replace(workarounds, **change) for change in FOR_THE_SAME_SCORES)
         for candidate in copies:
-            if _agree(self.scores(candidate), expected, max(TOLERANCE, 8 * precision)):
+            if _same(self.scores(candidate), expected, max(TOLERANCE, 8 * precision)):
                 return candidate
         # A model whose randomness no seed fixes differs from itself too.
-        is_random = not _agree(self.scores(original), expected)
+        is_random = not _same(self.scores(original), expected)
         return next((one for one in copies if is_random and self.scores(one) is not None), original)
 
     def completed(self, workarounds: Workarounds) -> Workarounds:
         """With what it takes to call the model again, on one image, and for a gradient."""
         pair, again, alone = self._calls(workarounds)
-        if not (_agree(again, pair) and _agree(alone, pair[:1])):
+        if not (_same(again, pair) and _same(alone, pair[:1])):
             workarounds = self._for_any_calls(workarounds, pair, again, alone)
         if self._backward_fails(workarounds):
             candidates = (replace(workarounds, **change) for change in FOR_A_GRADIENT)
@@ -105,24 +105,24 @@ class _Trial:
     def _for_any_calls(
         self, workarounds: Workarounds, pair: Tensor, again: Tensor | None, alone: Tensor | None
     ) -> Workarounds:
-        """Keeps each change that mends a call. None does for a model that is random or depends on its batch."""
-        resetting = replace(workarounds, resets=True, state_matters=again is not None and not _agree(again, pair))
+        """Keeps each change that fixes a call. None does for a model that is random or depends on its batch."""
+        resetting = replace(workarounds, resets=True, state_matters=again is not None and not _same(again, pair))
         _, again_after_reset, alone_after_reset = self._calls(resetting)
-        if _mends(again_after_reset, again, pair) or _mends(alone_after_reset, alone, pair[:1]):
+        if _fixes(again_after_reset, again, pair) or _fixes(alone_after_reset, alone, pair[:1]):
             workarounds, alone = resetting, alone_after_reset
         padding = replace(workarounds, pads_one=True)
-        if not workarounds.batch_size and _mends(self._calls(padding)[2], alone, pair[:1]):
+        if not workarounds.batch_size and _fixes(self._calls(padding)[2], alone, pair[:1]):
             return padding
         return workarounds
 
     def scores(self, workarounds: Workarounds) -> Tensor | None:
         with suppress(InputError), self._model(workarounds) as model:
-            return _or_none(model, self.x[:2])
+            return _scores_or_none(model, self.x[:2])
         return None
 
     def _calls(self, workarounds: Workarounds) -> tuple[Tensor, Tensor | None, Tensor | None]:
         with self._model(workarounds) as model:
-            pair, again, alone = (_or_none(model, self.x[:count]) for count in (2, 2, 1))
+            pair, again, alone = (_scores_or_none(model, self.x[:count]) for count in (2, 2, 1))
         return torch.empty(0) if pair is None else pair, again, alone
 
     def _backward_fails(self, workarounds: Workarounds) -> bool:
@@ -154,18 +154,19 @@ class _AllOutputs(torch.nn.Module):
         return torch.cat(rows, 1)
 
 
-def _or_none(model: ScoreFn, x: Tensor) -> Tensor | None:
+def _scores_or_none(model: ScoreFn, x: Tensor) -> Tensor | None:
+    """Running out of memory is a failure like any other here, since large fixed batch sizes are tried."""
     with suppress(InputError, RuntimeError), seeded(0):
         return model(x)
     return None
 
 
-def _agree(scores: Tensor | None, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
+def _same(scores: Tensor | None, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
     if scores is None or scores.shape != expected.shape:
         return False
     size = expected.amax(1).nan_to_num(0, 0, 0).abs().max() + expected.nanmedian().nan_to_num(0, 0, 0).abs()
     return torch.allclose(scores, expected, tolerance, tolerance * float(size), equal_nan=True)
 
 
-def _mends(after: Tensor | None, before: Tensor | None, expected: Tensor) -> bool:
-    return (after is not None and before is None) or (_agree(after, expected) and not _agree(before, expected))
+def _fixes(after: Tensor | None, before: Tensor | None, expected: Tensor) -> bool:
+    return (after is not None and before is None) or (_same(after, expected) and not _same(before, expected))

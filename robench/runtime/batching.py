@@ -48,13 +48,13 @@ def fitting_batch_size(run: Callable[[Tensor], Tensor], model: nn.Module, x: Ten
     """A batch large enough to keep the device busy, from what one `run` of `model` over `x` keeps for its gradient."""
     kept = [x.nbytes]
 
-    def weigh(tensor: Tensor) -> Tensor:
+    def record_size(tensor: Tensor) -> Tensor:
         kept.append(tensor.nbytes if tensor.requires_grad and not tensor.is_sparse else 0)
         # An output that its own graph holds on to is never freed, and nor is the model.
         return tensor.detach()
 
     try:
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(weigh, lambda tensor: tensor):
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(record_size, lambda tensor: tensor):
             run(x.clone().requires_grad_())
     except ModelError:  # torch.func allows no such hooks
         return UNMEASURED_SIZE

@@ -1,4 +1,4 @@
-"""Quicker forms of two kinds of frozen convolution at which a CPU's kernels are slow."""
+"""Faster forms of two kinds of frozen convolution at which a CPU's kernels are slow."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-LEAST_EXTENT = 224
+MIN_EXTENT = 224
 """The image's side times the kernel's. Below it, rearranging the pixels costs what it saves."""
-MOST_CELLS = 4
-"""Of a map on which most of a kernel would meet only padding."""
+MAX_CELLS = 4
+"""The size of a feature map up to which most of a kernel would meet only padding."""
 
 
 def rewrite_convolutions(model: nn.Module) -> None:
@@ -27,7 +27,7 @@ class InnerLayer(nn.Conv2d):
     _dense: tuple[object, Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 4 or x.shape[2] * x.shape[3] > MOST_CELLS:
+        if x.ndim != 4 or x.shape[2] * x.shape[3] > MAX_CELLS:
             return super().forward(x)
         responses = self._responses(*x.shape[2:])
         cells = (x.permute(0, 2, 3, 1).flatten(1) @ responses.flatten(1)).unflatten(1, responses.shape[1:])
@@ -57,7 +57,7 @@ class FirstLayer(nn.Conv2d):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.requires_grad or min(x.shape[2:]) * self.kernel_size[0] < LEAST_EXTENT:
+        if not x.requires_grad or min(x.shape[2:]) * self.kernel_size[0] < MIN_EXTENT:
             return super().forward(x)
         return _BlockwiseGradient.apply(x, self)
 

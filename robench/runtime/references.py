@@ -39,7 +39,7 @@ def reachable(*roots: object, through_code: bool = True) -> Iterator[Any]:
         yield value
         if isinstance(value, nn.Module):
             in_library = False
-        elif _is_a_librarys(value):
+        elif _belongs_to_library(value):
             if in_library or not through_code:
                 continue
             in_library = True
@@ -68,7 +68,7 @@ def _names(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for inner in nested for name in _names(inner))]
 
 
-def _is_a_librarys(value: object) -> bool:
+def _belongs_to_library(value: object) -> bool:
     is_transparent = isinstance(value, _CONTAINERS + _CODE + _RECORDS) or dataclasses.is_dataclass(value)
     return not is_transparent and not is_own_module(type(value).__module__)
 

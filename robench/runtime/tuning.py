@@ -1,4 +1,4 @@
-"""Faster stand-ins for a frozen model. They may differ from it, so callers compare before they rely on one."""
+"""Faster copies of a frozen model. They may differ from it, so callers compare before they rely on one."""
 
 import ctypes
 import platform
@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from robench.runtime.convolutions import rewrite_convolutions
 from robench.runtime.copying import duplicate
 
-MOST_PIXELS_FOR_PLAIN_ATTENTION = 384**2
+MAX_PIXELS_FOR_PLAIN_ATTENTION = 384**2
 """Its memory grows with the square of the pixels, and the fused kernel's does not."""
 
 _WEIGHTED = (nn.Conv2d, nn.Linear)
@@ -70,7 +70,7 @@ class HalfPrecision(nn.Module):
             layer.to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        is_small = x.is_cpu and x[0, 0].numel() <= MOST_PIXELS_FOR_PLAIN_ATTENTION
+        is_small = x.is_cpu and x[0, 0].numel() <= MAX_PIXELS_FOR_PLAIN_ATTENTION
         with torch.autocast(x.device.type, self.dtype), _plain_attention() if is_small else nullcontext():
             return self.model(x)
 

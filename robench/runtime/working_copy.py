@@ -20,13 +20,14 @@ M = TypeVar("M", bound=nn.Module)
 def working_copy(model: M, device: torch.device) -> Iterator[M]:
     """Yields `model` in evaluation mode on `device`. What cannot be copied is borrowed, and put back afterwards."""
     workarounds, twin = workarounds_in(model), model
-    if all(workarounds.copied for workarounds in workarounds):
+    if all(one.copied for one in workarounds):
         with suppress(Exception):
             twin = duplicate(model)
-    theirs, modules = {id(module) for module in modules_in(model)}, modules_in(twin)
+    modules = modules_in(twin)
+    theirs = {id(module) for module in modules_in(model)}
     borrowed = [module for module in modules if id(module) in theirs]
-    float32 = all(workarounds.float32 for workarounds in workarounds)
-    frozen = not any(workarounds.takes_gradients for workarounds in workarounds)
+    float32 = all(one.float32 for one in workarounds)
+    frozen = not any(one.takes_gradients for one in workarounds)
     with preserved(borrowed):
         # The model itself comes last, so that its own train() has the last word.
         for module in reversed(outermost(modules)):
