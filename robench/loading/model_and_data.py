@@ -15,7 +15,7 @@ from robench.data.sampling import subset_rows
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, unknown_name
 from robench.loading.accuracy_check import AccuracyCheck, takes_any_range
-from robench.loading.images import choose_images, dataset_of, verify_once
+from robench.loading.images import choose_images, dataset_of
 from robench.loading.model_check import checking_model
 from robench.loading.models import Model as Model
 from robench.loading.models import load_model
@@ -95,7 +95,7 @@ def load_model_and_data(
             whole = replace(whole, transform=sample.transform)
             matched = match_classes(whole, classes, classifier.classes, given.get("class_map"))
             images = matched.subset(rows)
-            verify_once(images)
+            images.verify()
             if checks_accuracy:
                 accuracy = AccuracyCheck(check, whole, matched.labels, rows, classes)
                 accuracy.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
