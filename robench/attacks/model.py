@@ -21,7 +21,7 @@ from robench.attacks.masking.surrogates import Surrogate
 from robench.attacks.masking.trace import ScoreFn, Wrapper
 from robench.attacks.threats import Ball
 from robench.errors import InputError, blaming
-from robench.models.classifier import Function
+from robench.models.classifier import Function, access_of
 from robench.runtime import tuning
 from robench.runtime.batching import Batcher, fitting_batch_size
 from robench.runtime.device import half_precision, true_float32
@@ -84,6 +84,7 @@ class AttackModel:
         self.passes = Passes()
         adaptive = model if isinstance(model, Adaptive) else None
         self.unmodified = Counted(adaptive.model if adaptive else model, self.passes)
+        self.access = access_of(self.unmodified)
         self.eot_samples = adaptive.eot_samples if adaptive else None
         """The user's own number, if given."""
         self._half_suffices: dict[Ball, bool] = {}
@@ -92,7 +93,7 @@ class AttackModel:
         with true_float32(self.device):
             # The checks try things that the model was not made for, and report what they find.
             with warnings.catch_warnings(action="ignore"):
-                self.diagnostics = diagnostics or examine(self.unmodified, sample, self.batcher)
+                self.diagnostics = diagnostics or examine(self.unmodified, sample, self.batcher, self.access)
             if self.diagnostics.batch_effect > BATCH_EFFECT_ALLOWED:
                 raise InputError(
                     "the model's scores depend on the other images in a batch, as with batch norm that has no running "

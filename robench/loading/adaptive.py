@@ -14,7 +14,7 @@ from robench.loading.model_check import checking_model
 from robench.loading.models import Model, load_model
 from robench.loading.options import positive_count
 from robench.models.checksum import source_checksum
-from robench.models.classifier import Classifier
+from robench.models.classifier import Access, Classifier
 from robench.models.factories import absolute_spec, use_own_code
 from robench.quantities import listed
 from robench.runtime.seeding import seeded
@@ -55,6 +55,8 @@ def adapted(loaded: ModelAndData, options: AdaptiveOptions, device: torch.device
     if (model := options.get("surrogate")) is not None:
         surrogate, origin["surrogate"] = _surrogate(loaded, model, reject, device)
     if bpda := parse_bpda(options.get("bpda")):
+        if loaded.access < Access.GRADIENTS:
+            raise InputError(f"--bpda needs gradients, and the model offers only {loaded.access.name.lower()}")
         origin["bpda"] = {name: absolute_spec(one) if isinstance(one, str) else None for name, one in bpda.items()}
     approximations = {_submodule_name(loaded.classifier, name): _function(name, one) for name, one in bpda.items()}
     wanted = surrogate is not None or approximations or eot_samples

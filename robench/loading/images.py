@@ -29,7 +29,7 @@ def dataset_of(given: dict[str, Any], card: Card | None) -> Data:
 
 
 def choose_images(given: dict[str, Any], transform: ImageTransform, card: Card | None = None) -> tuple[ImageSet, bool]:
-    """The images, resized and cropped for the model, and whether they are the ones that the card's accuracy was measured on."""
+    """The images, transformed for the model, and whether the card's accuracy was measured on them."""
     dataset, part = dataset_of(given, card), given.get("part", "test")
     parts = _parts(dataset, given["data_root"], given.get("labels"))
     if card and part in DEALT and (own := _own_data(card, dataset, parts)):

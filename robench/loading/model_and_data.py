@@ -22,7 +22,7 @@ from robench.loading.models import load_model
 from robench.loading.options import LoadOptions as LoadOptions
 from robench.loading.options import checked_options
 from robench.models.checksum import source_checksum
-from robench.models.classifier import Classifier
+from robench.models.classifier import Access, Classifier, access_of
 from robench.models.computation import computation_checksum
 from robench.models.factories import factory_hint
 from robench.registry import Card
@@ -42,7 +42,7 @@ class ModelAndData:
     """Of the weights, and of what the model and its preprocessing compute."""
     source_checksum: str
     origin: dict[str, object]
-    """The arguments of `load_model_and_data` that load all this again, as JSON. A model or data set in memory is None."""
+    """The arguments of `load_model_and_data` that load this again, as JSON. A model or data set in memory is None."""
     class_count: int
     """How many scores the model gives."""
     check_passes: Passes = field(default_factory=Passes)
@@ -54,6 +54,10 @@ class ModelAndData:
     adaptive: nn.Module | None = None
     """The classifier with the user's own gradients and EOT samples, if any were given."""
     reject_class: int | None = None
+
+    @property
+    def access(self) -> Access:
+        return access_of(self.classifier)
 
     @property
     def attacked(self) -> nn.Module:

@@ -11,7 +11,7 @@ from robench.data.transform import ImageTransform
 from robench.errors import InputError
 from robench.files import PathLike
 from robench.models.architectures import Task, is_architecture
-from robench.models.classifier import Classifier
+from robench.models.classifier import Classifier, access_of
 from robench.models.exported import load_model_file
 from robench.models.factories import build_from_factory
 from robench.models.hubs import HUBS, load_published
@@ -60,8 +60,9 @@ def model_of(card: Card, weights: bytes, file: Path, device: torch.device) -> tu
             published, its_transform = load_published(card.architecture, Checkpoint(file))
             return as_classifier(published.network, card).eval(), its_transform if card.hub_transform else transform
         network = build_from_factory(card.architecture, Task(card.class_count, card.channels, card.size))[0]
+    access = access_of(network)
     network = duplicate(network.network if isinstance(network, Classifier) else network)
-    return as_classifier(with_weights(network, card, weights), card).eval(), transform
+    return as_classifier(with_weights(network, card, weights), card).preprocessing_with(access=access).eval(), transform
 
 
 def choose_entry(name: str, dataset: Data = None, *, data_root: PathLike | None = None) -> Entry:

@@ -1,18 +1,27 @@
 """The one shape of model that the rest of robench sees."""
 
 from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robench.errors import InputError, ModelError, first_line
+from robench.errors import InputError, ModelError, first_line, unknown_name
 from robench.runtime.batching import is_out_of_memory
 from robench.runtime.workarounds import Workarounds
 
 # Keeps the logit of a saturated probability finite.
 TINY = 1e-30
+
+
+class Access(IntEnum):
+    """What a model offers an attack. Each level includes those below it."""
+
+    LABELS = 1
+    SCORES = 2
+    GRADIENTS = 3
 
 
 class Classifier(nn.Module):
@@ -23,6 +32,8 @@ class Classifier(nn.Module):
     channel_order = "rgb"
     """Of the network's input, and so of `mean` and `std`."""
     layout = "nchw"
+    access = Access.GRADIENTS
+    """Below gradients, the output is detached. With labels, it is one-hot and the network may return class indices."""
 
     def __init__(
         self,
@@ -34,6 +45,7 @@ class Classifier(nn.Module):
         classes: Sequence[str] | None = None,
         channel_order: str = "rgb",
         layout: str = "nchw",
+        access: Access | str = Access.GRADIENTS,
     ) -> None:
         super().__init__()
         self.network = network
@@ -49,6 +61,8 @@ class Classifier(nn.Module):
         # Attributes go into the checksum, which must stay as it is in stored results of models that have the defaults.
         if (channel_order, layout) != (self.channel_order, self.layout):
             self.channel_order, self.layout = channel_order, layout
+        if (level := _parse_access(access)) != self.access:
+            self.access = level
 
     def prepare(self, pixels: Tensor) -> Tensor:
         """What the network itself is given."""
@@ -64,16 +78,35 @@ class Classifier(nn.Module):
 
     def outputs(self, inputs: Tensor) -> dict[str, Tensor]:
         """All that the network returns for what `prepare` made."""
+        if self.access == Access.GRADIENTS:
+            return self._call_network(inputs)
+        with torch.no_grad():
+            return {name: output.detach() for name, output in self._call_network(inputs.detach()).items()}
+
+    def _call_network(self, inputs: Tensor) -> dict[str, Tensor]:
         if self.training:
-            return outputs_of(self.network(inputs))
+            return self._read(self.network(inputs))
         try:
-            return self.workarounds.call(self.network, inputs, outputs_of)
+            return self.workarounds.call(self.network, inputs, self._read)
         except Exception as error:
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
             raise ModelError(first_line(error)) from error
 
+    def _read(self, output: Any) -> dict[str, Tensor]:
+        if self.access == Access.LABELS and isinstance(output, Tensor) and not output.is_floating_point():
+            output = _one_hot(output.long().flatten(), self.classes)
+        return outputs_of(output)
+
     def forward(self, pixels: Tensor) -> Tensor:
+        scores = self._scores(pixels)
+        if self.access > Access.LABELS:
+            return scores
+        one_hot = functional.one_hot(scores.argmax(1), scores.shape[1]).float()
+        # NaN counts as a wrong answer, and argmax would turn it into a class.
+        return one_hot.masked_fill(scores.isnan().any(1, keepdim=True), torch.nan)
+
+    def _scores(self, pixels: Tensor) -> Tensor:
         outputs = self.outputs(self.prepare(pixels))
         scores = outputs[self.output or next(iter(outputs))]
         if scores.ndim != 2:
@@ -89,8 +122,9 @@ class Classifier(nn.Module):
         return self.preprocessing_with(mean=mean, std=std)
 
     def preprocessing_with(self, **changes: Any) -> "Classifier":
-        """A classifier around the same network, with these entries of `preprocessing` replaced."""
-        twin = Classifier(self.network, size=self.size, classes=self.classes, **self.preprocessing | changes)
+        """A classifier around the same network, with these entries of `preprocessing`, or `access`, replaced."""
+        settings = self.preprocessing | {"access": self.access} | changes
+        twin = Classifier(self.network, size=self.size, classes=self.classes, **settings)
         twin.output, twin.single_probability = self.output, self.single_probability
         twin.workarounds, twin.training = self.workarounds, self.training
         return twin
@@ -119,6 +153,26 @@ class Function(nn.Module):
 
     def train(self, mode: bool = True) -> "Function":
         return super().train(False)
+
+
+def access_of(model: nn.Module) -> Access:
+    """The least that any classifier in `model` offers, so that wrapping one does not hide its limit."""
+    return min((one.access for one in model.modules() if isinstance(one, Classifier)), default=Access.GRADIENTS)
+
+
+def _parse_access(access: Access | str) -> Access:
+    levels = {level.name.lower(): level for level in Access}
+    if access not in (*levels, *Access):
+        raise unknown_name("access", str(access), levels)
+    return levels[access] if isinstance(access, str) else Access(access)
+
+
+def _one_hot(indices: Tensor, classes: Sequence[str] | None) -> Tensor:
+    if not classes:
+        raise InputError("the model returns class indices, so its Classifier needs `classes`, the name of each")
+    if ((indices < 0) | (indices >= len(classes))).any():
+        raise InputError(f"the model returned a class index outside 0 to {len(classes) - 1}: check its `classes`")
+    return functional.one_hot(indices, len(classes)).float()
 
 
 def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
