@@ -25,18 +25,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def streamlined(model: nn.Module, device: torch.device) -> nn.Module:
     """A channels-last copy, with batch norm folded into the layer before it wherever the code can be traced."""
     twin = _folded(duplicate(model)).to(memory_format=torch.channels_last)
-    for module in twin.modules():
-        if type(module) is nn.Flatten:
-            module.register_forward_pre_hook(_keep_gradient_layout)
     if device.type == "cpu":
         rewrite_convolutions(twin)
     return twin
-
-
-def _keep_gradient_layout(module: nn.Module, inputs: tuple[Tensor]) -> None:
-    """Flattening sends its gradient back channels-first, which makes the layer before it ten times slower."""
-    if inputs[0].requires_grad and inputs[0].ndim == 4:
-        inputs[0].register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
 
 
 def _folded(module: nn.Module) -> nn.Module:
