@@ -1,7 +1,7 @@
 """Which of a data set's images a model is tested on."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -113,5 +113,15 @@ def _own_data(card: Card, dataset: Data, parts: Parts) -> Parts | None:
 
 
 def _parts(dataset: Data, data_root: str, labels: str | None) -> Parts:
-    """Each part is read at most once."""
+    """Models share one reading of a named set or an unchanged file, or each would unpack a copy of its own."""
+    if isinstance(dataset, str) and dataset in READERS:
+        return _kept_parts(dataset, data_root, None)
+    if isinstance(dataset, str) and dataset.endswith((".npz", ".parquet")) and not labels and Path(dataset).is_file():
+        status = Path(dataset).stat()
+        return _kept_parts(dataset, data_root, (status.st_ino, status.st_size, status.st_ctime_ns))
     return {part: cache(opener) for part, opener in open_parts(dataset, data_root, labels).items()}
+
+
+@lru_cache(maxsize=1)
+def _kept_parts(dataset: str, data_root: str, version: object) -> Parts:
+    return {part: cache(opener) for part, opener in open_parts(dataset, data_root).items()}
