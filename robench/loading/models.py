@@ -1,6 +1,7 @@
 """From whatever a user gives as a model to a Classifier."""
 
 import os
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -135,6 +136,8 @@ def _own_copy(network: nn.Module) -> nn.Module:
 
 def _as_classifier(network: nn.Module) -> Classifier:
     """Always a new one, since the checks adjust it. robench spreads and compiles the work by itself."""
+    if any(type(child) in weakref.ProxyTypes for module in network.modules() for child in module._modules.values()):
+        raise InputError("a submodule is a weakref.proxy, which PyTorch's eval() and to() fail on: use weakref.ref")
     if network._forward_hooks or network._forward_pre_hooks:
         return Classifier(network)
     if type(network) in (nn.DataParallel, nn.parallel.DistributedDataParallel) and "forward" not in vars(network):

@@ -245,6 +245,13 @@ def test_weights_are_refused_if_the_copy_would_not_use_them(tmp_path):
         attack(model, DATA, EPS, weights=tmp_path / "other.pth")
 
 
+def test_a_weak_proxy_as_a_submodule_is_refused_with_its_cause():
+    model = net()
+    model.alias = weakref.proxy(model[0])
+    with pytest.raises(robench.InputError, match=r"weakref\.proxy"):
+        attack(model, DATA, EPS)
+
+
 def test_a_model_whose_scores_depend_on_its_past_starts_afresh_and_is_suspect():
     row = attack(model := Accumulating(), DATA, EPS)
     assert torch.equal(standing(row), TRUTH) and model.potential == 0
