@@ -123,7 +123,7 @@ class Classifier(nn.Module):
 
     def preprocessing_with(self, **changes: Any) -> "Classifier":
         """A classifier around the same network, with these entries of `preprocessing`, or `access`, replaced."""
-        settings = self.preprocessing | {"access": self.access} | changes
+        settings: dict[str, Any] = self.preprocessing | {"access": self.access} | changes
         twin = Classifier(self.network, size=self.size, classes=self.classes, **settings)
         twin.output, twin.single_probability = self.output, self.single_probability
         twin.workarounds, twin.training = self.workarounds, self.training

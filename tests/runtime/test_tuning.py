@@ -72,7 +72,7 @@ class Attending(nn.Module):
         return self.head(nn.functional.scaled_dot_product_attention(tokens, tokens, tokens).mean((1, 2)))
 
 
-def test_attention_in_16_bits_steers_alike_and_leaves_torchs_switches_alone():
+def test_attention_in_16_bits_gives_the_same_gradient_and_leaves_torchs_switches_alone():
     torch.manual_seed(0)
     model, x = Attending(), torch.rand(2, 3, 64, 64)
     quick = gradient(HalfPrecision(streamlined(model, CPU), torch.bfloat16), x)

@@ -131,7 +131,7 @@ def test_a_bad_option_is_refused_with_its_cause(project, cli, option, cause):
     assert ran.status == 2 and cause in ran.err
 
 
-def test_eot_samples_set_the_draws_behind_each_gradient():
+def test_eot_samples_set_the_passes_behind_each_gradient():
     model, data = linear(2, count=20)
     noisy = wrapped(model, lambda x: x + 0.01 * torch.randn_like(x))
     few, many = (attack(noisy, data, EPS, attack="fgsm", eot_samples=count) for count in (1, 11))

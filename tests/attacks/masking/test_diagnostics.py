@@ -1,4 +1,4 @@
-"""Models that blind a naive attack: each must get the right figure, and the right verdict with its reason."""
+"""Models that blind a naive attack: each must get the right accuracy, and the right verdict with its reason."""
 
 import copy
 import random
@@ -39,7 +39,7 @@ def test_honest_model_raises_no_alarm():
     ],
     ids=["scaled", "softmax", "saturated softmax", "softmax by hand", "sigmoid", "percent", "log of softmax"],
 )
-def test_squashed_scores_are_mended(after, finding):
+def test_squashed_scores_are_undone(after, finding):
     model, data = digits_net()
     row, weak = (attack(wrapped(model, after=after), data, EPS, attack=name) for name in ("sieve", "pgd"))
     assert row.robust_bits == honest().robust_bits
@@ -78,7 +78,7 @@ def test_model_with_no_gradient_at_all_is_searched():
     assert row.verdict == weak.verdict == "suspect"
 
 
-def test_model_that_stands_an_unlimited_attack_is_suspect():
+def test_model_that_survives_an_unbounded_attack_is_suspect():
     model, (x, y) = linear(2, count=8)
     model[1].bias.data[0] += 1000
     model[1].weight.data /= 50
@@ -153,7 +153,7 @@ def test_slight_batch_dependence_is_found_and_each_image_runs_alone():
 
 
 @pytest.mark.parametrize("name", ["pgd:steps=3:step_size=0.000001", "torchattacks:PGD:alpha=0.00001"])
-def test_a_random_start_does_not_hide_that_an_attack_stood_still(name, capsys):
+def test_a_random_start_does_not_hide_that_an_attack_did_not_move(name, capsys):
     row = attack(*linear(), 0.015, attack=name)
     assert row.verdict == "suspect" and Finding.IDLE.value in row.findings
     assert "device" not in capsys.readouterr().err
@@ -180,7 +180,7 @@ class Brittle(nn.Module):
         return self.model[4](features.view(len(x), -1))
 
 
-def test_model_that_optimisations_break_gets_the_right_figure():
+def test_model_that_optimisations_break_gets_the_right_accuracy():
     model, data = digits_net()
     row = attack(Brittle(model), data, EPS)
     assert (row.robust_bits, row.verdict) == (honest().robust_bits, "ok")

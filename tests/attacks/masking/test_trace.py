@@ -71,7 +71,7 @@ HARMLESS = {
     "rounded constants": lambda h: h * (FIRST.bias * 9).round().detach()[:, None, None],
     "detached shift of a softmax": lambda h: (h - h.amax(1, keepdim=True).detach()).softmax(1),
     "unused argmax": lambda h: (h.argmax(1), h)[1],
-    "percentile": lambda h: h - h.flatten(1).quantile(0.9, 1).surrogate(-1, 1, 1, 1),
+    "percentile": lambda h: h - h.flatten(1).quantile(0.9, 1).view(-1, 1, 1, 1),
     "check of the input": lambda h: h / 255 if h.max() > 100 else h,
     "vmap": torch.vmap(torch.relu),
     "sparse weights": lambda h: torch.sparse.mm(torch.eye(384).to_sparse(), h.flatten(1).T).T.reshape(h.shape),
@@ -192,7 +192,7 @@ def test_softening_reaches_all_17_relus_of_a_resnet():
 
 def marked(x):
     """True of one image, which the first checks do not see."""
-    return (x[:, 0, 0, 0] > 0.9).surrogate(-1, 1, 1, 1)
+    return (x[:, 0, 0, 0] > 0.9).view(-1, 1, 1, 1)
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_a_plateau_round_most_clean_images_is_crossed(seed):
 
 @pytest.mark.parametrize("norm", RADII)
 def test_wrong_pruning_is_caught_and_every_survivor_is_reopened(norm, monkeypatch):
-    monkeypatch.setattr(sieve, "_run_rounds", lambda state, *_: torch.ones_like(state.margin_tolerance))
+    monkeypatch.setattr(sieve, "_run_rounds", lambda state, *_, **__: torch.ones_like(state.margin_tolerance))
     model, data, eps, truth = model_and_truth(norm, count=300)
     row = attack(model, data, eps, norm=norm)
     assert torch.equal(standing(row), truth)
@@ -71,7 +71,7 @@ def test_wrong_pruning_is_caught_and_every_survivor_is_reopened(norm, monkeypatc
 
 
 def test_a_run_that_ends_unsettled_is_suspect(monkeypatch):
-    monkeypatch.setattr(sieve, "_run_rounds", lambda state, *_: torch.zeros_like(state.margin_tolerance))
+    monkeypatch.setattr(sieve, "_run_rounds", lambda state, *_, **__: torch.zeros_like(state.margin_tolerance))
     monkeypatch.setattr(sieve, "MAX_ATTEMPTS", 1)
     model, data, eps, _ = model_and_truth("linf")
     row = attack(model, data, eps)

@@ -12,7 +12,7 @@ from robench.attacks.findings import Finding
 @pytest.mark.parametrize(
     ("classes", "shape"), [(2, (3, 8, 8)), (3, (1, 6, 10)), (10, (3, 8, 8)), (1000, (3, 8, 8))], ids=str
 )
-def test_linear_model_gets_its_exact_linf_figure(classes, shape):
+def test_linear_model_gets_its_exact_linf_accuracy(classes, shape):
     model, data = linear(classes, shape)
     eps = 0.004 if classes == 1000 else 0.015
     row, truth = attack(model, data, eps), lowest_linear_margins(model, data, eps) > 0
@@ -22,7 +22,7 @@ def test_linear_model_gets_its_exact_linf_figure(classes, shape):
 
 
 @pytest.mark.parametrize("classes", [2, 10])
-def test_linear_model_gets_its_exact_l2_figure(classes):
+def test_linear_model_gets_its_exact_l2_accuracy(classes):
     model, data = linear(classes, pixels=(0.25, 0.75))
     row, truth = attack(model, data, 0.07, norm="l2"), lowest_linear_margins(model, data, 0.07, "l2") > 0
     assert 5 < truth.sum() < 55
@@ -39,7 +39,7 @@ def test_radius_below_the_spacing_of_bfloat16():
 
 @settings(max_examples=6)
 @given(st.floats(-4, 4), st.floats(-100, 100))
-def test_figure_ignores_scale_and_offset(exponent, offset):
+def test_accuracy_ignores_scale_and_offset(exponent, offset):
     model, data = linear()
     row = attack(wrapped(model, after=lambda z: (z + offset) * 10**exponent), data, 0.015)
     assert torch.equal(standing(row), lowest_linear_margins(model, data, 0.015) > 0)
