@@ -14,7 +14,7 @@ from robench.loading.model_check import checking_model
 from robench.loading.models import Model, load_model
 from robench.loading.options import positive_count
 from robench.models.checksum import source_checksum
-from robench.models.classifier import Classifier
+from robench.models.classifier import Access, Classifier
 from robench.models.factories import absolute_spec, use_own_code
 from robench.quantities import listed
 from robench.runtime.seeding import seeded
@@ -42,7 +42,7 @@ def parse_bpda(bpda: str | Sequence[str] | Mapping[str, Approximation] | None) -
 
 
 def adapted(loaded: ModelAndData, options: AdaptiveOptions, device: torch.device) -> ModelAndData:
-    """The subject with what `options` add to it. Its `origin` repeats them."""
+    """`loaded` with what `options` add to it. Its `origin` repeats them."""
     origin, reject = dict(loaded.origin), None
     if (given := options.get("reject_class")) is not None:
         origin["reject_class"] = reject = _reject_class(loaded, given)
@@ -55,8 +55,10 @@ def adapted(loaded: ModelAndData, options: AdaptiveOptions, device: torch.device
     if (model := options.get("surrogate")) is not None:
         surrogate, origin["surrogate"] = _surrogate(loaded, model, reject, device)
     if bpda := parse_bpda(options.get("bpda")):
+        if loaded.access < Access.GRADIENTS:
+            raise InputError(f"--bpda needs gradients, and the model offers only {loaded.access.name.lower()}")
         origin["bpda"] = {name: absolute_spec(one) if isinstance(one, str) else None for name, one in bpda.items()}
-    approximations = {_place(loaded.classifier, name): _function(name, one) for name, one in bpda.items()}
+    approximations = {_submodule_name(loaded.classifier, name): _function(name, one) for name, one in bpda.items()}
     wanted = surrogate is not None or approximations or eot_samples
     adaptive = Adaptive(loaded.classifier, surrogate, approximations, eot_samples) if wanted else None
     return replace(loaded, origin=origin, adaptive=adaptive, reject_class=reject)
@@ -93,7 +95,7 @@ def _surrogate(loaded: ModelAndData, model: Model, reject: int | None, device: t
     return surrogate, substitute.spec
 
 
-def _place(classifier: Classifier, name: str) -> str:
+def _submodule_name(classifier: Classifier, name: str) -> str:
     modules = {key: module for key, module in classifier.network.named_modules(remove_duplicate=False) if key}
     if name not in modules:
         raise unknown_name("submodule for --bpda", name, modules)

@@ -19,8 +19,6 @@ from robench.errors import InputError
 from robench.registry import Card
 from robench.registry.card import IN_MEMORY
 
-_verified: set[str] = set()
-
 COMPARED, THUMBNAIL = 256, (8, 8)
 
 
@@ -31,7 +29,7 @@ def dataset_of(given: dict[str, Any], card: Card | None) -> Data:
 
 
 def choose_images(given: dict[str, Any], transform: ImageTransform, card: Card | None = None) -> tuple[ImageSet, bool]:
-    """The images, framed for the model, and whether they are the ones that the card's accuracy was measured on."""
+    """The images, transformed for the model, and whether the card's accuracy was measured on them."""
     dataset, part = dataset_of(given, card), given.get("part", "test")
     parts = _parts(dataset, given["data_root"], given.get("labels"))
     if card and part in DEALT and (own := _own_data(card, dataset, parts)):
@@ -63,7 +61,7 @@ def _as_asked(parts: Parts, given: dict[str, Any]) -> ImageSet:
                 "give other images with --dataset, or test these with --part train"
             )
     elif part in ("train", "validation") and not parts["all"]().not_for_testing:
-        progress.say(f"{images.name} is not divided into parts, so all of it stands for --part {part}.")
+        progress.say(f"{images.name} is not divided into parts, so all of it is used as --part {part}.")
     return images
 
 
@@ -115,7 +113,7 @@ def _own_data(card: Card, dataset: Data, parts: Parts) -> Parts | None:
 
 
 def _parts(dataset: Data, data_root: str, labels: str | None) -> Parts:
-    """Several models in a row share one reading of a named set, or of a file that has not changed."""
+    """Models share one reading of a named set or an unchanged file, or each would unpack a copy of its own."""
     if isinstance(dataset, str) and dataset in READERS:
         return _kept_parts(dataset, data_root, None)
     if isinstance(dataset, str) and dataset.endswith((".npz", ".parquet")) and not labels and Path(dataset).is_file():
@@ -127,9 +125,3 @@ def _parts(dataset: Data, data_root: str, labels: str | None) -> Parts:
 @lru_cache(maxsize=1)
 def _kept_parts(dataset: str, data_root: str, version: object) -> Parts:
     return {part: cache(opener) for part, opener in open_parts(dataset, data_root).items()}
-
-
-def verify_once(images: ImageSet) -> None:
-    if images.fingerprint not in _verified:
-        images.verify()
-        _verified.add(images.fingerprint)

@@ -16,14 +16,14 @@ from robench.data.sampling import subset_rows
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, unknown_name
 from robench.loading.accuracy_check import AccuracyCheck, takes_any_range
-from robench.loading.images import choose_images, dataset_of, verify_once
+from robench.loading.images import choose_images, dataset_of
 from robench.loading.model_check import checking_model
 from robench.loading.models import Model as Model
 from robench.loading.models import load_model
 from robench.loading.options import LoadOptions as LoadOptions
 from robench.loading.options import checked_options
 from robench.models.checksum import source_checksum
-from robench.models.classifier import Classifier
+from robench.models.classifier import Access, Classifier, access_of
 from robench.models.computation import computation_checksum
 from robench.models.factories import factory_hint
 from robench.registry import Card
@@ -43,7 +43,7 @@ class ModelAndData:
     """Of the weights, and of what the model and its preprocessing compute."""
     source_checksum: str
     origin: dict[str, object]
-    """The arguments of `load_subject` that load all this again, as JSON. A model or data set in memory is None."""
+    """The arguments of `load_model_and_data` that load this again, as JSON. A model or data set in memory is None."""
     class_count: int
     """How many scores the model gives."""
     check_passes: Passes = field(default_factory=Passes)
@@ -57,6 +57,10 @@ class ModelAndData:
     reject_class: int | None = None
     diagnostics: Diagnostics | None = None
     """Kept from the first time that it is prepared for an attack."""
+
+    @property
+    def access(self) -> Access:
+        return access_of(self.classifier)
 
     @property
     def attacked(self) -> nn.Module:
@@ -74,10 +78,10 @@ class ModelAndData:
 
 
 def load_model_and_data(
-    model: Model, *, device: str | torch.device | None = None, **source: Unpack[LoadOptions]
+    model: Model, *, device: str | torch.device | None = None, **options: Unpack[LoadOptions]
 ) -> ModelAndData:
     """Loads both, and raises InputError unless they fit each other. The checks run on `device`."""
-    given, where = checked_options(source), pick_device(device)
+    given, where = checked_options(options), pick_device(device)
     with seeded(0):
         loaded = load_model(model, given, lambda: choose_images(given, ImageTransform())[0], where)
         classifier, card = loaded.classifier, loaded.card
@@ -87,22 +91,22 @@ def load_model_and_data(
         if given.get("samples", 0) > len(whole):
             progress.say(f"{whole.name} has only {len(whole):,} images.")
         rows = subset_rows(whole, given.get("samples", len(whole)))
-        checked = not (whole.adversarial or given.get("allow_low_accuracy"))
-        any_range = checked and not loaded.declared and takes_any_range(classifier, whole.subset(rows), where)
-        expected = card if checked and as_on_card and card and card.clean_accuracy is not None else None
-        with checking_model(classifier, whole.subset(rows), where) as trial:
+        checks_accuracy = not (whole.adversarial or given.get("allow_low_accuracy"))
+        any_range = checks_accuracy and not loaded.declared and takes_any_range(classifier, whole.subset(rows), where)
+        expected = card if checks_accuracy and as_on_card and card and card.clean_accuracy is not None else None
+        with checking_model(classifier, whole.subset(rows), where) as check:
             try:
-                sample, classes = trial.fit(whole.subset(rows), whole.class_count)
+                sample, classes = check.fit(whole.subset(rows), whole.class_count)
             except InputError as error:
                 raise InputError(f"{error}{factory_hint(classifier.network, loaded.name)}") from error
             whole = replace(whole, transform=sample.transform)
             matched = match_classes(whole, classes, classifier.classes, given.get("class_map"))
             images = matched.subset(rows)
-            verify_once(images)
-            if checked:
-                check = AccuracyCheck(trial, whole, matched.labels, rows, classes)
-                check.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
-            counted, pair = Counted(trial.model, trial.passes), images.read([0, 0]).to(where)
+            images.verify()
+            if checks_accuracy:
+                accuracy = AccuracyCheck(check, whole, matched.labels, rows, classes)
+                accuracy.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
+            counted, pair = Counted(check.model, check.passes), images.read([0, 0]).to(where)
             checksum = computation_checksum(counted, classifier.network, pair, images.transform.method)
     dataset = dataset_of(given, card)
     origin = {"model": loaded.spec} | given | {"dataset": dataset if isinstance(dataset, str) else None}
@@ -114,7 +118,7 @@ def load_model_and_data(
         source_checksum=source_checksum(classifier, f"({loaded.code!r}, {images.transform.stored_form})"),
         origin=origin,
         class_count=classes,
-        check_passes=trial.passes,
+        check_passes=check.passes,
         card=card,
         weights_digest=weights_digest(origin, card),
         held_to=expected,

@@ -1,6 +1,7 @@
 """From whatever a user gives as a model to a Classifier."""
 
 import os
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -54,7 +55,7 @@ class LoadedModel:
 def load_model(
     model: Model, given: dict[str, Any], images: Callable[[], ImageSet], device: torch.device
 ) -> LoadedModel:
-    """`given` is a settled Source. `images` is asked only by a built-in architecture, for the shape to build for."""
+    """`given` comes from `checked_options`. Only a built-in architecture calls `images`, for its input shape."""
     arch, weights = given.get("arch"), given.get("weights")
     spec = os.fspath(model).strip() if isinstance(model, str | os.PathLike) else None
     if arch and spec and not weights and is_file_name(spec):
@@ -135,6 +136,8 @@ def _own_copy(network: nn.Module) -> nn.Module:
 
 def _as_classifier(network: nn.Module) -> Classifier:
     """Always a new one, since the checks adjust it. robench spreads and compiles the work by itself."""
+    if any(type(child) in weakref.ProxyTypes for module in network.modules() for child in module._modules.values()):
+        raise InputError("a submodule is a weakref.proxy, which PyTorch's eval() and to() fail on: use weakref.ref")
     if network._forward_hooks or network._forward_pre_hooks:
         return Classifier(network)
     if type(network) in (nn.DataParallel, nn.parallel.DistributedDataParallel) and "forward" not in vars(network):

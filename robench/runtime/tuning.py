@@ -1,4 +1,4 @@
-"""Faster stand-ins for a frozen model. They may differ from it, so callers compare before they rely on one."""
+"""Faster copies of a frozen model. They may differ from it, so callers compare before they rely on one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from robench.runtime.convolutions import rewrite_convolutions
 from robench.runtime.copying import duplicate
 
-MOST_PIXELS_FOR_PLAIN_ATTENTION = 384**2
+MAX_PIXELS_FOR_PLAIN_ATTENTION = 384**2
 """Its memory grows with the square of the pixels, and the fused kernel's does not."""
 
 _WEIGHTED = (nn.Conv2d, nn.Linear)
@@ -21,18 +21,9 @@ _WEIGHTED = (nn.Conv2d, nn.Linear)
 def streamlined(model: nn.Module, device: torch.device) -> nn.Module:
     """A channels-last copy, with batch norm folded into the layer before it wherever the code can be traced."""
     twin = _folded(duplicate(model)).to(memory_format=torch.channels_last)
-    for module in twin.modules():
-        if type(module) is nn.Flatten:
-            module.register_forward_pre_hook(_keep_gradient_layout)
     if device.type == "cpu":
         rewrite_convolutions(twin)
     return twin
-
-
-def _keep_gradient_layout(module: nn.Module, inputs: tuple[Tensor]) -> None:
-    """Flattening sends its gradient back channels-first, which makes the layer before it ten times slower."""
-    if inputs[0].requires_grad and inputs[0].ndim == 4:
-        inputs[0].register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
 
 
 def _folded(module: nn.Module) -> nn.Module:
@@ -66,7 +57,7 @@ class HalfPrecision(nn.Module):
             layer.to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        is_small = x.is_cpu and x[0, 0].numel() <= MOST_PIXELS_FOR_PLAIN_ATTENTION
+        is_small = x.is_cpu and x[0, 0].numel() <= MAX_PIXELS_FOR_PLAIN_ATTENTION
         with torch.autocast(x.device.type, self.dtype), _plain_attention() if is_small else nullcontext():
             return self.model(x)
 
