@@ -61,24 +61,18 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """It holds a lock for as long as its process lives, which is how `remove_abandoned_scratch` tells."""
+    """Locked for as long as its process lives, so that one left by a killed process is known, and removed."""
     from filelock import FileLock
 
+    for mark in parent.glob(".robench-*.partial/locked"):
+        with suppress(OSError), FileLock(mark.with_name("in-use"), blocking=False):
+            shutil.rmtree(mark.parent)
     with (
         tempfile.TemporaryDirectory(dir=parent, prefix=".robench-", suffix=".partial") as folder,
         FileLock(Path(folder, "in-use")),
     ):
         Path(folder, "locked").touch()
         yield Path(folder)
-
-
-def remove_abandoned_scratch(parent: Path) -> None:
-    """What a killed process left."""
-    from filelock import FileLock
-
-    for mark in parent.glob(".robench-*.partial/locked"):
-        with suppress(OSError), FileLock(mark.with_name("in-use"), blocking=False):
-            shutil.rmtree(mark.parent)
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -65,7 +65,7 @@ class StoredArray:
             return npy.read_array(stream)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        # Mapped afresh each time, since the pages of a lasting map would count as the process's memory.
+        # Mapped afresh each time, since the pages of a long-lived mapping count towards the process's memory.
         file, start = self._bytes_on_disk()
         order = "F" if self.fortran_order else "C"
         with blaming(f"cannot read {self.path}"):
@@ -184,7 +184,8 @@ def _image_set(
     x: StoredArray, y: StoredArray, every_y: list[StoredArray] | None = None, adversarial: bool = False
 ) -> ImageSet:
     name = x.path.name
-    store = ArrayStore(name, x.load(MAX_BYTES_IN_MEMORY) if x.nbytes <= MAX_BYTES_IN_MEMORY or x.dtype.hasobject else x)
+    on_disk = x.nbytes > MAX_BYTES_IN_MEMORY and not x.dtype.hasobject  # `load` refuses objects
+    store = ArrayStore(name, x if on_disk else x.load(MAX_BYTES_IN_MEMORY))
     texts = [array.load(MAX_LABEL_BYTES) for array in every_y or () if array.dtype.kind in "US"]
     among = [text for array in texts for text in np.unique(array).astype(str)]
     return replace(labelled(name, store, x.shape[0], y.load(MAX_LABEL_BYTES), among), adversarial=adversarial)

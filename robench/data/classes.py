@@ -86,15 +86,15 @@ def _by_name(
                 f"The classes of {images.name} are not named as the model's are, so they are matched in order."
             )
         return in_order
-    stranger = next(name for label, name in present.items() if label not in found)
+    unmatched = next(name for label, name in present.items() if label not in found)
     raise InputError(
         f"{images.name} has {images.class_count} classes and the model {outputs}, and it is not clear which of them "
-        f"{stranger!r} is: say so with --class-map '{stranger}=INDEX,...' or a file"
+        f"{unmatched!r} is: say so with --class-map '{unmatched}=INDEX,...' or a file"
     )
 
 
 def _look_up(wanted: dict[int, str], names: Sequence[str]) -> dict[int, int]:
-    """Where each wanted name stands in `names`. A whole name beats a synonym; one that fits twice is left out."""
+    """The index of each wanted name in `names`. A whole name beats a synonym; one that matches twice is left out."""
     places: dict[tuple[bool, str], set[int]] = {}
     for index, name in enumerate(names):
         for rank, spelling in enumerate(_spellings(name)):

@@ -1,14 +1,14 @@
 """Fetches a named data set's official files, with the addresses and checksums that torchvision keeps."""
 
-import hashlib
 import shutil
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import gdown
 from filelock import FileLock
+from torchvision import datasets
+from torchvision.datasets.utils import check_md5, extract_archive
 
 from robench import __version__, progress
 from robench.errors import InputError, blaming, first_line
@@ -26,8 +26,6 @@ class Download(NamedTuple):
 
 
 def official_files(name: str, part: str) -> list[Download]:
-    from torchvision import datasets
-
     if name in ("cifar10", "cifar100"):
         cifar = getattr(datasets, name.upper())
         return [Download(cifar.url, cifar.tgz_md5)]
@@ -61,7 +59,7 @@ def _fetch(name: str, url: str, md5: str, target: Path) -> None:
     unchecked = target.with_name(f".{target.name}.download") / target.name
     try:
         _transfer(url, unchecked)
-        if sound := _md5(unchecked) == md5:
+        if intact := check_md5(unchecked, md5):
             # A copy, since gdown's file is private to its owner and a data root may be shared.
             with replacing(target) as scratch:
                 shutil.copyfile(unchecked, scratch)
@@ -69,23 +67,22 @@ def _fetch(name: str, url: str, md5: str, target: Path) -> None:
         cause = first_line(error)
         raise InputError(f"{name} is not here and cannot be downloaded ({cause}): try again, or {by_hand}") from error
     shutil.rmtree(unchecked.parent)
-    if not sound:
+    if not intact:
         raise InputError(f"the download of {name} has the wrong checksum: {by_hand}")
 
 
 def _transfer(url: str, file: Path) -> None:
     """What arrives stays in the folder of `file`, where a later run resumes from it."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        advance: progress.Advance | None = None
-        shown = 0
+    shown = 0.0
 
-        def report(received: int, total: int | None) -> None:
-            nonlocal advance, shown
-            advance = advance or stack.enter_context(progress.task(f"Downloading {file.name}", total or 0))
-            advance(received - shown)
-            shown = received
+    def report(received: int, total: int | None) -> None:
+        nonlocal shown
+        fraction = received / total if total else 0
+        advance(fraction - shown)
+        shown = fraction
 
+    with progress.task(f"Downloading {file.name}", 1) as advance:
         try:
             gdown.download(
                 url,
@@ -106,9 +103,7 @@ def _transfer(url: str, file: Path) -> None:
 
 
 def _unpack(archive: Path, md5: str) -> None:
-    from torchvision.datasets.utils import extract_archive
-
-    if _md5(archive) != md5:
+    if not check_md5(archive, md5):
         raise InputError(f"{archive} has the wrong checksum: delete it, and it is downloaded again")
     with blaming(f"cannot unpack {archive}"), tempfile.TemporaryDirectory(dir=archive.parent, prefix=".") as scratch:
         extract_archive(archive, scratch)
@@ -119,8 +114,3 @@ def _unpack(archive: Path, md5: str) -> None:
             for file in folder.iterdir():
                 if not (target / file.name).exists():
                     file.rename(target / file.name)
-
-
-def _md5(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()

@@ -1,4 +1,4 @@
-"""A folder with one subfolder a class."""
+"""A folder with one subfolder per class."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from robench.data.parts import Group, part_in
 from robench.data.pictures import FileStore
 from robench.errors import blaming
 
-# The last of these cannot be decoded. They are listed so that such an image is named, not passed over as a stray file.
+# The last of these cannot be decoded. They are listed so that such an image is reported, not skipped as a stray file.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".jp2", ".tga"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif", ".jxl", ".dcm", ".dng", ".cr2", ".nef"),
@@ -38,18 +38,20 @@ def class_folders(folder: Path, part: str, classes: set[str], within_classes: bo
 def class_names(folder: Path) -> set[str]:
     """The subfolders with images. If there are any, an empty one is a class too, since it keeps its place in order."""
     subfolders = [entry.name for entry in entries(folder) if entry.is_dir()]
-    filled = {name for name in subfolders if any(map(is_picture, _files(folder / name, "", frozenset())))}
-    return filled and filled | {name for name in subfolders if name not in filled and not entries(folder / name)}
+    filled = {name for name in subfolders if any(map(is_picture, _files(folder / name)))}
+    if not filled:
+        return set()
+    return filled | {name for name in subfolders if name not in filled and not entries(folder / name)}
 
 
 def picture_files(folder: Path) -> list[str]:
     """The paths of all the images under `folder`, relative to it."""
-    return list(filter(is_picture, _files(folder, "", frozenset())))
+    return list(filter(is_picture, _files(folder)))
 
 
 def _class_folders(folder: Path, part: str | None, classes: set[str]) -> ImageSet:
     files, labels, strays = [], [], []
-    for file in _files(folder, "", frozenset()):
+    for file in _files(folder):
         label, slash, rest = file.partition("/")
         if part and part_in(rest.partition("/")[0]) != part:
             continue
@@ -63,8 +65,8 @@ def _class_folders(folder: Path, part: str | None, classes: set[str]) -> ImageSe
     return labelled(folder.name, FileStore(folder.name, folder, files), len(files), labels, classes)
 
 
-def _files(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
-    """`above` keeps a link to a parent folder from being followed for ever."""
+def _files(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """`above` holds the folders on the way here, so that a link back to one of them is not followed."""
     if (real := folder.resolve()) in above:
         return
     for entry in entries(folder):

@@ -24,16 +24,10 @@ Rows = Tensor | np.ndarray | Sequence[int] | slice
 class Store(ABC):
     """Where pixels are kept. A store can be pickled, and read from several threads at once."""
 
+    size: tuple[int, int]
+    channels: int
     channels_are_loose = False
-    """Whether grey or colour is only an accident of storage, so that a model may have whichever it takes."""
-
-    @property
-    @abstractmethod
-    def size(self) -> tuple[int, int]: ...
-
-    @property
-    @abstractmethod
-    def channels(self) -> int: ...
+    """Whether grey or colour depends only on the file format, so that it may be converted to suit the model."""
 
     @abstractmethod
     def read(self, rows: np.ndarray, transform: ImageTransform, out: np.ndarray) -> None:
@@ -43,9 +37,10 @@ class Store(ABC):
     def contents(self, rows: np.ndarray) -> Iterator[Any]:
         """Buffers that together decide the pixels of `rows`, image by image."""
 
-    @abstractmethod
     def verify(self, rows: np.ndarray) -> None:
-        """Raises what reading `rows` would, as cheaply as it can."""
+        """Raises what reading `rows` would, without resizing anything."""
+        for _ in self.contents(rows):
+            pass
 
 
 @dataclass(eq=False, repr=False)
@@ -53,19 +48,19 @@ class ImageSet:
     name: str
     store: Store
     labels: Tensor
-    """One int64 class index an image."""
+    """One int64 class index per image."""
     classes: list[str] | None = None
     numbered: bool = True
     """Whether the source gave the indices. If not, they are only the alphabetical order of `classes`."""
     transform: ImageTransform = field(default_factory=ImageTransform)
     adversarial: bool = False
-    """Whether robench saved these as adversarial examples, on which low accuracy is no mistake."""
+    """Whether robench saved these as adversarial examples, on which low accuracy is expected."""
     path: Path | None = None
     """The file or folder that they come from."""
     rows: np.ndarray | None = None
     """Where each image lies in the store, if that is not simply its index."""
     not_for_testing: str | None = None
-    """Why they cannot stand in for a test part, if they are or may include training images."""
+    """Why they cannot serve as a test part, if they are or may include training images."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -110,15 +105,15 @@ class ImageSet:
         # Cards and baselines store this, so what goes into it must never change.
         transform = f"{'x'.join(map(str, self.shape))} {self.transform.method}"
         digest = hashlib.sha256(transform.encode() + self.labels.numpy().tobytes())
-        for rows in self._runs():
+        for rows in runs(self.store_rows, self.shape):
             for buffer in self.store.contents(rows):
                 digest.update(buffer)
         return digest.hexdigest()
 
     def verify(self) -> None:
-        """Finds an unreadable image now, not hours into a run."""
+        """Finds an unreadable image before a run starts, not hours into it."""
         with progress.task(f"Checking {self.name}", len(self)) as advance:
-            for rows in self._runs():
+            for rows in runs(self.store_rows, self.shape):
                 self.store.verify(rows)
                 advance(len(rows))
 
@@ -126,16 +121,13 @@ class ImageSet:
         channels, height, width = self.shape
         return replace(self.transform, size=(height, width), channels=channels)
 
-    def _runs(self) -> list[np.ndarray]:
-        return runs(self.store_rows, self.shape)
-
 
 Parts = dict[str, Callable[[], ImageSet]]
 """A data set's own parts, unopened: any of train, validation and test, or just `all` if it has none."""
 
 
 def runs(rows: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
-    """`rows` in runs small enough to hold in memory, for images of this shape."""
+    """`rows` in chunks small enough to hold in memory, for images of this shape."""
     length = max(1, VALUES_AT_A_TIME // int(np.prod(shape)))
     return [rows[start : start + length] for start in range(0, len(rows), length)]
 
@@ -160,33 +152,33 @@ class JoinedStore(Store):
         self.starts = np.cumsum([0, *map(len, sets)])
         self.channels_are_loose = sets[0].store.channels_are_loose
 
-    @property
-    def size(self) -> tuple[int, int]:
+    @cached_property
+    def size(self) -> tuple[int, int]:  # type: ignore[override]
         return self.sets[0].store.size
 
-    @property
-    def channels(self) -> int:
+    @cached_property
+    def channels(self) -> int:  # type: ignore[override]
         return self.sets[0].store.channels
 
     def read(self, rows: np.ndarray, transform: ImageTransform, out: np.ndarray) -> None:
-        for store, its_rows, places in self._shares(rows):
-            share = np.empty((len(its_rows), *out.shape[1:]), np.float32)
-            store.read(its_rows, transform, share)
-            out[places] = share
+        for store, its_rows, places in self._by_store(rows):
+            pixels = np.empty((len(its_rows), *out.shape[1:]), np.float32)
+            store.read(its_rows, transform, pixels)
+            out[places] = pixels
 
     def contents(self, rows: np.ndarray) -> Iterator[Any]:
         for stretch in np.split(rows, np.flatnonzero(np.diff(self._owners(rows))) + 1):
-            for store, its_rows, _ in self._shares(stretch):
+            for store, its_rows, _ in self._by_store(stretch):
                 yield from store.contents(its_rows)
 
     def verify(self, rows: np.ndarray) -> None:
-        for store, its_rows, _ in self._shares(rows):
+        for store, its_rows, _ in self._by_store(rows):
             store.verify(its_rows)
 
     def _owners(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, rows, "right") - 1
 
-    def _shares(self, rows: np.ndarray) -> Iterator[tuple[Store, np.ndarray, np.ndarray]]:
+    def _by_store(self, rows: np.ndarray) -> Iterator[tuple[Store, np.ndarray, np.ndarray]]:
         owners = self._owners(rows)
         for owner in np.unique(owners):
             images, places = self.sets[owner], np.flatnonzero(owners == owner)

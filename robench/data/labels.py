@@ -45,7 +45,7 @@ def _indices(name: str, values: np.ndarray) -> np.ndarray:
     if values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
         values = values.argmax(1)
     if values.ndim != 1 or values.dtype.kind not in "biuf":
-        raise InputError(f"{name} needs one class an image, but its labels are {values.dtype} of shape {values.shape}")
+        raise InputError(f"{name} needs one class per image, but its labels are {values.dtype} of shape {values.shape}")
     values = values.astype(np.float64)
     if len(wrong := np.flatnonzero(~((values >= 0) & (values < MAX_CLASSES) & (values == values.round())))):
         raise InputError(

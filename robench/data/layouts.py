@@ -12,7 +12,7 @@ from robench.data.tables import TABLE_SUFFIXES, NoLabels, table_groups, table_pa
 from robench.errors import InputError
 
 FOLDER_TABLES = ("labels.csv", "metadata.csv")
-GUESSES = {"submission", "submissions", "pred", "preds", "prediction", "predictions", "results", "log"}
+PREDICTION_WORDS = {"submission", "submissions", "pred", "preds", "prediction", "predictions", "results", "log"}
 """A table with one of these in its name holds no true labels."""
 NO_CLASSES = {"unknown", "unlabeled", "unlabelled", *FILLERS} - {"x", "y"}
 
@@ -28,7 +28,7 @@ def folder_parts(folder: Path) -> Parts:
     by_class = [class_folders(folder, "all", subfolders)] if subfolders else []
     # A single subfolder of images is more likely to be what a table lists than to be a class.
     if len(subfolders) > 1:
-        with suppress(InputError):  # class folders need no table, so a stray one is no fault
+        with suppress(InputError):  # class folders need no table, so a stray one is not an error
             listed = [group for group in _listed(folder) if group.part != "all"]
             if len(parts := {group.part for group in listed}) > 1 and "train" in parts:
                 return parts_from(folder, listed)
@@ -42,7 +42,7 @@ def folder_parts(folder: Path) -> Parts:
     if by_class:
         return parts_from(folder, by_class)
     if any(is_picture(file.name) for file in folder.rglob("[!.]*")):
-        raise InputError(f"{folder} has no class folders: make one a class, or give a CSV of file names and labels")
+        raise InputError(f"{folder} has no class folders: make one per class, or give a CSV of file names and labels")
     raise InputError(f"{folder} holds no images")
 
 
@@ -76,7 +76,7 @@ def _divided(folder: Path, subfolders: set[str], named: dict[str, str], groups: 
     if set(named.values()) - labelled or labelled <= {"train"}:
         groups = groups + _listed(folder, but=labelled)
     if not groups:
-        raise InputError(f"{folder} has no class folders: make one a class, or give a CSV of file names and labels")
+        raise InputError(f"{folder} has no class folders: make one per class, or give a CSV of file names and labels")
     labelled = {group.part for group in groups}
     unlabelled = [f"{name}/" for name, part in named.items() if part not in {"train", *labelled}]
     unnamed = [f"{name}/" for name in sorted(subfolders - named.keys())]
@@ -98,7 +98,7 @@ def _parts_within_classes(folder: Path, classes: set[str]) -> list[Group]:
 def _tables(folder: Path) -> list[Path]:
     """Those named for a part or for labels, or else the only CSV."""
     files = [folder / entry.name for entry in entries(folder) if entry.name.lower().endswith(TABLE_SUFFIXES)]
-    files = [file for file in files if not GUESSES & set(other_words(file.stem))]
+    files = [file for file in files if not PREDICTION_WORDS & set(other_words(file.stem))]
     named = [file for file in files if part_in(file.stem) or file.name.lower() in FOLDER_TABLES]
     others = [file for file in files if file.suffix.lower() == ".csv" and file not in named]
     only = others if len(others) == 1 and not any(file.name.lower() in FOLDER_TABLES for file in named) else []

@@ -1,6 +1,6 @@
 """Well-known data sets, in the layouts that torchvision gives them under a data root.
 
-The files are read directly: importing torchvision, and its checksums of the training files, would cost seconds a run.
+The files are read directly: importing torchvision, and its checksums of the training files, would cost seconds per run.
 """
 
 import gzip

@@ -4,7 +4,8 @@ import json
 import re
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -52,7 +53,7 @@ class ParquetStore(PictureStore):
     def _spool(self, group: int, scratch: IO[bytes]) -> np.ndarray:
         path, number, length = self.groups[group]
         offsets = [scratch.seek(0, 2)]
-        with blaming(f"cannot read {path}"), _open(path) as file:
+        with _opened(path) as file:
             require_small(file.metadata.row_group(number).total_byte_size // length, f"an image of {path}")
             for batch in file.iter_batches(16, [number], [self.column], use_threads=False):
                 for cell in batch.column(0).to_pylist():
@@ -81,36 +82,45 @@ def parquet_parts(root: Path, files: Sequence[Path]) -> Parts:
 
 def _has_labels(path: Path) -> bool:
     """Hugging Face gives -1 for the labels that a competition keeps secret."""
-    with blaming(f"cannot read the labels of {path}"), _open(path) as file:
-        names = file.schema_arrow.names
-        label = find_column(names, LABEL_NAMES)
-        return label is not None and any(one not in (None, -1) for one in file.read([names[label]])[0].to_pylist())
+    names = _schema(path).names
+    label = find_column(names, LABEL_NAMES)
+    return label is not None and any(value not in (None, -1) for value in _column([path], names[label]))
 
 
 def _other_columns(files: Sequence[Path]) -> dict[str, list[Any]]:
-    """Those that could tell each image's part: text, flags and whole numbers."""
-    with _open(files[0]) as file:
-        schema = file.schema_arrow
+    """The columns that could give each image's part: text, flags and whole numbers."""
+    schema = _schema(files[0])
     label = find_column(schema.names, LABEL_NAMES)
     plain = re.compile(r"(large_)?string|bool|u?int\d+|dictionary<values=(large_)?string.*")
     names = [field.name for place, field in enumerate(schema) if place != label and plain.fullmatch(str(field.type))]
-    columns: dict[str, list[Any]] = {name: [] for name in names}
-    for path in files if names else ():
-        with blaming(f"cannot read {path}"), _open(path) as file:
-            for name, values in file.read(names).to_pydict().items():
-                columns[name] += values
-    return columns
+    return {name: _column(files, name) for name in names}
 
 
-def _open(path: Path) -> Any:
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     parquet = import_extra("pyarrow.parquet", "parquet")
-    with blaming(f"cannot read {path} as parquet"):
-        return parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+    with (
+        blaming(f"cannot read {path} as parquet"),
+        parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file,
+    ):
+        yield file
+
+
+def _schema(path: Path) -> Any:
+    with _opened(path) as file:
+        return file.schema_arrow
+
+
+def _column(files: Sequence[Path], name: str) -> list[Any]:
+    values = []
+    for path in files:
+        with _opened(path) as file:
+            values += file.read([name]).to_pydict().get(name, [])
+    return values
 
 
 def _image_set(name: str, files: Sequence[Path], every_file: Sequence[Path]) -> ImageSet:
-    with _open(files[0]) as file:
-        schema = file.schema_arrow
+    schema = _schema(files[0])
     pictures = [field.name for field in schema if "binary" in str(field.type)]
     label = find_column(schema.names, LABEL_NAMES)
     if not pictures or label is None:
@@ -118,23 +128,15 @@ def _image_set(name: str, files: Sequence[Path], every_file: Sequence[Path]) -> 
     label_column = schema.names[label]
     groups = []
     for path in files:
-        with _open(path) as file:
+        with _opened(path) as file:
             groups += [(path, n, file.metadata.row_group(n).num_rows) for n in range(file.num_row_groups)]
     store = ParquetStore(name, pictures[find_column(pictures, ("image", "img")) or 0], groups)
-    labels = _labels(files, label_column)
-    among = _labels(every_file, label_column) if labels and isinstance(labels[0], str) else None
+    labels = _column(files, label_column)
+    among = _column(every_file, label_column) if labels and isinstance(labels[0], str) else None
+    if None in (among or labels):
+        raise InputError(f"an image of {name} has no label")
     images = labelled(name, store, store.count, labels, among)
     with blaming(f"cannot read the class names in {files[0]}"):
         described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         names = described.get("info", {}).get("features", {}).get(label_column, {}).get("names")
     return replace(images, classes=names) if names and images.numbered and images.class_count <= len(names) else images
-
-
-def _labels(files: Sequence[Path], column: str) -> list[Any]:
-    labels = []
-    for path in files:
-        with blaming(f"cannot read the labels of {path}"), _open(path) as file:
-            labels += file.read([column]).column(0).to_pylist()
-        if None in labels:
-            raise InputError(f"an image of {path} has no label")
-    return labels

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ FILLERS = ("set", "data", "dataset", "split", "image", "images", "img", "imgs", 
 """Words that leave the meaning of a part's name as it is."""
 SPLIT_NAMES = ("split", "partition")
 
-_GLUED = re.compile(f"([xy]?)({'|'.join(PART_NAMES)})({'|'.join(FILLERS)})?")
+_COMPOUND = re.compile(f"([xy]?)({'|'.join(PART_NAMES)})({'|'.join(FILLERS)})?")
 _FLAGS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
 
 Opener = Callable[[], ImageSet]
@@ -42,12 +42,13 @@ def _words(name: str) -> list[str]:
     """x_test, xTest and xtest are the same two words."""
     spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
     words = re.findall("[a-z]+|[0-9]+", re.sub(r"(h[oe]ld)[\W_]out", r"\1out", spaced))
-    glued = [match.groups() if (match := _GLUED.fullmatch(word)) else [word] for word in words]
-    return [word for pieces in glued for word in pieces if word]
+    split = [match.groups() if (match := _COMPOUND.fullmatch(word)) else [word] for word in words]
+    return [word for pieces in split for word in pieces if word]
 
 
+@lru_cache(1024)  # it is asked for every row of a table
 def part_in(name: str) -> str | None:
-    """The part that a name such as x_test or validation-00000-of-00004 speaks of. train_test speaks of neither."""
+    """The part that a name such as x_test or validation-00000-of-00004 refers to. train_test refers to neither."""
     parts = [PART_NAMES[word] for word in _words(name) if word in PART_NAMES]
     return parts[0] if parts and not {"train", "test"} <= set(parts) else None
 
@@ -82,15 +83,14 @@ def _parts_in_column(header: str, values: Sequence[Any]) -> list[str] | None:
     texts = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values]
     distinct, flagged = set(texts), part_in(header)
     if flagged and set(other_words(header)) <= {"is", "in", *FILLERS}:
-        # A column named valid may only say that an image is sound, and is then true throughout.
+        # A column named valid may only say that an image is intact, and is then true throughout.
         if {_FLAGS.get(text.lower()) for text in distinct} == {True, False}:
             others = "test" if flagged == "train" else "train"
             return [flagged if _FLAGS[text.lower()] else others for text in texts]
         return None
     if len(distinct) > len(PART_NAMES) or not all(map(part_in, distinct)):
         return None
-    parts = {text: str(part_in(text)) for text in distinct}
-    return [parts[text] for text in texts]
+    return [str(part_in(text)) for text in texts]
 
 
 def has_unclear_split(columns: dict[str, list[Any]]) -> bool:
@@ -111,7 +111,7 @@ def by_rows(opener: Opener, rows: dict[str, np.ndarray]) -> Parts:
 
 
 def by_columns(path: Path, opener: Opener, columns: dict[str, list[Any]]) -> Parts:
-    """The parts that one of `columns` gives, each of which has a value an image."""
+    """The parts that one of `columns` gives, each of which has a value per image."""
     if parts := parts_in_columns(path, columns):
         return by_rows(opener, {part: np.flatnonzero(np.array(parts) == part) for part in dict.fromkeys(parts)})
     if has_unclear_split(columns):
@@ -130,23 +130,23 @@ def parts_from(
     path: Path, groups: Sequence[Group], unlabelled: Sequence[str] = (), unnamed: Sequence[str] = ()
 ) -> Parts:
     """As `arranged`. Of several groups for one part, the one with the plainest name counts."""
-    rivals: dict[str, list[Group]] = {}
+    candidates: dict[str, list[Group]] = {}
     for part in dict.fromkeys(group.part for group in groups):
         every = [group for group in groups if group.part == part]
         exact = [group for group in every if Path(group.name).stem.lower() in PART_NAMES]
-        rivals[part] = exact[-1:] or [group for group in every if is_plain(Path(group.name).stem)] or every
+        candidates[part] = exact[-1:] or [group for group in every if is_plain(Path(group.name).stem)] or every
     # One part may number its classes where another names them.
-    used = [every[0].classes for part, every in rivals.items() if part != "all" or "train" not in rivals]
+    used = [every[0].classes for part, every in candidates.items() if part != "all" or "train" not in candidates]
     classes = set().union(*(names for names in used if not all(map(is_number, names))))
 
     def opened(part: str) -> ImageSet:
-        if len(rivals[part]) > 1:
-            names = " and ".join(group.name for group in rivals[part])
+        if len(candidates[part]) > 1:
+            names = " and ".join(group.name for group in candidates[part])
             raise InputError(f"{path} has {names}, and either could be meant: give one of them with --dataset")
-        return rivals[part][0].open(classes)
+        return candidates[part][0].open(classes)
 
-    unnamed = [*(group.name for group in rivals.get("all", ())), *unnamed]
-    return arranged(path, {part: partial(opened, part) for part in rivals}, unlabelled, unnamed)
+    unnamed = [*(group.name for group in candidates.get("all", ())), *unnamed]
+    return arranged(path, {part: partial(opened, part) for part in candidates}, unlabelled, unnamed)
 
 
 def arranged(path: Path, found: Parts, unlabelled: Sequence[str] = (), unnamed: Sequence[str] = ()) -> Parts:

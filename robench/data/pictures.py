@@ -23,8 +23,8 @@ from robench.errors import InputError, blaming
 
 MAX_FILE_BYTES = 2**28
 MAX_THREADS = 16
-SURVEYED = 128
-# Below this, decoding is mostly Python, and threads only get in each other's way.
+HEADERS_SAMPLED = 128
+# Below this, decoding is mostly Python, and threads only contend for the GIL.
 BYTES_WORTH_A_THREAD = 4096
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
@@ -44,8 +44,8 @@ class PictureStore(Store):
         """How a message names the image."""
 
     @cached_property
-    def size(self) -> tuple[int, int]:
-        sizes = Counter(size for size, _ in self._survey)
+    def size(self) -> tuple[int, int]:  # type: ignore[override]
+        sizes = Counter(size for size, _ in self._sampled_headers)
         (height, width), count = sizes.most_common(1)[0]
         if count * 2 <= sizes.total():
             raise InputError(f"the images of {self.name} differ in size: give the model's with --image-size")
@@ -54,8 +54,8 @@ class PictureStore(Store):
         return height, width
 
     @cached_property
-    def channels(self) -> int:
-        return 1 if all(grey for _, grey in self._survey) else 3
+    def channels(self) -> int:  # type: ignore[override]
+        return 1 if all(grey for _, grey in self._sampled_headers) else 3
 
     def read(self, rows: np.ndarray, transform: ImageTransform, out: np.ndarray) -> None:
         def decode(place: int) -> None:
@@ -86,9 +86,9 @@ class PictureStore(Store):
                 list(pool.map(work, range(len(rows))))
 
     @cached_property
-    def _survey(self) -> list[tuple[tuple[int, int], bool]]:
-        """Of images from all over the set."""
-        return [self.header(row) for row in np.random.RandomState(0).permutation(self.count)[:SURVEYED]]
+    def _sampled_headers(self) -> list[tuple[tuple[int, int], bool]]:
+        """From images all over the set."""
+        return [self.header(row) for row in np.random.RandomState(0).permutation(self.count)[:HEADERS_SAMPLED]]
 
     def header(self, row: int) -> tuple[tuple[int, int], bool]:
         """An image's upright size, and whether it is grey."""

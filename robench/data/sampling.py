@@ -12,7 +12,7 @@ GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def spread_order(labels: Tensor) -> np.ndarray:
-    """All rows, shuffled so that any run of them has each class in proportion."""
+    """All rows, shuffled so that any contiguous slice has each class in proportion."""
     # NumPy promises that RandomState's stream never changes, so neither do the splits.
     random = np.random.RandomState(0)
     shuffled = random.permutation(len(labels))
@@ -39,8 +39,8 @@ def _stratified(labels: np.ndarray, count: int) -> np.ndarray:
     # The smallest fractional parts of multiples of the golden ratio lie evenly, from a class's first row to its last.
     order = np.argsort((random.rand(len(counts))[classes] + ranks * GOLDEN_RATIO) % 1, kind="stable")
     classes, ranks, counts = _ranks(labels[order])
-    turns = random.permutation(len(counts))[classes]  # favours no end of the alphabet
-    return np.sort(order[np.lexsort((turns, ranks / counts[classes]))[:count]])
+    tie_break = random.permutation(len(counts))[classes]  # so that low class indices are not favoured
+    return np.sort(order[np.lexsort((tie_break, ranks / counts[classes]))[:count]])
 
 
 def _ranks(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -19,7 +19,7 @@ from robench.data.pictures import FileStore
 from robench.data.sources import ADVERSARIAL_TABLE
 from robench.data.tables import read_table
 from robench.errors import InputError
-from robench.files import PathLike, check_writable, remove_abandoned_scratch, replacing, scratch_folder
+from robench.files import PathLike, check_writable, replacing, scratch_folder
 from robench.outputs import Kind, Output, check_reserved, reserved
 
 TABLE_HEADER = ["file", "label", "format"]
@@ -74,7 +74,7 @@ class ArrayWriter(Writer):
 
 
 class PngWriter(Writer):
-    """One folder a class, named by the model's index, and a table that keeps the order."""
+    """One folder per class, named by the model's index, and a table that keeps the order."""
 
     eight_bit = True
 
@@ -122,12 +122,11 @@ def adversarial_writer(path: PathLike, images: ImageSet) -> Iterator[Writer]:
         check_writable(target)
     else:
         _check_png_folder(target, images)
-    remove_abandoned_scratch(target.parent)
     # The arrays are on disk twice for a moment; a PNG of noise is as large as its bytes.
-    needed = len(images) * int(np.prod(images.shape)) * (8 if as_arrays else 1)
-    if needed > (free := shutil.disk_usage(target.parent).free):
-        raise InputError(f"cannot write {target}: it needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
+    needed = len(images) * int(np.prod(images.shape)) * (8 if as_arrays else 1) / 1e6
     with reserved_for_examples(path), scratch_folder(target.parent) as scratch:
+        if needed > (free := shutil.disk_usage(scratch).free / 1e6):
+            raise InputError(f"cannot write {target}: it needs {needed:,.0f} MB, and {free:,.0f} MB are free")
         writer = (ArrayWriter if as_arrays else PngWriter)(images, scratch)
         yield writer
         if not writer.written.all():

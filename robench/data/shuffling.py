@@ -13,15 +13,16 @@ from robench.data.images import ImageSet, JoinedStore
 from robench.data.transform import ImageTransform
 from robench.errors import InputError
 
-# Published results are on the first images of these. MNIST is known in any file, since it is not wholly shuffled.
+# Published results are on the first images of these. MNIST is recognised in any file, since it is not wholly shuffled.
 PUBLISHED = ("cifar10", "cifar100", "mnist", "svhn")
 MNIST_TEST_LABELS = "2fd8de6bdb8d11780b4b96dc57847bcfe6953f7c32aa48bfcd8237c3b7847243"
 
 LOG_BAYES_FACTOR = np.log(10_000)
 LONG_CONTEXT = 24
-RUNS, RUN_LENGTH, THUMBNAIL = 16, 16, (32, 32)
+BLOCKS, BLOCK_LENGTH = 16, 16
+THUMBNAIL = (32, 32)
 KOLMOGOROV_LIMIT = 2.3
-"""A shuffled series passes it once in 20,000 times."""
+"""A shuffled series exceeds it once in 20,000 times."""
 
 
 def is_shuffled(images: ImageSet) -> bool:
@@ -78,10 +79,10 @@ def _contexts(classes: np.ndarray) -> Iterator[np.ndarray]:
 
 def _pixels_drift(images: ImageSet) -> bool:
     """Whether brightness, contrast or fine detail changes along the set, as when one source follows another."""
-    # Runs of rows, since a parquet file is read a row group at a time.
-    starts = np.linspace(0, max(len(images) - RUN_LENGTH, 0), RUNS).astype(int)
-    rows = np.unique((starts[:, None] + np.arange(RUN_LENGTH)).clip(max=len(images) - 1))
-    # The model's own framing must not count, or two models would get different images.
+    # Blocks of adjacent rows, since a parquet file is read a row group at a time.
+    starts = np.linspace(0, max(len(images) - BLOCK_LENGTH, 0), BLOCKS).astype(int)
+    rows = np.unique((starts[:, None] + np.arange(BLOCK_LENGTH)).clip(max=len(images) - 1))
+    # The model's own resizing must not count, or two models would get different images.
     thumbnails = replace(images, transform=ImageTransform(THUMBNAIL, 3 if images.store.channels_are_loose else None))
     with suppress(InputError):  # a bad image is reported if it is among those tested
         x = thumbnails.read(rows)

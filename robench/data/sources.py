@@ -70,7 +70,7 @@ def open_parts(dataset: Data, data_root: PathLike | None = None, labels: PathLik
     if key in READERS:
         return named_parts(key, data_folder(data_root).absolute())
     path = Path(key)
-    parts = _folder(path) if path.is_dir() else _file(path, Path(labels).expanduser() if labels else None)
+    parts = _parts_at(path, Path(labels).expanduser() if labels else None)
     return {part: partial(_found_at, path, opener) for part, opener in parts.items()}
 
 
@@ -88,7 +88,10 @@ def _found_at(path: Path, opener: Callable[[], ImageSet]) -> ImageSet:
     return replace(images, name=path.name, path=path, adversarial=images.adversarial or saved_by_robench)
 
 
-def _file(path: Path, labels: Path | None) -> Parts:
+def _parts_at(path: Path, labels: Path | None) -> Parts:
+    if path.is_dir():
+        table = path / ADVERSARIAL_TABLE
+        return table_parts(table) if table.is_file() else folder_parts(path)
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return npz_parts(path)
@@ -99,8 +102,3 @@ def _file(path: Path, labels: Path | None) -> Parts:
     if suffix in TABLE_SUFFIXES:
         return table_parts(path)
     raise InputError(f"{path} is not a data set: give a folder, or a .npz, .npy, .csv or .parquet file")
-
-
-def _folder(folder: Path) -> Parts:
-    table = folder / ADVERSARIAL_TABLE
-    return table_parts(table) if table.is_file() else folder_parts(folder)

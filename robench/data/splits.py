@@ -21,13 +21,13 @@ def divide(parts: Parts, scheme: str, part: str) -> ImageSet:
     if part not in DEALT:
         raise unknown_name("part", part, DEALT)
     if scheme == "80/10/10" or "all" in parts:
-        return _dealt(own_part(parts, "all"), DEALT, part, None)
+        return _split_off(own_part(parts, "all"), DEALT, part, None)
     if part == "test" or parts.keys() == set(DEALT):
         return own_part(parts, part)
-    return _dealt(own_part(parts, "train"), DEALT[1:], part, MAX_HELD_OUT)
+    return _split_off(own_part(parts, "train"), DEALT[1:], part, MAX_HELD_OUT)
 
 
-def _dealt(images: ImageSet, names: tuple[str, ...], wanted: str, at_most: int | None) -> ImageSet:
+def _split_off(images: ImageSet, names: tuple[str, ...], wanted: str, at_most: int | None) -> ImageSet:
     """A tenth goes to each of `names` but the last, which gets the rest."""
     if len(images) < len(names):
         raise InputError(f"{images.name} has too few images ({len(images)}) to divide into {' and '.join(names)}")

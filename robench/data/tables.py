@@ -27,7 +27,7 @@ Listing = list[tuple[int, str, str]]
 
 
 class NoLabels(InputError):
-    """A table that is no list of labelled images."""
+    """A table that is not a list of labelled images."""
 
 
 def read_table(path: Path) -> list[Line]:
@@ -36,11 +36,11 @@ def read_table(path: Path) -> list[Line]:
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise InputError(f"{path} is larger than the limit of {MAX_TABLE_BYTES:,} bytes")
         text = path.read_text(encoding="utf-8-sig")
-        # The mark that most lines have, since a title or a name may hold any of them.
+        # The delimiter that most lines have, since a title or a name may hold any of them.
         head = text[:65536].splitlines()
-        mark = max(",;\t|", key=lambda mark: sum(mark in line for line in head))
-        mark = mark if any(mark in line for line in head) else " "
-        reader = csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)
+        delimiter = max(",;\t|", key=lambda delimiter: sum(delimiter in line for line in head))
+        delimiter = delimiter if any(delimiter in line for line in head) else " "
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     return [(number, row) for number, row in lines if any(row)]
 
@@ -80,7 +80,7 @@ def table_groups(path: Path, part: str | None = None) -> list[Group]:
     for number, file, label in kept:
         if not file or not label:
             raise InputError(f"{path}, line {number}: there is no {'label' if file else 'file name'}")
-    _require_no_slips(path, {label: number for number, _, label in reversed(kept)})
+    _require_no_typos(path, {label: number for number, _, label in reversed(kept)})
     return [
         Group(path.name, name, {label for *_, label in its}, partial(_listed_images, path, name, its, unclear))
         for name, its in listings.items()
@@ -88,14 +88,14 @@ def table_groups(path: Path, part: str | None = None) -> list[Group]:
 
 
 def _parts_by_column(path: Path, numbers: list[int], columns: dict[str, list[str]]) -> list[str] | None:
-    names = list(columns)
-    if (place := find_column(names, PART_COLUMNS)) is not None and any(map(part_in, set(columns[names[place]]))):
-        parts = {value: part_in(value) for value in set(columns[names[place]])}
-        for number, value in zip(numbers, columns[names[place]], strict=True):
-            if not parts[value]:
-                raise InputError(f"{path}, line {number}: the split {value!r} is not train, val or test")
-        return [str(parts[value]) for value in columns[names[place]]]
-    return parts_in_columns(path, columns)
+    place = find_column(list(columns), PART_COLUMNS)
+    values = [] if place is None else list(columns.values())[place]
+    if not any(map(part_in, values)):
+        return parts_in_columns(path, columns)
+    for number, value in zip(numbers, values, strict=True):
+        if not part_in(value):
+            raise InputError(f"{path}, line {number}: the split {value!r} is not train, val or test")
+    return [str(part_in(value)) for value in values]
 
 
 def _parts_by_place(path: Path, listing: Listing) -> list[str]:
@@ -114,12 +114,12 @@ def _parts_by_place(path: Path, listing: Listing) -> list[str]:
     return ["all"] * len(parts) if "all" in parts else parts
 
 
-def _require_no_slips(path: Path, first_lines: dict[str, int]) -> None:
+def _require_no_typos(path: Path, first_lines: dict[str, int]) -> None:
     """A mistyped label would become a class of its own, and shift the others."""
     words = [label for label in first_lines if not is_number(label)]
     if len(words) == 1 and len(first_lines) > 2:
         raise InputError(
-            f"{path}, line {first_lines[words[0]]}: the label {words[0]!r} is no number, as the others are"
+            f"{path}, line {first_lines[words[0]]}: the label {words[0]!r} is not a number, but the others are"
         )
     spellings: dict[str, str] = {}
     for word in words:

@@ -28,17 +28,10 @@ class DatasetStore(Store):
     def __init__(self, name: str, dataset: Any) -> None:
         self.name, self.dataset = name, dataset
         self.channels_are_loose = isinstance(_item(dataset, 0)[0], Image.Image)
-        self.first = self._one(0)
-        if not all(np.array_equal(self.first.array, self._one(0).array) for _ in range(REPEATS)):
-            raise InputError(f"{name} gives another image each time: take the random transforms out of it")
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.first.size
-
-    @property
-    def channels(self) -> int:
-        return self.first.channels
+        first = self._one(0)
+        self.size, self.channels = first.size, first.channels
+        if not all(np.array_equal(first.array, self._one(0).array) for _ in range(REPEATS)):
+            raise InputError(f"{name} returns a different image each time: remove its random transforms")
 
     def read(self, rows: np.ndarray, transform: ImageTransform, out: np.ndarray) -> None:
         for place, row in enumerate(rows):
@@ -47,10 +40,6 @@ class DatasetStore(Store):
     def contents(self, rows: np.ndarray) -> Iterator[Any]:
         for row in rows:
             yield from self._one(row).contents(np.zeros(1, int))
-
-    def verify(self, rows: np.ndarray) -> None:
-        for row in rows:
-            self._one(row).verify(np.zeros(1, int))
 
     def _one(self, row: int) -> ArrayStore:
         image, name = _item(self.dataset, row)[0], f"image {row} of {self.name}"
@@ -70,16 +59,16 @@ def _item(dataset: Any, row: int) -> tuple[Any, Any]:
 def _labels(dataset: Any) -> Any:
     """`targets` saves decoding every image, but a transform or a subclass may return other labels than it lists."""
 
-    def asked(rows: Iterable[int]) -> list[np.ndarray]:
+    def labels_of(rows: Iterable[int]) -> list[np.ndarray]:
         return [as_array(_item(dataset, row)[1]) for row in rows]
 
     targets = as_array(getattr(dataset, "targets", ()))
     if targets.shape == (len(dataset),) and targets.dtype.kind in "iu":
         one_of_each = np.unique(targets, return_index=True)[1]
         rows = np.union1d(one_of_each, np.linspace(0, len(targets) - 1, TARGETS_CHECKED).astype(int))
-        if np.array_equal(asked(rows), targets[rows]):
+        if np.array_equal(labels_of(rows), targets[rows]):
             return targets
-    return asked(range(len(dataset)))
+    return labels_of(range(len(dataset)))
 
 
 def from_dataset(dataset: Any) -> ImageSet:
@@ -89,8 +78,8 @@ def from_dataset(dataset: Any) -> ImageSet:
     # torchvision's sets are the training images unless told otherwise, so giving one is not asking for those.
     split = getattr(dataset, "split", None) or getattr(dataset, "_split", None)
     if getattr(dataset, "train", None) is True or str(split).lower() in ("train", "training", "trainval", "extra"):
-        cure = 'make it with train=False or split="test", or test the training images with part="train"'
-        return replace(images, not_for_testing=f"this {images.name} holds training images: {cure}")
+        advice = 'make it with train=False or split="test", or test the training images with part="train"'
+        return replace(images, not_for_testing=f"this {images.name} holds training images: {advice}")
     return images
 
 

@@ -24,7 +24,7 @@ class ImageTransform:
     size: tuple[int, int] | None = None
     channels: int | None = None
     crop: float = 1.0
-    """The share of the shorter side that the central crop keeps. 0 stretches the whole image instead."""
+    """The fraction of the shorter side that the central crop keeps. 0 stretches the whole image instead."""
     interpolation: str = "bilinear"
 
     @property

@@ -161,7 +161,7 @@ def test_tables_with_parts(tmp_path):
         ("file,label\na.png,1\nb.png,1", "line 3: there is no image .*b.png"),
         ("file,label\na.png,", "line 2: there is no label"),
         ("file,label\n", "lists no images"),
-        ("a.png,0\na.png,n/a\na.png,1", "line 2: the label 'n/a' is no number"),
+        ("a.png,0\na.png,n/a\na.png,1", "line 2: the label 'n/a' is not a number"),
         ("a.png,cat\na.png,Cat", "is also spelt"),
         ("file,age,height\na.png,1,2", "column named label"),
     ],

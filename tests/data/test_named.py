@@ -96,7 +96,7 @@ def test_parts_never_share_an_image(tmp_path, scheme, sizes):
     assert all(len(part.labels.bincount().unique()) == 1 for part in parts)
 
 
-def test_a_set_without_a_test_part_is_dealt_one_and_always_the_same():
+def test_a_set_without_a_test_part_always_gets_the_same_one():
     pinned = [2, 4, 10, 11, 28]  # cards of earlier releases depend on this very choice
     assert numbers(load_part(numbered(0, 50), "official", "test")) == pinned
     assert not set(pinned) & set(numbers(load_part(numbered(0, 50), "official", "train")))

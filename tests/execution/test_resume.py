@@ -20,7 +20,7 @@ from robench.data import saving
 from robench.evaluation.chunk import Chunk, attack_chunk, per_image_values
 from robench.execution import resume as journal
 from robench.execution import runner
-from robench.files import remove_abandoned_scratch, scratch_folder
+from robench.files import scratch_folder
 from robench.loading.model_and_data import load_model_and_data
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -344,8 +344,7 @@ def test_out_of_memory_at_one_image_is_a_failure_not_a_figure():
 
 
 def test_scratch_in_use_is_not_taken_for_abandoned(tmp_path):
-    with scratch_folder(tmp_path) as scratch:
-        remove_abandoned_scratch(tmp_path)
+    with scratch_folder(tmp_path) as scratch, scratch_folder(tmp_path):
         assert scratch.exists()
 
 
