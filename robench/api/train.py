@@ -19,9 +19,9 @@ from robench.registry import Card, store
 from robench.registry.card import LAST, check_name, slug
 from robench.results.training import Epoch, TrainResult
 from robench.training.distributed import joining
-from robench.training.plan import TrainingPlan, make_plan, recipe_of
+from robench.training.plan import make_plan, recipe_of
 from robench.training.recipe import load_recipe
-from robench.training.run import LOG_FILE, STATE_FILE, Run, run_folder
+from robench.training.run import LOG_FILE, STATE_FILE, TrainingRun, run_folder
 from robench.training.validation import overfitting_began
 
 
@@ -53,7 +53,8 @@ def train(
     if model:
         card = choose_entry(model, dataset, data_root=data_root).card
         arch, name, recipe = arch or card.architecture, name or card.name, recipe or recipe_of(card)
-        dataset, seed = card.dataset if dataset is None else dataset, card.seed if seed is None else seed
+        dataset = card.dataset if dataset is None else dataset
+        seed = card.seed if seed is None else seed
     if not arch:
         raise InputError("say what to train: --arch for an architecture, or --model for a card in the zoo")
     chosen = load_recipe(recipe or "standard", {key: value for key, value in settings.items() if value is not None})
@@ -65,16 +66,11 @@ def train(
         if not distributed.first:
             held.enter_context(progress.shown(False))
         dataset = DEFAULT if dataset is None else dataset
-
-        def planned() -> TrainingPlan:
-            return make_plan(
-                name, arch, dataset, chosen, seed=seed or 0, samples=samples, data_root=data_root, labels=labels
-            )
-
-        plan = distributed.in_turn(planned)
+        options: dict[str, Any] = {"seed": seed or 0, "samples": samples, "data_root": data_root, "labels": labels}
+        plan = distributed.in_turn(lambda: make_plan(name, arch, dataset, chosen, **options))
         folder = run_folder(plan.card)
         distributed.from_first(lambda: _claim(plan.card, folder, replace, held))
-        run = Run(plan, distributed, folder)
+        run = TrainingRun(plan, distributed, folder)
         run.finish(on_epoch)
         best, last = distributed.from_first(lambda: _register(run, replace))
 
@@ -100,7 +96,7 @@ def _claim(card: Card, folder: Path, replace: bool, held: ExitStack) -> None:
     check_writable(folder / LOG_FILE)
 
 
-def _register(run: Run, replace: bool) -> tuple[Card, Card]:
+def _register(run: TrainingRun, replace: bool) -> tuple[Card, Card]:
     plan, device, last_weights = run.plan, run.distributed.device, run.trainer.weights()
     last = best = plan.measured_card(last_weights, plan.recipe.epochs, device)
     if run.best.epoch != last.epoch:

@@ -1,8 +1,8 @@
-"""Training on several processes under `torchrun`. A lone process is the same code with nobody to talk to."""
+"""Training on several processes under `torchrun`. A single process runs the same code without communicating."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from robench.runtime.device import pick_device
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(hours=2)
+TIMEOUT = timedelta(hours=2)
 """The others wait while the first process downloads, validates and measures."""
 
 
@@ -77,14 +77,11 @@ def joining(device_name: str | torch.device | None) -> Iterator[Distributed]:
         return
     if device.type == "mps":
         raise InputError("torchrun cannot share work on mps: use --device cpu, or one process")
-    if device.type == "cuda":
-        device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
-        torch.cuda.set_device(device)
-    ours = not distributed.is_initialized()
-    if ours:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
-    try:
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
+            stack.enter_context(torch.cuda.device(device))
+        if not distributed.is_initialized():
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
+            stack.callback(distributed.destroy_process_group)
         yield Distributed(device, distributed.get_rank(), distributed.get_world_size())
-    finally:
-        if ours:
-            distributed.destroy_process_group()

@@ -17,7 +17,7 @@ from robench.training.regularisers import perturbed_weights, top_eigenvalue_sum
 
 TRADES_NOISE = 0.001
 FSR_WARMUP = 0.1
-"""The share of the run over which FSR's weight rises, unless the recipe gives T₀. The paper does not."""
+"""The fraction of the run over which FSR's weight rises, unless the recipe gives T₀. The paper does not."""
 
 
 def autocast(device: torch.device, recipe: Recipe) -> torch.autocast:
@@ -44,8 +44,8 @@ class Method:
     def __init__(self, model: Classifier, recipe: Recipe, update: Callable[[Tensor, Tensor, Tensor], None]) -> None:
         self.model, self.recipe, self.update = model, recipe, update
         self.done = 0.0
-        """The share of the run that this batch completes."""
-        self.carried: Tensor | None = None
+        """The fraction of the run that this batch completes."""
+        self.delta: Tensor | None = None
         """Free training's perturbation, which passes from batch to batch."""
 
     def train(self, x: Tensor, y: Tensor) -> None:
@@ -54,44 +54,44 @@ class Method:
         if self.recipe.method == "free":
             self._replay(x, y, threat)
         else:
-            self._learn(x, self.examples(x, y, threat), y)
+            self._train_on(x, self.examples(x, y, threat), y)
 
     def examples(self, x: Tensor, y: Tensor, threat: Ball) -> Tensor:
         recipe = self.recipe
         if recipe.method == "standard":
             return x
-        slope = make_grad_fn(self.model, lambda scores, rows: log_odds(scores, y[rows]))
+        grad_fn = make_grad_fn(self.model, lambda scores, rows: log_odds(scores, y[rows]))
         # One context for all steps, so that the weights are cast to 16 bits once.
         with autocast(x.device, recipe):
             if recipe.method == "n-fgsm":
                 # The step is centred on the noisy image, which is to say that it is not projected back.
                 noisy = threat.noise(x).mul_(recipe.noise).add_(x).clamp_(0, 1)
-                return descend(slope, replace(threat, eps=threat.eps * recipe.step_in_eps), noisy, noisy, [1])
+                return descend(grad_fn, replace(threat, eps=threat.eps * recipe.step_in_eps), noisy, noisy, [1])
             self.model.eval()
             if recipe.method == "trades":
                 clean = self.model(x).detach().float()
-                slope = make_grad_fn(self.model, lambda scores, rows: -divergence(clean[rows], scores))
+                grad_fn = make_grad_fn(self.model, lambda scores, rows: -divergence(clean[rows], scores))
                 start = threat.project(torch.randn_like(x).mul_(TRADES_NOISE).add_(x), x)
             else:
                 start = threat.sample(x)
-            found = descend(slope, threat, x, start, [recipe.step_in_eps] * recipe.steps)
+            x_adv = descend(grad_fn, threat, x, start, [recipe.step_in_eps] * recipe.steps)
             self.model.train()
-            return found
+            return x_adv
 
     def _replay(self, x: Tensor, y: Tensor, threat: Ball) -> None:
         """Free training is an attack whose every gradient also updates the weights."""
 
-        def slope(here: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        def grad_fn(here: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
             with torch.enable_grad():
                 here = here.detach().requires_grad_()
-                scores = self._learn(x[rows], here, y[rows])
+                scores = self._train_on(x[rows], here, y[rows])
             assert here.grad is not None
             return scores, -here.grad
 
-        start = x if self.carried is None else threat.project(x + self.carried, x)
-        self.carried = descend(slope, threat, x, start, [self.recipe.step_in_eps] * self.recipe.replays) - x
+        start = x if self.delta is None else threat.project(x + self.delta, x)
+        self.delta = descend(grad_fn, threat, x, start, [self.recipe.step_in_eps] * self.recipe.replays) - x
 
-    def _learn(self, x: Tensor, examples: Tensor, y: Tensor) -> Tensor:
+    def _train_on(self, x: Tensor, examples: Tensor, y: Tensor) -> Tensor:
         gamma = self.recipe.awp if self.done > self.recipe.awp_start else 0
         self.model.zero_grad()
         with perturbed_weights(self.model, gamma, lambda: self.loss(x, examples, y)[0]):

@@ -10,7 +10,8 @@ from robench.extras import import_quickly
 from robench.models.architectures import Network
 from robench.training.recipe import Recipe
 
-ADAM_RATE_BESIDE_MUON = 0.3
+ADAM_LR_FACTOR = 0.3
+"""Of Muon's learning rate, for the weights that Muon does not train."""
 
 
 def rate_factor(recipe: Recipe, step: int, steps: int) -> float:
@@ -46,7 +47,7 @@ class Optimizer:
             head = set(network.head.parameters())
             self.matrices = {w: _as_matrix(w.detach()) for w in weights if w.ndim in (2, 4) and w not in head}
             rest = [weight for weight in weights if weight not in self.matrices]
-            self.parts = [optim.AdamW(rest, recipe.lr * ADAM_RATE_BESIDE_MUON, (0.9, 0.99), weight_decay=0, fused=True)]
+            self.parts = [optim.AdamW(rest, recipe.lr * ADAM_LR_FACTOR, (0.9, 0.99), weight_decay=0, fused=True)]
             if matrices := list(self.matrices.values()):
                 self.parts.insert(0, optim.Muon(matrices, momentum=recipe.momentum, ns_steps=4, **settings))
 

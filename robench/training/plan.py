@@ -1,4 +1,4 @@
-"""Settles what a recipe leaves open, for one architecture and data set."""
+"""Resolves the settings that a recipe leaves open, for one architecture and data set."""
 
 import hashlib
 from collections.abc import Callable
@@ -37,7 +37,7 @@ VALUES_FOR_STATISTICS = 2**23
 @dataclass(frozen=True)
 class TrainingPlan:
     card: Card
-    """Complete but for what only the trained weights can tell."""
+    """Complete except for the epoch, the accuracy and the checksum."""
     recipe: Recipe
     seed: int
     train: ImageSet
@@ -134,7 +134,7 @@ def _at_most(count: int | None, images: ImageSet) -> ImageSet:
 
 
 def _statistics(images: ImageSet) -> tuple[list[float], list[float]]:
-    """The mean and deviation of each channel, over a sample."""
+    """The mean and standard deviation of each channel, over a sample."""
     sample = _at_most(max(1, VALUES_FOR_STATISTICS // torch.Size(images.shape).numel()), images).read(slice(None))
     std, mean = torch.std_mean(sample, (0, 2, 3))
     return [round(value, 3) for value in mean.tolist()], [round(max(value, 0.01), 3) for value in std.tolist()]

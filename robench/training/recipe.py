@@ -20,7 +20,7 @@ USUAL_LR = {"sgd": 0.1, "adam": 0.001, "muon": 0.02}
 
 _OTHER_NAMES = {"pgd": "pgd-at", "at": "pgd-at", "free": "free-at", "nfgsm": "n-fgsm"}
 _IMPLIED = {"lr": "optimizer", "milestones": "schedule"}
-"""Who gives the first has also chosen the second."""
+"""A user who sets the first has also chosen the second."""
 
 Adaptable = Literal[
     "batch_size", "optimizer", "clip_norm", "schedule", "warmup", "eps_warmup", "awp_start", "fsr_warmup", "shift"
@@ -28,7 +28,7 @@ Adaptable = Literal[
 
 
 class Recipe(Document):
-    """docs/training.md describes each setting. Points in time are shares of the run, so they follow `epochs`."""
+    """docs/training.md describes each setting. Points in time are fractions of the run, so they follow `epochs`."""
 
     method: Literal["standard", "pgd", "trades", "free", "n-fgsm"] = "standard"
     epochs: PositiveInt = 30
@@ -88,7 +88,7 @@ class Recipe(Document):
 
     @field_validator("norm")
     @classmethod
-    def _searchable(cls, norm: str) -> str:
+    def _trainable_norm(cls, norm: str) -> str:
         if not isinstance(threat := parse_threat(norm, 0), Ball):
             raise ValueError(f"training takes linf, l2 or dct, not {norm}")
         return threat.norm

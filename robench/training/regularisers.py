@@ -20,7 +20,7 @@ def top_eigenvalue_sum(features: Tensor, top: int) -> Tensor:
 
 @contextmanager
 def perturbed_weights(model: nn.Module, gamma: float, loss: Callable[[], Tensor]) -> Iterator[None]:
-    """AWP: moves each matrix up the gradient of `loss` by `gamma` of its length, then puts it back exactly."""
+    """AWP: moves each matrix up the gradient of `loss` by `gamma` of its norm, then puts it back exactly."""
     if not gamma:
         yield
         return
@@ -45,6 +45,6 @@ def _restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
-    """An exponential moving average whose memory starts short, so that a brief run is not mostly its first weights."""
+    """An exponential moving average whose decay starts low, so that a brief run is not mostly its first weights."""
     old, new = ([t for t in (*net.parameters(), *net.buffers()) if t.is_floating_point()] for net in (average, model))
     get_ema_multi_avg_fn(min(decay, step / (step + 9)))(old, new, step)

@@ -37,7 +37,7 @@ def read_log(folder: Path) -> list[Epoch]:
         return [Epoch.model_validate(row) for row in csv.DictReader(file)]
 
 
-class Run:
+class TrainingRun:
     def __init__(self, plan: TrainingPlan, distributed: Distributed, folder: Path) -> None:
         self.plan, self.distributed, self.folder = plan, distributed, folder
         self._state_path = folder / STATE_FILE
@@ -61,7 +61,7 @@ class Run:
                 try:
                     self._run_epoch(advance)
                 except Diverged as error:
-                    raise Diverged(f"{error} in epoch {len(self.history) + 1}: {self._salvage()}") from None
+                    raise Diverged(f"{error} in epoch {len(self.history) + 1}: {self._save_good_weights()}") from None
                 if on_epoch and self.distributed.first:
                     on_epoch(self.history[-1])
 
@@ -91,7 +91,7 @@ class Run:
             f"{epoch.seconds:.1f} s"
         )
         if overfitting_began(self.history, recipe) == epoch.epoch:
-            progress.say("Catastrophic overfitting: the network now beats its training attack, and no stronger one.")
+            progress.say("Catastrophic overfitting: the network resists its training attack, but not a stronger one.")
 
     def _require_room(self) -> None:
         needed = COPIES_ON_DISK * sum(weight.nbytes for weight in self.trainer.network.parameters())
@@ -111,8 +111,8 @@ class Run:
             scratch.write_bytes(content.getbuffer())
 
     def _read_state(self) -> dict[str, Any] | None:
-        for litter in self.folder.glob(".*.partial"):
-            litter.unlink()
+        for leftover in self.folder.glob(".*.partial"):
+            leftover.unlink()
         if not self._state_path.exists():
             return None
         with blaming(f"cannot resume from {self._state_path}: delete it to start again"):
@@ -138,7 +138,7 @@ class Run:
         writer.writerows(epoch.model_dump() for epoch in self.history)
         write_text(self.folder / LOG_FILE, text.getvalue())
 
-    def _salvage(self) -> str:
+    def _save_good_weights(self) -> str:
         """Writes out the weights of the epochs that went well, and says what to do."""
         state = self._read_state() if self.distributed.first else None
         if not state:

@@ -15,19 +15,18 @@ from robench.progress import Advance
 from robench.registry.weights import as_classifier, encode_weights, fresh_network
 from robench.runtime.batching import is_out_of_memory
 from robench.runtime.seeding import derive_seed, seeded
-from robench.runtime.tuning import keep_freed_memory
+from robench.training.batches import BatchLoader, augment
 from robench.training.distributed import Distributed
-from robench.training.feed import Feed, augment
 from robench.training.methods import Method
 from robench.training.optimizers import Optimizer, initialise, rate_factor
 from robench.training.plan import TrainingPlan
 from robench.training.regularisers import update_average
 
 STEPS_BETWEEN_CHECKS = 50
-"""Looking at the loss makes a GPU wait for the host."""
-NORM_MOMENTUM = 0.1
-NORM_LAG = 32
-"""For so many steps, batch norm's running statistics still owe much to the untrained weights."""
+"""Reading the loss synchronises a GPU with the host."""
+BN_MOMENTUM = 0.1
+BN_LAG_STEPS = 32
+"""For so many steps, batch norm's running statistics still reflect the untrained weights."""
 
 
 class Diverged(ArithmeticError):
@@ -39,15 +38,14 @@ class Trainer:
 
     def __init__(self, plan: TrainingPlan, distributed: Distributed) -> None:
         self.plan, self.recipe, self.distributed = plan, plan.recipe, distributed
-        self.share = min(self.recipe.batch_size, len(plan.train)) // distributed.count
+        self.local_batch = min(self.recipe.batch_size, len(plan.train)) // distributed.count
         """This process's part of a batch."""
-        if self.share < 2:
+        if self.local_batch < 2:
             raise InputError(f"a batch is too small to give two images to each of {distributed.count} processes")
-        self.steps_an_epoch = len(plan.train) // (self.share * distributed.count)
-        self.steps = self.steps_an_epoch * self.recipe.epochs
+        self.steps_per_epoch = len(plan.train) // (self.local_batch * distributed.count)
+        self.steps = self.steps_per_epoch * self.recipe.epochs
         self.step = 0
-        keep_freed_memory()
-        self.feed = Feed(plan.train, distributed.device)
+        self.loader = BatchLoader(plan.train, distributed.device)
         with seeded(derive_seed(plan.seed, "weights")), torch.inference_mode(False):
             self.network = fresh_network(plan.card)
             initialise(self.network, self.recipe.init)
@@ -64,13 +62,13 @@ class Trainer:
 
     def train_epoch(self, advance: Advance) -> tuple[float, float]:
         """Returns the mean loss, and the accuracy on the examples that were trained on."""
-        epoch = self.step // self.steps_an_epoch
+        epoch = self.step // self.steps_per_epoch
         method = Method(self.model.train(), self.recipe, self._update)
         with _training(self.distributed.device), seeded(derive_seed(self.plan.seed, epoch, self.distributed.rank)):
             self._totals = torch.zeros(3, device=self.distributed.device)
-            for x, y in self.feed.batches(self._order(epoch)):
-                if self.step * NORM_MOMENTUM < 1:
-                    _set_norm_momentum(self.model, 1 / (self.step + 1))
+            for x, y in self.loader.batches(self._order(epoch)):
+                if self.step * BN_MOMENTUM < 1:
+                    _set_bn_momentum(self.model, 1 / (self.step + 1))
                 method.done = (self.step + 1) / self.steps
                 method.train(augment(x, self.recipe.shift, bool(self.recipe.flip)), y)
                 if self.recipe.ema:
@@ -79,8 +77,8 @@ class Trainer:
                 advance(1)
                 if self.step % STEPS_BETWEEN_CHECKS == 0:
                     _require_finite([self._totals])
-            if self.step < NORM_LAG:
-                update_bn(self.feed.batches(self._order(epoch)), self.result)
+            if self.step < BN_LAG_STEPS:
+                update_bn(self.loader.batches(self._order(epoch)), self.result)
             self.distributed.average([t for t in (*self.model.buffers(), *self.result.buffers()) if t.ndim == 1])
             _require_finite([self._totals, *self.network.state_dict().values()])
         loss, accuracy, updates = self._totals.tolist()
@@ -90,13 +88,13 @@ class Trainer:
         """This process's rows for each step. All processes shuffle alike, and a last short batch is left out."""
         generator = torch.Generator().manual_seed(derive_seed(self.plan.seed, epoch, "order"))
         rows = torch.randperm(len(self.plan.train), generator=generator)
-        shape = torch.Size([self.steps_an_epoch, self.distributed.count, self.share])
+        shape = torch.Size([self.steps_per_epoch, self.distributed.count, self.local_batch])
         return rows[: shape.numel()].view(shape)[:, self.distributed.rank]
 
     def _update(self, loss: Tensor, scores: Tensor, labels: Tensor) -> None:
-        figures = torch.stack([loss, (scores.argmax(1) == labels).float().mean(), torch.ones_like(loss)])
-        self.distributed.average([figures, *(w.grad for w in self.network.parameters() if w.grad is not None)])
-        self._totals += figures
+        metrics = torch.stack([loss, (scores.argmax(1) == labels).float().mean(), torch.ones_like(loss)])
+        self.distributed.average([metrics, *(w.grad for w in self.network.parameters() if w.grad is not None)])
+        self._totals += metrics
         self.optimizer.step(self.rate)
 
     def weights(self) -> bytes:
@@ -105,14 +103,14 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "epochs": self.step // self.steps_an_epoch,
+            "epochs": self.step // self.steps_per_epoch,
             "model": self.model.state_dict(),
             "result": self.result.state_dict(),
             "optimizer": self.optimizer.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step = state["epochs"] * self.steps_an_epoch
+        self.step = state["epochs"] * self.steps_per_epoch
         self.model.load_state_dict(state["model"])
         self.result.load_state_dict(state["result"])
         self.optimizer.load_state_dict(state["optimizer"])
@@ -129,8 +127,8 @@ def _layout(model: nn.Module, plan: TrainingPlan) -> torch.memory_format:
     return torch.channels_last
 
 
-def _set_norm_momentum(model: nn.Module, momentum: float) -> None:
-    """Batch norm starts with a plain mean of the batches, so that its made-up first statistics do not linger."""
+def _set_bn_momentum(model: nn.Module, momentum: float) -> None:
+    """Batch norm starts with a plain mean of the batches, so that its placeholder statistics do not persist."""
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
             layer.momentum = momentum
@@ -143,7 +141,7 @@ def _require_finite(tensors: list[Tensor]) -> None:
 
 @contextmanager
 def _training(device: torch.device) -> Iterator[None]:
-    """Gradients on, whatever the caller has set, and cuDNN free to time its algorithms."""
+    """Gradients on, whatever the caller has set, and cuDNN autotuning on."""
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
         with torch.inference_mode(False), torch.enable_grad():

@@ -28,9 +28,9 @@ def validate(model: Classifier, images: ImageSet, recipe: Recipe, device: torch.
         robust = correct.clone()
         if correct.any():
             x, y = x[correct], y[correct]
-            slope = make_grad_fn(model, lambda scores, rows: margin(scores, y[rows]))
-            found = descend(slope, threat, x, threat.sample(x), cosine_sizes(recipe.validation_steps, threat.reach))
-            robust[correct] = model(found).argmax(1) == y
+            grad_fn = make_grad_fn(model, lambda scores, rows: margin(scores, y[rows]))
+            x_adv = descend(grad_fn, threat, x, threat.sample(x), cosine_sizes(recipe.validation_steps, threat.reach))
+            robust[correct] = model(x_adv).argmax(1) == y
         return torch.stack([confidence, correct, robust]).cpu()
 
     model.eval()
@@ -44,14 +44,14 @@ def validate(model: Classifier, images: ImageSet, recipe: Recipe, device: torch.
 
 
 def overfitting_began(history: Sequence[Epoch], recipe: Recipe) -> int | None:
-    """The first epoch in which the network beats the attack that it trains against, but no longer a stronger one."""
+    """The first epoch in which the network resists its training attack, but no longer a stronger one."""
     if recipe.method == "standard":
         return None
     peak = 0.0
     for epoch in history:
-        seeming = min(epoch.train_accuracy, epoch.clean_accuracy)
-        collapsed = epoch.robust_accuracy < max(peak / 2, seeming / 5)
-        if collapsed and seeming - epoch.robust_accuracy > 0.35 and epoch.epoch / recipe.epochs > recipe.eps_warmup:
+        apparent = min(epoch.train_accuracy, epoch.clean_accuracy)
+        collapsed = epoch.robust_accuracy < max(peak / 2, apparent / 5)
+        if collapsed and apparent - epoch.robust_accuracy > 0.35 and epoch.epoch / recipe.epochs > recipe.eps_warmup:
             return epoch.epoch
         peak = max(peak, epoch.robust_accuracy)
     return None

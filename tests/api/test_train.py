@@ -200,15 +200,15 @@ def test_mistakes_stop_before_any_work(cli, tmp_path, home, text, flags, cause):
 WATCHED = """
 import os, pathlib
 from robench.cli import main
-from robench.training.run import Run
+from robench.training.run import TrainingRun
 
-finish = Run.finish
+finish = TrainingRun.finish
 
 def finish_and_tell(run, on_epoch):
     finish(run, on_epoch)
     pathlib.Path(__file__).with_name(os.environ["RANK"]).write_bytes(run.trainer.weights())
 
-Run.finish = finish_and_tell
+TrainingRun.finish = finish_and_tell
 main()
 """
 

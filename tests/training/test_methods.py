@@ -14,7 +14,7 @@ from robench.models.architectures.network import Network
 from robench.models.classifier import Classifier
 from robench.models.dct import dct_kernels
 from robench.registry.weights import fresh_network
-from robench.training import feed
+from robench.training import batches
 from robench.training.distributed import Distributed
 from robench.training.methods import Method
 from robench.training.optimizers import rate_factor
@@ -202,17 +202,17 @@ def test_augmentation_is_reflect_pad_crop_and_flip():
     padded = functional.pad(image, (2, 2, 1, 1), mode="reflect")[0]
     crops = [padded[:, top : top + 8, left : left + 16] for top in range(3) for left in range(5)]
     truth = torch.stack([*crops, *(crop.flip(2) for crop in crops)])
-    assert torch.equal(feed.augment(image.repeat(600, 1, 1, 1), 0.125, True).unique(dim=0), truth.unique(dim=0))
+    assert torch.equal(batches.augment(image.repeat(600, 1, 1, 1), 0.125, True).unique(dim=0), truth.unique(dim=0))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
-def test_kept_and_streamed_batches_are_the_same(dtype, monkeypatch):
+def test_cached_and_streamed_batches_are_the_same(dtype, monkeypatch):
     x = np.random.default_rng(0).random((12, 4, 4, 3)) * (255 if dtype == np.uint8 else 1)
     images, plan = from_arrays(x.astype(dtype), np.arange(12)), torch.randperm(12).view(3, 4)
-    kept = feed.Feed(images, torch.device("cpu"))
-    monkeypatch.setattr(feed, "HOST_BYTES", 0)
-    streamed = feed.Feed(images, torch.device("cpu"))
-    assert kept.kept.numpy().dtype == dtype and streamed.kept is None
-    for source in (kept, streamed):
+    cached = batches.BatchLoader(images, torch.device("cpu"))
+    monkeypatch.setattr(batches, "HOST_BYTES", 0)
+    streamed = batches.BatchLoader(images, torch.device("cpu"))
+    assert cached.cached.numpy().dtype == dtype and streamed.cached is None
+    for source in (cached, streamed):
         for rows, (pixels, labels) in zip(plan, source.batches(plan), strict=True):
             assert torch.equal(pixels, images.read(rows)) and torch.equal(labels, rows)

@@ -1,5 +1,5 @@
-# For the most robustness, whatever the time.
-# TRADES with weight perturbation, and on top of it averaged weights, a cosine schedule and a gentle start.
+# The highest robustness, at any training cost.
+# TRADES with AWP, plus weight averaging (EMA), a cosine schedule and warm-up.
 base: trades-awp
 schedule: cosine
 warmup: 0.025

@@ -1,4 +1,4 @@
-# A few seconds of ordinary training, for the zoo's entries on the digits.
+# A few seconds of standard training, for the zoo's entries on the digits.
 method: standard
 epochs: 3
 batch_size: 64

@@ -7,7 +7,7 @@ lr: 0.1
 momentum: 0.9
 weight_decay: 0.0005
 schedule: step
-milestones: [0.5, 0.75] # the rate falls tenfold after these shares of the run
+milestones: [0.5, 0.75] # the learning rate falls tenfold after these fractions of the run
 eps: 8/255
 steps: 10 # each of eps/4
 adapt: true # to a short run

@@ -1,4 +1,4 @@
-# Adversarial training in few passes: three attack steps, an optimiser that converges fast, and averaged weights.
+# Fast adversarial training: 3-step PGD, the Muon optimiser and weight averaging (EMA).
 method: pgd
 steps: 3 # each of 2/3 eps
 eps: 8/255

@@ -1,4 +1,4 @@
-# The SF-CNN paper (Liao et al.): Glorot weights, Adam as it comes, and 80/10/10 of the pooled images.
+# The SF-CNN paper (Liao et al.): Glorot initialisation, Adam with its defaults, and an 80/10/10 split of the pooled images.
 # The paper gives no number of epochs or batch size, and names no augmentation.
 method: standard
 epochs: 30

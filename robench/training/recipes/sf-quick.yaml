@@ -1,4 +1,4 @@
-# Ordinary training in four epochs: what the zoo's sf-resnet18 for CIFAR-10 was trained by.
+# Standard training in four epochs, as used for the zoo's sf-resnet18 on CIFAR-10.
 method: standard
 epochs: 4
 batch_size: 400

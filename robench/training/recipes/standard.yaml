@@ -1,4 +1,4 @@
-# Ordinary training, with no defence. Adam, because it also suits the networks that have no batch norm.
+# Standard training, with no defence. Adam, because it also suits the networks that have no batch norm.
 method: standard
 epochs: 30
 batch_size: 128

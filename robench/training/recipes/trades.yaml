@@ -1,4 +1,4 @@
-# TRADES (Zhang et al.), with the schedule and the weight that the FSR paper gives it. The original weight is 6.
+# TRADES (Zhang et al.), with the schedule and the beta of the FSR paper. The original beta is 6.
 method: trades
 trades_beta: 4
 epochs: 120
