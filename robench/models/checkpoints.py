@@ -20,7 +20,7 @@ MAX_NESTING = 3
 
 
 class _Ignored:
-    """Stands in for a harmless object beside the weights, so that its own class is never imported or called."""
+    """Replaces a harmless object beside the weights, so that its own class is never imported or called."""
 
     def __init__(self, *_: Any) -> None:
         pass
@@ -29,11 +29,7 @@ class _Ignored:
         pass
 
 
-def _empty_mapping(*_: Any) -> dict[Any, Any]:
-    return {}
-
-
-_BYSTANDERS = {
+_HARMLESS = {
     "argparse": "Namespace",
     "types": "SimpleNamespace",
     "builtins": "bool bytes dict float frozenset int list range slice str tuple",
@@ -58,10 +54,10 @@ _MAPPINGS = (
     "lightning_fabric.utilities.data.AttributeDict",
     "pytorch_lightning.utilities.parsing.AttributeDict",
 )
-_STAND_INS: list[Any] = [
-    *((_Ignored, f"{module}.{name}") for module, names in _BYSTANDERS.items() for name in names.split()),
+_PLACEHOLDERS: list[Any] = [
+    *((_Ignored, f"{module}.{name}") for module, names in _HARMLESS.items() for name in names.split()),
     *((OrderedDict, name) for name in _MAPPINGS),
-    (_empty_mapping, "collections.defaultdict"),
+    (lambda *_: {}, "collections.defaultdict"),
 ]
 
 
@@ -92,7 +88,7 @@ def read_checkpoint(path: Path) -> dict[str, State]:
 def _unpickled(path: Path) -> Any:
     try:
         with (
-            torch.serialization.safe_globals(_STAND_INS),
+            torch.serialization.safe_globals(_PLACEHOLDERS),
             warnings.catch_warnings(action="ignore"),
             path.open("rb") as file,
         ):
@@ -117,7 +113,7 @@ def _states_in(content: Any, path: str, depth: int, seen: set[int]) -> dict[str,
     content = content if isinstance(content, Mapping) else dict(enumerate(content))
     tensors = {key: value for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)}
     states = {path: tensors} if tensors else {}
-    for key, value in content.items() if depth else ():
-        if "optim" not in str(key):
+    for key, value in content.items():
+        if depth and "optim" not in str(key):
             states |= _states_in(value, f"{path}{key}.", depth - 1, seen)
     return states

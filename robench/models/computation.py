@@ -5,6 +5,7 @@ import hashlib
 import random
 import re
 from collections.abc import Callable
+from functools import cache
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -24,8 +25,8 @@ READS_VALUES = frozenset(
     {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "data_ptr"}
     | {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "__dlpack__"}
 )
-"""After one of these, Python may do anything with the values, unseen."""
-DRAWS = re.compile("rand|normal_?$|bernoulli|multinomial|uniform")
+"""After one of these, Python may compute with the values, and no torch call records it."""
+RANDOM_FUNCTIONS = re.compile("rand|normal_?$|bernoulli|multinomial|uniform")
 
 
 def computation_checksum(model: nn.Module, network: nn.Module, x: Tensor, *more: object) -> str:
@@ -35,12 +36,12 @@ def computation_checksum(model: nn.Module, network: nn.Module, x: Tensor, *more:
     Where they do not, the network's code and settings count too, and the first digits of its scores.
     """
     noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x.device)
-    digests = _Digests()
-    first, second = (_Recording(model, noise, seed, digests) for seed in range(2))
+    digest_of = cache(_tensor_digest)
+    first, second = (_Recording(model, noise, seed, digest_of) for seed in range(2))
     modules = modules_in(model)
     tensors = [tensor for module in modules for tensor in (*module.parameters(False), *module.buffers(False))]
     calls = first.calls if first.calls == second.calls else None
-    parts: list[object] = [more, sorted(map(digests.of, tensors)), calls]
+    parts: list[object] = [more, sorted(map(digest_of, tensors)), calls]
     everything = list(reachable(network))
     is_compiled = any(isinstance(one, torch.jit.ScriptModule | torch.jit.ScriptFunction) for one in everything)
     if calls and not (is_compiled or first.is_incomplete):
@@ -59,42 +60,34 @@ def _digest(parts: list[object]) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-class _Digests:
-    """Each tensor is read only once."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[Tensor, str]] = {}
-
-    def of(self, tensor: Tensor) -> str:
-        if id(tensor) not in self._known:
-            self._known[id(tensor)] = tensor, source_checksum(tensor.data if type(tensor) is nn.Parameter else tensor)
-        return self._known[id(tensor)][1]
+def _tensor_digest(tensor: Tensor) -> str:
+    return source_checksum(tensor.data if type(tensor) is nn.Parameter else tensor)
 
 
 class _Recording(TorchFunctionMode):
-    def __init__(self, model: nn.Module, x: Tensor, seed: int, digests: _Digests) -> None:
+    def __init__(self, model: nn.Module, x: Tensor, seed: int, digest_of: Callable[[Tensor], str]) -> None:
         super().__init__()
         self.calls: list[object] = []
         self.is_incomplete = False
         self._numbers: dict[int, tuple[Tensor, int]] = {}
         self._constants: list[Tensor] = []
         self._varying = {self._number(x := x.clone())}
-        """The tensors that depend on the images or on chance."""
+        """The tensors that depend on the images or on random numbers."""
         with seeded(seed):
             before = _random_state()
             try:
                 with self:
                     self.scores = model(x)
-            except ModelError:  # as torch.cond does when it is watched
+            except ModelError:  # as torch.cond does under a TorchFunctionMode
                 self.scores, self.is_incomplete = model(x), True
             self.is_incomplete |= _random_state() != before
-        self.constants = [digests.of(tensor) for tensor in self._constants]
+        self.constants = [digest_of(tensor) for tensor in self._constants]
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         result = func(*args, **kwargs)
         given = (self._numbers.get(id(one)) for one in tree_leaves((args, kwargs)))
-        varies = bool(DRAWS.search(name)) or any(one and one[1] in self._varying for one in given)
+        varies = bool(RANDOM_FUNCTIONS.search(name)) or any(one and one[1] in self._varying for one in given)
         self.is_incomplete |= varies and name in READS_VALUES
         made = [one for one in tree_leaves(result) if isinstance(one, Tensor)]
         if made or name == "__setitem__":
@@ -110,7 +103,7 @@ class _Recording(TorchFunctionMode):
 
     def _described(self, value: Any) -> object:
         if isinstance(value, Tensor):
-            if is_functorch_wrapped_tensor(value):  # vmap made it, unseen
+            if is_functorch_wrapped_tensor(value):  # made inside vmap, which is not recorded
                 self.is_incomplete = True
             elif id(value) not in self._numbers:
                 self._constants.append(value)
@@ -128,6 +121,6 @@ class _Recording(TorchFunctionMode):
 
 
 def _random_state() -> object:
-    """Of the generators whose draws reach torch as constants."""
+    """Of the generators whose samples reach torch as constants."""
     _, key, position, *_ = np.random.get_state()
     return random.getstate(), np.asarray(key).tobytes(), position

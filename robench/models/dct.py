@@ -13,7 +13,7 @@ BLOCK = 8
 
 @cache
 def _basis() -> Tensor:
-    """One flattened 8×8 pattern a row, lowest frequency first."""
+    """One flattened 8×8 pattern per row, lowest frequency first."""
     with torch.inference_mode(False):
         index = torch.arange(BLOCK, dtype=torch.float64)
         waves = torch.cos((2 * index + 1) * index[:, None] * math.pi / (2 * BLOCK)) / 2

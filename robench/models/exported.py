@@ -112,7 +112,10 @@ class Exported(nn.Module):
         padded = torch.cat([x, x.new_zeros(-len(x) % self.batch, *x.shape[1:])]).contiguous()
         # Otherwise an operator that vmap has to loop over, such as attention, writes a warning at every call.
         torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
-        outputs = torch.vmap(self.graph)(padded.unflatten(0, (-1, self.batch)))
+        try:
+            outputs = torch.vmap(self.graph)(padded.unflatten(0, (-1, self.batch)))
+        finally:
+            torch._C._functorch._set_vmap_fallback_warning_enabled(True)  # type: ignore[attr-defined]
         return tree_map(lambda output: output.flatten(0, 1)[: len(x)] if output.ndim > 1 else output, outputs)
 
     def train(self, mode: bool = True) -> Self:

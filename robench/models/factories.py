@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from importlib import import_module, invalidate_caches
+from importlib.machinery import PathFinder
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +23,7 @@ from torch import nn
 from robench.errors import InputError, blaming, unknown_name
 from robench.models.checkpoints import require_file
 from robench.models.classifier import Function
-from robench.own_code import is_installed
+from robench.own_code import is_installed, is_own_module
 from robench.quantities import parse_number
 
 _BEFORE_ARGUMENT = r"(?=\s*[^\W\d][\w-]*\s*=)"
@@ -100,21 +101,14 @@ def use_own_code(spec: str, use: Callable[[Any], Any] = lambda found: found) -> 
     file = Path(where) if where.endswith(".py") else None
     if file:
         require_file(file, "the file")
-    for stale in [key for key in sys.modules if _top(key) in _neighbours]:
-        del sys.modules[stale]
-    _neighbours.clear()
-    before = set(sys.modules)
     folders = [file.parent, _package_root(file), Path.cwd()] if file else [Path.cwd()]
-    try:
-        with _as_a_script(where, folders):
-            with blaming(f"cannot import {where}"):
-                module = _run(file) if file else import_module(where)
-            made = use(_with_arguments(_attribute(module, name), name, arguments))
-    finally:
-        sources = {key: path for key in set(sys.modules) - before if (path := _own_source(key, folders))}
-        _neighbours.update(set(map(_top, sources)) - before)
-    paths = {*sources.values(), *([Path(module.__file__)] if module.__file__ else [])}
-    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths)
+    with _isolated_imports(folders) as sources, _as_a_script(where, folders):
+        with blaming(f"cannot import {where}"):
+            module = _run(file) if file else import_module(where)
+        made = use(_with_arguments(_attribute(module, name), name, arguments))
+    if module.__file__:
+        sources.add(Path(module.__file__))
+    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in sources)
     return made, f"{name}{sorted(arguments.items()) or ''}{digests}"
 
 
@@ -139,9 +133,8 @@ def factory_hint(network: nn.Module, name: str) -> str:
     """For when `network` fails: a factory with one required argument cannot be told from a function of the images."""
     if not isinstance(network, Function) or len(required := _required(network.function)) != 1:
         return ""
-    return (
-        f". The images were passed as `{required[0]}`. If that is a factory's argument, {_how_to_give(name, required)}"
-    )
+    advice = _how_to_give(name, required)
+    return f". The images were passed as `{required[0]}`. If that is a factory's argument, {advice}"
 
 
 def _how_to_give(name: str, keys: list[str]) -> str:
@@ -190,6 +183,40 @@ def _package_root(file: Path) -> Path:
     return next((folder for folder in file.parents if not (folder / "__init__.py").exists()), file.parent)
 
 
+@contextmanager
+def _isolated_imports(folders: list[Path]) -> Iterator[set[Path]]:
+    """Keeps a `utils.py` in `folders` apart from the caller's. The set is filled with the files imported from them."""
+    invalidate_caches()
+    _unimport(_neighbours)
+    _neighbours.clear()
+    own = [name for name in set(sys.modules) - {"__main__"} if name == _top(name) and is_own_module(name)]
+    callers = _unimport({name for name in own if _shadows(name, [*map(str, folders)])})
+    before = set(sys.modules)
+    files: set[Path] = set()
+    try:
+        yield files
+    finally:
+        sources = {key: path for key in set(sys.modules) - before if (path := _own_source(key, folders))}
+        files.update(sources.values())
+        imported = set(map(_top, sources)) - before
+        clashing = {name for name in imported if name in callers or _shadows(name, sys.path)}
+        _unimport(clashing)
+        sys.modules.update(callers)
+        _neighbours.update(imported - clashing)  # these stay, since a forward pass may import them again
+
+
+def _shadows(name: str, search_path: list[str]) -> bool:
+    """Whether the imported module of this name hides another file, which lies on `search_path`."""
+    found = PathFinder.find_spec(name, search_path)
+    if not found or not found.origin:
+        return False
+    return Path(found.origin).resolve() != Path(getattr(sys.modules.get(name), "__file__", None) or "").resolve()
+
+
+def _unimport(packages: set[str]) -> dict[str, ModuleType]:
+    return {key: sys.modules.pop(key) for key in list(sys.modules) if _top(key) in packages}
+
+
 def _top(module: str) -> str:
     return module.partition(".")[0]
 
@@ -209,7 +236,6 @@ def _as_a_script(name: str, folders: list[Path]) -> Iterator[None]:
     path, argv, no_bytecode = sys.path[:], sys.argv, sys.dont_write_bytecode
     sys.dont_write_bytecode = True  # a neighbour's bytecode could hide its next edit, as in `_run`
     sys.path[:0], sys.argv = map(str, folders), [name]
-    invalidate_caches()
     try:
         with redirect_stdout(sys.stderr):
             yield

@@ -26,8 +26,8 @@ _MEAN, _STD = (re.compile(rf"(?<![^.])(new_)?({names})$") for names in ("mean|mu
 
 
 @dataclass
-class _Place:
-    """Somewhere in a checkpoint that a network's weights may lie."""
+class _Candidate:
+    """A set of tensors in a checkpoint that may be a network's weights."""
 
     name: str
     state: State
@@ -42,36 +42,37 @@ class Checkpoint:
         """`key` chooses among several sets of weights, such as raw and averaged ones."""
         self.path, self.key = path, key
         self.normalisation: tuple[list[float], list[float]] | None = None
-        """The mean and deviation that were saved beside the weights last loaded, if any."""
+        """The mean and standard deviation that were saved beside the weights last loaded, if any."""
 
     @cached_property
     def states(self) -> dict[str, State]:
         return read_checkpoint(self.path)
 
     def load_into(self, network: nn.Module) -> None:
-        places = self._places(network)
-        place, own = places[0], network.state_dict()
+        candidates = self._candidates(network)
+        best = candidates[0]
+        own = network.state_dict()
         reshaped = [
             f"{key} is {tuple(value.shape)} but should be {tuple(own[key].shape)}"
-            for key, value in place.state.items()
+            for key, value in best.state.items()
             if not nn.parameter.is_lazy(own[key]) and value.shape != own[key].shape
         ]
-        faults = {"missing": place.missing, "unexpected": place.unexpected, "wrong shape": reshaped}
+        faults = {"missing": best.missing, "unexpected": best.unexpected, "wrong shape": reshaped}
         if any(faults.values()):
-            listing = "; ".join(f"{kind}: {_some(keys)}" for kind, keys in faults.items() if keys)
+            listing = "; ".join(f"{kind}: {_abbreviated(keys)}" for kind, keys in faults.items() if keys)
             raise InputError(f"{self.path} does not fit the model: {listing}")
         with blaming(f"{self.path} does not fit the model"):
-            own.update(place.state)  # in place, to keep the layers' version marks
+            own.update(best.state)  # in place, to keep the state dict's version metadata
             network.load_state_dict(own)
-        self.normalisation = place.normalisation
-        if others := [other.name for other in places[1:] if not other.missing and not other.unexpected]:
-            taken = place.name or "the top level"
-            progress.say(f"Taking {taken} of {self.path.name}. It also has {_some(others)}: see --weights-key.")
+        self.normalisation = best.normalisation
+        if others := [other.name for other in candidates[1:] if not other.missing and not other.unexpected]:
+            taken = best.name or "the top level"
+            progress.say(f"Taking {taken} of {self.path.name}. It also has {_abbreviated(others)}: see --weights-key.")
 
     def built(self, build: Callable[..., nn.Module]) -> nn.Module:
         """`build(classes=, channels=)` for as many of each as the weights have, loaded. Both arguments are optional."""
         network = build()
-        saved, changes = self._places(network)[0].state, {}
+        saved, changes = self._candidates(network)[0].state, {}
         for option, kind, end, axis in (("classes", nn.Linear, -1, 0), ("channels", nn.Conv2d, 0, 1)):
             layers = [(name, layer) for name, layer in network.named_modules() if isinstance(layer, kind)]
             if layers and (weight := saved.get(f"{layers[end][0]}.weight")) is not None and weight.ndim > 1:
@@ -82,18 +83,18 @@ class Checkpoint:
         self.load_into(network)
         return network
 
-    def _places(self, network: nn.Module) -> list[_Place]:
+    def _candidates(self, network: nn.Module) -> list[_Candidate]:
         """The best fit first, and among equal fits the averaged weights, which are what their authors evaluate."""
         own = [key for key, value in network.state_dict().items() if isinstance(value, Tensor)]
-        places = [place for path, state in self.states.items() for place in _places_in(path, state, own)]
+        candidates = [one for path, state in self.states.items() for one in _candidates_in(path, state, own)]
         if self.key is not None:
-            if not any(place.name == self.key for place in places):
-                raise unknown_name("--weights-key", self.key, {place.name for place in places if place.name})
-            places = [place for place in places if place.name == self.key]
-        return sorted(places, key=lambda p: (len(p.missing), len(p.unexpected), not _AVERAGED.search(p.name)))
+            if not any(one.name == self.key for one in candidates):
+                raise unknown_name("--weights-key", self.key, {one.name for one in candidates if one.name})
+            candidates = [one for one in candidates if one.name == self.key]
+        return sorted(candidates, key=lambda p: (len(p.missing), len(p.unexpected), not _AVERAGED.search(p.name)))
 
 
-def _places_in(path: str, saved: State, own: list[str]) -> Iterable[_Place]:
+def _candidates_in(path: str, saved: State, own: list[str]) -> Iterable[_Candidate]:
     saved = {plain: saved[key] for plain, key in _unwrapped(saved).items()}
     wanted = _unwrapped(own)
     # The network may itself be the one that is wrapped, as in Sequential(Normalize(...), network).
@@ -110,7 +111,7 @@ def _places_in(path: str, saved: State, own: list[str]) -> Iterable[_Place]:
             spare = {key: value for key, value in saved.items() if key not in used and not _UNUSED.search(key)}
             normalisation = _take_normalisation(spare)
             missing = [inner[plain] for plain in needed if inner[plain] not in state]
-            yield _Place((path + prefix).rstrip("."), state, missing, list(spare), normalisation)
+            yield _Candidate((path + prefix).rstrip("."), state, missing, list(spare), normalisation)
         if whole:
             return
 
@@ -122,7 +123,7 @@ def _unwrapped(keys: Collection[str]) -> dict[str, str]:
 
 
 def _prefixes(saved: State, keys: list[str]) -> list[str]:
-    """What stands before the network's first or last key, wherever the checkpoint has them."""
+    """The prefixes before the network's first or last key, wherever the checkpoint has them."""
     found = [key.removesuffix(end) for end in keys[:1] + keys[-1:] for key in saved if f".{key}".endswith(f".{end}")]
     return [prefix for prefix in dict.fromkeys(["", *found]) if not _UNUSED.search(prefix)]
 
@@ -135,5 +136,5 @@ def _take_normalisation(spare: State) -> tuple[list[float], list[float]] | None:
     return spare.pop(means[0]).flatten().tolist(), spare.pop(stds[0]).flatten().tolist()
 
 
-def _some(keys: list[str]) -> str:
+def _abbreviated(keys: list[str]) -> str:
     return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")

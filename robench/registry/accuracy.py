@@ -11,7 +11,7 @@ from robench.runtime.batching import Batcher
 from robench.runtime.device import true_float32
 from robench.runtime.working_copy import working_copy
 
-VALUES_IN_A_BATCH = 2**20
+VALUES_PER_BATCH = 2**20
 
 
 def clean_accuracy(classifier: Classifier, images: ImageSet, device: torch.device) -> float:
@@ -27,5 +27,5 @@ def clean_accuracy(classifier: Classifier, images: ImageSet, device: torch.devic
             advance(len(predicted))
             return int((predicted == images.labels[part]).sum())
 
-        batcher = Batcher(max(8, VALUES_IN_A_BATCH // prod(images.shape)))
+        batcher = Batcher(max(8, VALUES_PER_BATCH // prod(images.shape)))
         return sum(batcher.run(len(images), count_correct)) / len(images)

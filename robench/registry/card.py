@@ -6,7 +6,7 @@ import shlex
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from robench.documents import Document
 from robench.errors import InputError
@@ -62,7 +62,7 @@ class Robustness(Document):
 
 class Card(Document):
     format: int = FORMAT
-    name: str
+    name: Annotated[str, AfterValidator(check_name)]
     description: str | None = None
     architecture: str
     """A built-in architecture, or anything else that `--model` takes."""
@@ -70,17 +70,17 @@ class Card(Document):
     """A name, or an absolute path."""
     split: Split = "official"
     held_out: str | None = None
-    """The fingerprint of the test part, if robench dealt it, by which the same data is known wherever it lies."""
+    """The fingerprint of the test part, if robench split it off. It identifies the data set if that is moved."""
     data_options: dict[DataOption, str | dict[str, str]] = Field(default_factory=dict)
     """Options that go with this data set, and so need not be given again."""
     size: tuple[PositiveInt, PositiveInt]
     """Height and width of the images that the model is given, and so the size at which ε applies."""
     channels: PositiveInt
     crop: Share = 1
-    """The share of the shorter side that resizing keeps. 0 stretches the whole image."""
+    """The fraction of the shorter side that resizing keeps. 0 stretches the whole image."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     hub_transform: bool = False
-    """Whether the architecture's own library resizes the images, in a way that those two cannot describe."""
+    """Whether the architecture's own library resizes the images, in place of `crop` and `interpolation`."""
     mean: list[float] | None = None
     std: list[PositiveFloat] | None = None
     channel_order: ChannelOrder = "rgb"
@@ -104,11 +104,6 @@ class Card(Document):
     """What it takes to build the weights."""
     on_first_use: bool = False
     """Whether they are cheap enough to build without being asked."""
-
-    @field_validator("name")
-    @classmethod
-    def _well_named(cls, name: str) -> str:
-        return check_name(name)
 
     @property
     def build_command(self) -> str:

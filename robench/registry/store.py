@@ -5,7 +5,7 @@ Writing the card is what commits an entry, so a crash or a full disk at any poin
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -17,14 +17,14 @@ from robench.errors import InputError, unknown_name, writing
 from robench.files import check_writable, home, replacing, write_text
 from robench.registry.card import FORMAT, Card, check_name, dataset_key, is_name
 
-Shelf = Literal["user", "built", "zoo"]
+Location = Literal["user", "built", "zoo"]
 """The user's own entries, zoo entries trained on first use, and the zoo as shipped. Searched in that order."""
 
 
 @dataclass(frozen=True)
 class Entry:
     card: Card
-    shelf: Shelf
+    shelf: Location
     path: Path
     """Of the card."""
 
@@ -39,7 +39,7 @@ class Entry:
         return self.card.checksum is not None or self.card.on_first_use
 
 
-def _shelves() -> dict[Shelf, Path]:
+def _roots() -> dict[Location, Path]:
     return {
         "user": home() / "models",
         "built": home() / "zoo",
@@ -47,16 +47,16 @@ def _shelves() -> dict[Shelf, Path]:
     }
 
 
-def card_path(name: str, dataset: str, shelf: Shelf = "user") -> Path:
-    return _shelves()[shelf] / check_name(name) / f"{dataset_key(dataset)}.yaml"
+def card_path(name: str, dataset: str, shelf: Location = "user") -> Path:
+    return _roots()[shelf] / check_name(name) / f"{dataset_key(dataset)}.yaml"
 
 
 def names() -> list[str]:
-    return sorted({path.parent.name for root in _shelves().values() for path in root.glob("*/*.yaml")})
+    return sorted({path.parent.name for root in _roots().values() for path in root.glob("*/*.yaml")})
 
 
 def entries_named(name: str) -> list[Entry]:
-    """One entry a data set, the user's own first."""
+    """One entry per data set, the user's own first."""
     found = [_read(path, shelf) for shelf, path in _cards(name)] if is_name(name) else []
     if not found:
         raise unknown_name("model", name, names())
@@ -77,15 +77,15 @@ def all_entries() -> Iterator[Entry]:
             progress.say(f"Left out: {error}")
 
 
-def _cards(pattern: str) -> list[tuple[Shelf, Path]]:
-    first: dict[Path, tuple[Shelf, Path]] = {}
-    for shelf, root in _shelves().items():
+def _cards(pattern: str) -> list[tuple[Location, Path]]:
+    first: dict[Path, tuple[Location, Path]] = {}
+    for shelf, root in _roots().items():
         for path in sorted(root.glob(f"{pattern}/*.yaml")):
             first.setdefault(path.relative_to(root), (shelf, path))
     return list(first.values())
 
 
-def _read(path: Path, shelf: Shelf) -> Entry:
+def _read(path: Path, shelf: Location) -> Entry:
     parsed = parse_document(path, anywhere)
     # The version alone first: a later format may have keys that this release would call mistakes.
     if parsed.values.get("format", FORMAT) != FORMAT:
@@ -96,15 +96,15 @@ def _read(path: Path, shelf: Shelf) -> Entry:
 def read_weights(entry: Entry) -> tuple[Entry, bytes]:
     """The weights file, provided that it is the one that its card describes. The entry may have just been replaced."""
     assert entry.weights
-    mend = "reinstall robench" if entry.shelf == "zoo" else f"`robench models remove {entry.card.name}` clears it"
+    advice = "reinstall robench" if entry.shelf == "zoo" else f"`robench models remove {entry.card.name}` clears it"
     try:
         content = entry.weights.read_bytes()
     except OSError as error:
         if (newer := _read(entry.path, entry.shelf)).weights not in (entry.weights, None):
             return read_weights(newer)
-        raise InputError(f"cannot read {entry.weights}: {error.strerror}; {mend}") from error
+        raise InputError(f"cannot read {entry.weights}: {error.strerror}; {advice}") from error
     if hashlib.sha256(content).hexdigest() != entry.card.checksum:
-        raise InputError(f"{entry.weights} does not match the checksum on its card, so it is damaged; {mend}")
+        raise InputError(f"{entry.weights} does not match the checksum on its card, so it is damaged; {advice}")
     return entry, content
 
 
@@ -113,29 +113,29 @@ def check_free(name: str, dataset: str, *, replace: bool, run: str | None = None
     path = card_path(name, dataset)
     if path.exists() and not replace and not (run and _read(path, "user").card.run == run):
         raise InputError(f"{name} is already registered for {dataset}: choose another name, or pass --replace")
-    check_writable(_shelves()["user"] / ".lock")
+    check_writable(_roots()["user"] / ".lock")
 
 
-def work_lock(name: str, dataset: str, shelf: Shelf = "user") -> Path:
+def work_lock(name: str, dataset: str, shelf: Location = "user") -> Path:
     """What a command holds while it trains this entry, so that a second one waits rather than trains it too."""
-    return _shelves()[shelf] / ".locks" / f"{check_name(name)}@{dataset_key(dataset)}"
+    return _roots()[shelf] / ".locks" / f"{check_name(name)}@{dataset_key(dataset)}"
 
 
-def save_entry(card: Card, weights: bytes, *, shelf: Shelf = "user", replace: bool = False) -> Entry:
+def save_entry(card: Card, weights: bytes, *, shelf: Location = "user", replace: bool = False) -> Entry:
     card = card.model_copy(update={"checksum": hashlib.sha256(weights).hexdigest()})
     entry = Entry(card, shelf, card_path(card.name, card.dataset, shelf))
     assert entry.weights
-    with writing(f"{card.name} to {entry.path.parent}"), locked(_shelves()[shelf] / ".lock"):
+    with writing(f"{card.name} to {entry.path.parent}"), locked(_roots()[shelf] / ".lock"):
         if shelf == "user":
             check_free(card.name, card.dataset, replace=replace, run=card.run)
-        spare = set() if entry.weights.exists() else {entry.weights}
+        obsolete = set() if entry.weights.exists() else {entry.weights}
         try:
             with replacing(entry.weights) as scratch:
                 scratch.write_bytes(weights)
             write_text(entry.path, card_text(card))
-            spare = _files_beside(entry.path) - {entry.weights}
+            obsolete = _files_beside(entry.path) - {entry.weights}
         finally:
-            for file in spare:
+            for file in obsolete:
                 file.unlink(missing_ok=True)
     return entry
 
@@ -162,18 +162,13 @@ def _files_beside(card: Path) -> set[Path]:
     return {*card.parent.glob(f"{card.stem}.*.*"), *card.parent.glob(".*.partial")}
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> AbstractContextManager[object]:
     """Waits until no other command holds `path`. The lock ends with its process, however that ends."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(check_writable(path))
     try:
-        lock.acquire(timeout=2)
+        return lock.acquire(timeout=2)
     except Timeout:
         progress.say(f"Waiting for another robench command, which holds {path}.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()

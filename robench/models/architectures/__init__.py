@@ -4,12 +4,14 @@ import inspect
 import re
 from collections.abc import Callable
 
-from robench.errors import InputError, unknown_name
+import torch
+from torch import nn
+
+from robench.errors import InputError, blaming, unknown_name
 from robench.extras import import_quickly
 from robench.models.architectures.network import Network, Task
-from robench.models.architectures.own import own_network
 from robench.models.dct import require_whole_blocks
-from robench.models.factories import is_own_code, use_own_code
+from robench.models.factories import build_from_factory, is_own_code, use_own_code
 from robench.quantities import listed, parse_number
 
 _PLAIN = ("vgg11", "resnet18", "efficientnet", "densenet")
@@ -48,7 +50,7 @@ def build_architecture(name: str, *, classes: int, channels: int, size: int | tu
     height, width = (size, size) if isinstance(size, int) else size
     task = Task(classes, channels, (height, width))
     if is_own_code(name):
-        return own_network(name, task)
+        return _own_network(name, task)
     build, settings = _builder(name)
     if takes_raw_pixels(name):
         require_whole_blocks(height, width)
@@ -69,9 +71,9 @@ def _builder(name: str) -> tuple[Callable[..., Network], dict[str, float | str]]
     family, settings = _split(name)
     if family not in ARCHITECTURES:
         raise unknown_name("architecture", family, ARCHITECTURES)
-    # Only the last needs torchvision, which takes a second to import.
-    home = "small_images" if family not in _BACKBONES else "resnets" if family in _RESNETS else "backbones"
-    module = import_quickly(f"{__name__}.{home}")
+    # Only `backbones` needs torchvision, which takes a second to import.
+    module_name = "small_images" if family not in _BACKBONES else "resnets" if family in _RESNETS else "backbones"
+    module = import_quickly(f"{__name__}.{module_name}")
     build = getattr(module, family.replace("-", "_"))
     _, *parameters = inspect.signature(build).parameters.values()
     kinds = {parameter.name: parameter.annotation for parameter in parameters}
@@ -84,3 +86,23 @@ def _builder(name: str) -> tuple[Callable[..., Network], dict[str, float | str]]
                 raise InputError(f"{key} must be a whole number, not {value}")
             settings[key] = kinds[key](number)
     return build, settings
+
+
+def _own_network(spec: str, task: Task) -> Network:
+    """From `file.py:function`. Layers keep their names, so the weights also load into what the function returns."""
+    network = build_from_factory(spec, task)[0]
+    if not isinstance(network, Network):
+        network = _as_network(spec, network)
+    x = torch.zeros(2, task.channels, *task.size)
+    with blaming(f"{spec} cannot take images of {'×'.join(map(str, x.shape[1:]))}"), torch.no_grad():
+        shape = tuple(network.eval()(x).shape)
+    if shape != (len(x), task.classes):
+        raise InputError(f"{spec} gives 2 images scores of shape {shape}, but there are {task.classes} classes")
+    return network.train()
+
+
+def _as_network(spec: str, layers: nn.Module) -> Network:
+    if type(layers).forward is not nn.Sequential.forward or not isinstance(layers[-1], nn.Linear):  # type: ignore[index]
+        raise InputError(f"{spec} must return an nn.Sequential that ends in an nn.Linear: Sequential(body, head)")
+    named = {name: layer for name, layer in layers._modules.items() if layer is not None}
+    return Network({name: name for name in [*named][:-1] if [*named[name].parameters()]}, **named)

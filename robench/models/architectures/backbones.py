@@ -5,7 +5,7 @@ from torchvision import models
 from torchvision.models.efficientnet import FusedMBConv, MBConv, MBConvConfig
 from torchvision.ops import Conv2dNormActivation
 
-from robench.models.architectures.network import Network, Task, draw_kernels, global_pool, stage_names, taking
+from robench.models.architectures.network import Network, Task, global_pool, kaiming_init, stage_names, with_channels
 from robench.models.architectures.spatial_frequency import SFLayer
 
 EFFICIENTNET_HEAD = 1792
@@ -21,11 +21,12 @@ def sf_vgg11(task: Task) -> Network:
 
 def _vgg(task: Task, first: SFLayer | None) -> Network:
     features = models.vgg.make_layers(models.vgg.cfgs["A"][4 if first else 0 :])
-    features[0] = taking(first.width if first else task.channels, features[0])
+    features[0] = with_channels(first.width if first else task.channels, features[0])
     # torchvision always pools to 7×7, which for small images only repeats values and adds 100 M weights.
     height, width = (min(side, 7) for side in task.shrunk(64 if first else 32))
+    stages = [f"features.{index - 1}" for index in _round_pools_up(features)]
     network = Network(
-        stage_names(*["sf"] * bool(first), *(f"features.{index - 1}" for index in _round_pools_up(features))),
+        stage_names(*(["sf", *stages] if first else stages)),
         **({"sf": first} if first else {}),
         features=features,
         avgpool=nn.Sequential(nn.AdaptiveAvgPool2d((height, width)), nn.Flatten()),
@@ -35,14 +36,14 @@ def _vgg(task: Task, first: SFLayer | None) -> Network:
             nn.Linear(4096, task.classes),
         ),
     )
-    if not first:  # without batch norm, pixels fade under the default draw; DCT coefficients are large enough
-        draw_kernels(features)
+    if not first:  # without batch norm, activations vanish under the default init; DCT coefficients are large enough
+        kaiming_init(features)
     return network
 
 
 def efficientnet(task: Task) -> Network:
     whole = models.efficientnet_v2_m(num_classes=task.classes)
-    whole.features[0][0] = taking(task.channels, whole.features[0][0])
+    whole.features[0][0] = with_channels(task.channels, whole.features[0][0])
     return _efficientnet(task, list(whole.features[:-1]))
 
 
@@ -53,7 +54,7 @@ def sf_efficientnet(task: Task) -> Network:
 
 
 def _efficientnet(task: Task, stages: list[nn.Module]) -> Network:
-    # Residual branches start switched off: with all 57 blocks at work from the first step, it learns very slowly.
+    # Residual branches start at zero: with all 57 blocks active from the first step, it learns very slowly.
     for block in nn.Sequential(*stages).modules():
         if isinstance(block, MBConv | FusedMBConv) and block.use_res_connect:
             nn.init.zeros_(block.block[-1][1].weight)
@@ -76,7 +77,7 @@ def sf_densenet(task: Task) -> Network:
 
 def _densenet(task: Task, first: SFLayer | None) -> Network:
     whole = models.DenseNet(num_init_features=192 if first else 64, num_classes=task.classes)
-    whole.features.conv0 = taking(first.width if first else task.channels, whole.features.conv0)
+    whole.features.conv0 = with_channels(first.width if first else task.channels, whole.features.conv0)
     for layer in whole.features:
         _round_pools_up(layer)
     return Network(

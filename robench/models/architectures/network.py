@@ -19,7 +19,7 @@ class Task:
 
 
 class Network(nn.Module):
-    """Layers in a row that end in a linear head.
+    """A sequence of layers that ends in a linear head.
 
     Layers keep the names of each architecture's best-known implementation, so that its checkpoints load.
     """
@@ -65,7 +65,7 @@ def convolution(before: int, width: int, size: int = 3, stride: int = 1) -> nn.C
     return nn.Conv2d(before, width, size, stride, (size - 1) // 2, bias=False)
 
 
-def taking(channels: int, conv: nn.Conv2d) -> nn.Conv2d:
+def with_channels(channels: int, conv: nn.Conv2d) -> nn.Conv2d:
     """`conv`, or one like it with another number of input channels."""
     if conv.in_channels == channels:
         return conv
@@ -73,8 +73,8 @@ def taking(channels: int, conv: nn.Conv2d) -> nn.Conv2d:
     return nn.Conv2d(channels, conv.out_channels, size, stride, padding, bias=conv.bias is not None)
 
 
-def draw_kernels(network: nn.Module) -> None:
-    """He's draw, under which the signal neither fades nor grows from layer to layer."""
+def kaiming_init(network: nn.Module) -> None:
+    """He initialisation of every convolution."""
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, mode="fan_out")

@@ -6,10 +6,10 @@ from robench.models.architectures.network import (
     Network,
     Task,
     convolution,
-    draw_kernels,
     global_pool,
+    kaiming_init,
     stage_names,
-    taking,
+    with_channels,
 )
 from robench.models.architectures.spatial_frequency import Interpolation, SFLayer, Substitution
 
@@ -48,8 +48,8 @@ def resnet18(task: Task) -> Network:
         avgpool=global_pool(),
         fc=nn.Linear(512, task.classes),
     )
-    draw_kernels(network)
-    network.conv1 = taking(task.channels, first)
+    kaiming_init(network)
+    network.conv1 = with_channels(task.channels, first)
     return network
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from robench.errors import InputError, unknown_name
-from robench.models.architectures.network import Network, Task, convolution, draw_kernels, global_pool, stage_names
+from robench.models.architectures.network import Network, Task, convolution, global_pool, kaiming_init, stage_names
 
 Block = Callable[[int, int, int], nn.Module]
 """(input width, output width, stride) to a residual block."""
@@ -30,9 +30,9 @@ class _BasicBlock(nn.Module):
         super().__init__()
         self.conv1, self.bn1 = convolution(before, width, 3, stride), nn.BatchNorm2d(width)
         self.conv2, self.bn2 = convolution(width, width), nn.BatchNorm2d(width)
-        self.shortcut = nn.Sequential(
-            *[convolution(before, width, 1, stride), nn.BatchNorm2d(width)] * (before != width)
-        )
+        # Built even if unused: it takes random numbers, so the weights of every seeded run depend on it.
+        projection = nn.Sequential(convolution(before, width, 1, stride), nn.BatchNorm2d(width))
+        self.shortcut = projection if before != width else nn.Sequential()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).add_(self.shortcut(x)).relu_()
@@ -57,7 +57,8 @@ class _PreActBlock(nn.Module):
         self.raw_shortcut = raw_shortcut or before == width
         self.bn1, self.conv1 = nn.BatchNorm2d(before), convolution(before, width, 3, stride)
         self.bn2, self.conv2 = nn.BatchNorm2d(width), convolution(width, width)
-        self.shortcut = nn.Sequential(*[convolution(before, width, 1, stride)] * (before != width))
+        projection = nn.Sequential(convolution(before, width, 1, stride))  # even if unused, as in _BasicBlock
+        self.shortcut = projection if before != width else nn.Sequential()
 
     def forward(self, x: Tensor) -> Tensor:
         active = self.bn1(x).relu_()
@@ -113,7 +114,7 @@ def wideresnet(task: Task, *, depth: int = 34, width: int = 10) -> Network:
         avgpool=global_pool(),
         fc=nn.Linear(64 * width, task.classes),
     )
-    draw_kernels(network)
+    kaiming_init(network)
     return network
 
 

@@ -63,6 +63,6 @@ class Substitution(SFLayer):
 
 
 def _trained_kernels(count: int, channels: int) -> nn.Parameter:
-    """Drawn as those of an `nn.Conv2d` are."""
+    """Initialised as those of an `nn.Conv2d` are."""
     bound = (channels * BLOCK**2) ** -0.5
     return nn.Parameter(torch.empty(count, channels, BLOCK, BLOCK).uniform_(-bound, bound))
