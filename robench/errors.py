@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend."""
+"""Mistakes that the user can fix."""
 
 import traceback
 from collections.abc import Iterable, Iterator

@@ -1,6 +1,7 @@
 """Importing large libraries, and optional ones."""
 
 import gc
+import random
 from importlib import import_module
 from typing import Any
 
@@ -8,12 +9,14 @@ from robench.errors import InputError
 
 
 def import_quickly(module: str) -> Any:
-    """A third of the time that torch takes to import goes on searching it for garbage, of which there is none."""
+    """With the garbage collector paused, which otherwise takes a third of the time that torch needs to import."""
     collecting = gc.isenabled()
+    random_state = random.getstate()  # importing scikit-learn advances the caller's generator
     gc.disable()
     try:
         return import_module(module)
     finally:
+        random.setstate(random_state)
         if collecting:
             gc.enable()
 

@@ -1,4 +1,4 @@
-"""The one guard on paths that users name as outputs.
+"""Guards the paths that users name as outputs.
 
 An output replaces only an earlier output of its own kind, and never a file that the command reads, under any name.
 """
