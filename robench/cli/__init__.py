@@ -1,4 +1,4 @@
-"""The command line: one module a command, each of which parses, calls the API and renders."""
+"""The command line: one module per command, which parses, calls the API and renders."""
 
 import atexit
 import errno
@@ -12,6 +12,7 @@ import typer
 
 from robench import __version__, progress
 from robench.cli import attack, detect, explain, leaderboard, models, run, spectrum, train, transfer_matrix
+from robench.cli.groups import Command, GroupedCommands, GroupedOptions
 from robench.cli.output import spell_out_symbols
 from robench.cli.reports import guarding_reports
 from robench.cli.signals import stopping_cleanly
@@ -20,22 +21,22 @@ from robench.errors import InputError, OutputError, first_line
 BAD_INPUT, OTHER_FAILURE = 2, 4
 
 app = typer.Typer(
+    cls=GroupedCommands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.command()(attack.attack)
-app.command()(run.run)
-app.command()(transfer_matrix.transfer_matrix)
-app.command()(detect.detect)
-app.command()(spectrum.spectrum)
-app.command()(explain.explain)
-app.command()(leaderboard.leaderboard)
-app.command()(train.train)
-app.command()(train.recipes)
-app.add_typer(models.app, name="models")
+COMMANDS: dict[str, list[Command]] = {
+    "Evaluate robustness": [attack.attack, transfer_matrix.transfer_matrix, run.run, leaderboard.leaderboard],
+    "Analyse attacks": [detect.detect, spectrum.spectrum, explain.explain],
+    "Train and manage models": [train.train, train.recipes],
+}
+for section, commands in COMMANDS.items():
+    for command in commands:
+        app.command(cls=GroupedOptions, rich_help_panel=section)(command)
+app.add_typer(models.app, name="models", rich_help_panel="Train and manage models")
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,12 +51,12 @@ def robench(
         bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Says how robust an image classifier really is."""
+    """Measure the adversarial robustness of image classifiers."""
 
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
-        _spare_the_collector()
+        _reduce_garbage_collection()
     spell_out_symbols()
     try:
         with progress.shown(), stopping_cleanly(), guarding_reports(sys.argv[1:] if arguments is None else arguments):
@@ -70,8 +71,8 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(f"{first_line(error)} (ROBENCH_DEBUG=1 shows where)", OTHER_FAILURE)
 
 
-def _spare_the_collector() -> None:
-    """Searching the libraries for garbage as they load, and again on exit, would take a third of a short command."""
+def _reduce_garbage_collection() -> None:
+    """Collections during imports, and again on exit, would take a third of a short command."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 

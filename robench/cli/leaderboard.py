@@ -1,27 +1,30 @@
 """`robench leaderboard`."""
 
-from typing import Annotated
+from typing import Any
 
+import robench
 from robench.cli import options
-from robench.cli.options import option
+from robench.cli.groups import Option, group, takes
 from robench.cli.output import Destination
 
 
-def leaderboard(
-    model: Annotated[list[str] | None, option("--model", "Only these, by name.", "MODEL", "--models")] = None,
-    dataset: Annotated[str | None, option("--dataset", "Only this data set.", "NAME|PATH")] = None,
-    norm: Annotated[str | None, option("--norm", "Only this norm.", "NORM")] = None,
-    eps: Annotated[list[str] | None, option("--eps", "Only these radii.", "EPS")] = None,
-    form: options.Format = None,
-    output: options.Output = None,
-    plot: options.Plot = None,
-) -> None:
-    """Rank the stored results by each model's worst case."""
-    destination = Destination(form, output, plot)
+@takes(
+    group(
+        "Filter",
+        Option("--model", "MODEL", "Only these models, by name.", list[str], "--models"),
+        Option("--dataset", "NAME|PATH", "Only this data set."),
+        Option("--norm", "NORM", "Only this norm."),
+        Option("--eps", "EPS", "Only these perturbation budgets.", list[str]),
+    ),
+    options.OUTPUT,
+    options.PLOT,
+)
+def leaderboard(**given: Any) -> None:
+    """Rank models by their worst case over stored results."""
+    destination = Destination.pop_from(given)
+    entries = robench.leaderboard(**given)
 
-    from robench.api.leaderboard import leaderboard as rank
     from robench.render.leaderboard import leaderboard_page, leaderboard_tables, ranking_plots
 
-    standings = rank(model, dataset=dataset, norm=norm, eps=eps)
-    tables = leaderboard_tables(standings)
-    destination.emit(standings, tables, lambda: ranking_plots(standings), lambda: leaderboard_page(standings))
+    tables = leaderboard_tables(entries)
+    destination.emit(entries, tables, lambda: ranking_plots(entries), lambda: leaderboard_page(entries))

@@ -1,68 +1,62 @@
 """`robench models`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+import robench
 from robench import progress
 from robench.cli import options
-from robench.cli.loading import LoadOptions, with_source
+from robench.cli.groups import GroupedOptions, Option, group, takes
 from robench.cli.output import Destination
 
 app = typer.Typer(help="List, show, add and remove registered models.", no_args_is_help=True, rich_markup_mode=None)
 
-Name = Annotated[str, typer.Argument(help="A registered name.", metavar="NAME")]
-Only = Annotated[str | None, options.option("--dataset", "Only for this data set.", "NAME|PATH")]
+Name = Annotated[str, typer.Argument(help="The model's name in the registry.", metavar="NAME")]
+FILTER = group("Filter", Option("--dataset", "NAME|PATH", "Only for this data set."))
 
 
-@app.command("list")
-def list_(dataset: Only = None, form: options.Format = None, output: options.Output = None) -> None:
+@app.command("list", cls=GroupedOptions)
+@takes(FILTER, options.OUTPUT)
+def list_(**given: Any) -> None:
     """List your models and the zoo's."""
-    from robench.api.models import list_models
     from robench.render.models import listing
 
-    entries = list_models(dataset)
-    Destination(form, output).emit(entries, listing(entries))
+    destination = Destination.pop_from(given)
+    entries = robench.list_models(**given)
+    destination.emit(entries, listing(entries))
 
 
-@app.command()
-def show(name: Name, dataset: Only = None, form: options.Format = None, output: options.Output = None) -> None:
+@app.command(cls=GroupedOptions)
+@takes(FILTER, options.OUTPUT)
+def show(name: Name, **given: Any) -> None:
     """Show a model's cards."""
-    from robench.api.models import show_model
     from robench.render.models import details
 
-    entries = show_model(name, dataset)
-    Destination(form, output).emit(entries, [details(entry) for entry in entries])
+    destination = Destination.pop_from(given)
+    entries = robench.show_model(name, **given)
+    destination.emit(entries, [details(entry) for entry in entries])
 
 
-@app.command()
-@with_source
-def add(
-    name: Annotated[str, typer.Argument(help="What to register it as.", metavar="NAME")],
-    model: Annotated[
-        str | None, options.option("--model", "file.py:factory, timm:NAME, a TorchScript file and so on.", "MODEL")
-    ] = None,
-    *,
-    source: LoadOptions,
-    replace: options.Replace = False,
-    device: options.Device = None,
-    form: options.Format = None,
-    output: options.Output = None,
-) -> None:
+@app.command(cls=GroupedOptions)
+@takes(
+    group("Model", Option("--model", "MODEL", f"{options.MODEL_FORMS}."), options.REPLACE),
+    options.LOADING,
+    options.OUTPUT,
+    group("Execution", options.DEVICE),
+)
+def add(name: Name, **given: Any) -> None:
     """Check a model, measure its clean accuracy, and register it."""
-    destination = Destination(form, output)
-
-    from robench.api.add_model import add_model
     from robench.render.models import details
 
-    entry = add_model(name, model, replace=replace, device=device, **source)
+    destination = Destination.pop_from(given)
+    entry = robench.add_model(name, **given)
     destination.emit([entry], [details(entry)])
 
 
-@app.command()
-def remove(name: Name, dataset: Only = None) -> None:
-    """Delete one of your models, card and weights."""
-    from robench.api.models import remove_model
-
-    remove_model(name, dataset)
+@app.command(cls=GroupedOptions)
+@takes(FILTER)
+def remove(name: Name, **given: Any) -> None:
+    """Delete one of your models, with its card and weights."""
+    robench.remove_model(name, **given)
     progress.say(f"Removed {name}.")

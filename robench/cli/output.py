@@ -6,12 +6,14 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, Self, TextIO
 
 from robench.errors import InputError, OutputError, writing
 from robench.files import PathLike, check_writable, write_text
 from robench.render import formats, plots
+from robench.render.page import illustrated_page
 from robench.render.table import Table
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ SPELT_OUT = {"ε": "eps", "∞": "inf", "α": "alpha", "β": "beta", "≥": ">="
 
 
 def spell_out_symbols() -> None:
-    """Where a standard stream cannot encode them, as a pipe on Windows cannot."""
+    """For standard streams that cannot encode them, such as a pipe on Windows."""
     codecs.register_error("spell_out", _spell_out)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -53,10 +55,15 @@ class Destination:
 
     def __init__(self, form: str | None, output: Path | None, plot: Path | None = None) -> None:
         if output and output.suffix.lower() in plots.PLOT_SUFFIXES:
-            raise InputError(f"--output writes text: for a picture use --plot {output}")
+            raise InputError(f"--output writes text: for a plot use --plot {output}")
         self.form = formats.choose_format(form, output)
         self.output = output and check_writable(output)
         self.plot = plot and plots.check_plot_path(plot)
+
+    @classmethod
+    def pop_from(cls, given: dict[str, Any]) -> Self:
+        """Removes the output options, which leaves those for the API."""
+        return cls(given.pop("form", None), given.pop("output", None), given.pop("plot", None))
 
     def emit(
         self,
@@ -66,7 +73,6 @@ class Destination:
         page: Callable[[], str] | None = None,
     ) -> None:
         """`page` makes the HTML, if that is to hold more than the tables."""
-
         if self.form == "table" and not self.output:
             tables = [table.rewritten(_as_printed) for table in tables]  # before the columns are measured
 
@@ -87,9 +93,16 @@ class Destination:
             with writing(self.plot):
                 plots.save_figure(draw(), self.plot)
 
+    def emit_illustrated(
+        self, records: Sequence["BaseModel"], tables: Sequence[Table], draw: Callable[[], "Figure"]
+    ) -> None:
+        """As `emit`, but the HTML page includes the plot."""
+        draw = cache(draw)
+        self.emit(records, tables, draw, lambda: illustrated_page(tables[0].title, [*tables, draw()]))
+
 
 def own_stream(path: PathLike) -> TextIO | None:
-    """Where a name such as /dev/stdout leads. That may be a log, which must be added to and not replaced."""
+    """The standard stream behind a name such as /dev/stdout. It may be a log, so it is appended to, not replaced."""
     for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
         with suppress(OSError, ValueError):
             if os.path.samestat(Path(path).stat(), os.fstat(descriptor)):

@@ -1,6 +1,6 @@
-"""Reserves the reports that a command line names, and sees that no earlier one reads as this run's result.
+"""Reserves the reports that a command line names, and ensures that no earlier one is mistaken for this run's result.
 
-It goes by the words alone, before they are parsed, so that it also covers a misspelt option.
+It reads the raw arguments, before they are parsed, so that it also covers a run that fails on a misspelt option.
 """
 
 import os
@@ -36,7 +36,7 @@ def guarding_reports(arguments: list[str]) -> Iterator[None]:
         yield
         return
     if dry_run := "--dry-run" in others:
-        paths.pop("--report", None)  # an estimate of what is left to do does not outdate a study's report
+        paths.pop("--report", None)  # a dry run does not outdate a study's report
     inputs = list(_named_files(others))
     folders = [Path(value) for option, value in pairwise(others) if option in DATA_OPTIONS]
     with ExitStack() as stack:

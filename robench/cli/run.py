@@ -8,7 +8,7 @@ import typer
 
 from robench import progress
 from robench.cli import options
-from robench.cli.options import option
+from robench.cli.groups import Option, group, takes
 from robench.cli.output import Destination, write_or_print
 from robench.cli.reports import mark_unfinished
 from robench.errors import InputError, first_line, writing
@@ -20,27 +20,41 @@ if TYPE_CHECKING:
     from robench.results.report import StudyReport
 
 
+@takes(
+    group(
+        "Suite",
+        Option("--update-baselines", None, "Save this run as the baseline, if the floors pass.", bool),
+        options.ALLOW_SUSPECT,
+        Option("--junit", "FILE", "Write the gates as JUnit XML.", Path),
+        Option("--summary", "FILE", "Write a Markdown summary.", Path),
+    ),
+    group(
+        "Study",
+        Option("--size", "SIZE", "paper, reduced or smoke."),
+        Option("--only", "NAMES", "Only these tables and figures, as table-1; several with commas."),
+        Option("--report", "DIR", "Write the report and its plots to this folder.", Path),
+    ),
+    options.OUTPUT,
+    options.WORKERS,
+    group("Execution", Option("--dry-run", None, "Check the file, its models and its data, then stop.", bool)),
+)
 def run(
     suite: Annotated[Path, typer.Argument(help="A suite or study file, or sf-cnn or fsr.", metavar="SUITE.yaml")],
     *,
-    size: Annotated[str | None, option("--size", "Of a study: paper, reduced or smoke.", "SIZE")] = None,
-    only: Annotated[str | None, option("--only", "Of a study: some tables and figures, as table-1.", "NAMES")] = None,
-    report: Annotated[Path | None, option("--report", "Write a study's pages and pictures here.", "DIR")] = None,
-    junit: Annotated[Path | None, option("--junit", "Write the gates as JUnit XML.", "FILE")] = None,
-    summary: Annotated[Path | None, option("--summary", "Write a Markdown summary.", "FILE")] = None,
-    update_baselines: Annotated[
-        bool, option("--update-baselines", "Write this run as the baseline, if the floors pass.")
-    ] = False,
-    dry_run: Annotated[
-        bool, option("--dry-run", "Check the suite, its models and its data, and estimate a study's cost.")
-    ] = False,
-    allow_suspect: options.AllowSuspect = False,
-    form: options.Format = None,
-    output: options.Output = None,
-    device: options.Devices = None,
-    ray: options.Ray = None,
+    size: str | None = None,
+    only: str | None = None,
+    report: Path | None = None,
+    junit: Path | None = None,
+    summary: Path | None = None,
+    update_baselines: bool = False,
+    dry_run: bool = False,
+    allow_suspect: bool = False,
+    form: str | None = None,
+    output: Path | None = None,
+    device: str | None = None,
+    ray: str | None = None,
 ) -> None:
-    """Run a suite of gates, or a study of a paper."""
+    """Run a suite of CI gates, or a paper's experiments."""
     try:
         junit, summary = junit and check_writable(junit), summary and check_writable(summary)
         destination = Destination(form, output)

@@ -1,39 +1,36 @@
 """`robench spectrum`."""
 
-from typing import Annotated
+from typing import Any
 
+import robench
 from robench.cli import options
-from robench.cli.analysis import InquiryOptions, attack_option, emit_illustrated, eps_option, with_inquiry
-from robench.cli.options import option
+from robench.cli.groups import Option, group, takes
 from robench.cli.output import Destination
 
 
-@with_inquiry
-def spectrum(
-    *,
-    model: options.Models = [],  # noqa: B006
-    eps: Annotated[list[str] | None, eps_option("4/255")] = None,
-    attack: Annotated[list[str] | None, attack_option("fgsm,pgd,cw for features, else pgd")] = None,
-    view: Annotated[
-        list[str] | None, option("--view", "features, frequency, layers or all. Default: features.", "VIEW")
-    ] = None,
-    layer: Annotated[
-        list[str] | None, option("--layer", "A module's path. Default: the penultimate, or every stage.", "LAYER")
-    ] = None,
-    cutoff: Annotated[
-        list[str] | None,
-        option("--cutoff", "How many of 64 frequencies are low; several with commas. Default: 1.", "N"),
-    ] = None,
-    source: InquiryOptions,
-    form: options.Format = None,
-    output: options.Output = None,
-    plot: options.Plot = None,
-) -> None:
-    """Show an attack in features, frequencies and layers."""
-    destination = Destination(form, output, plot)
+@takes(
+    options.MODELS,
+    options.LOADING,
+    group("Threat model", options.eps("4/255"), options.NORM),
+    group("Attack", options.attacks("fgsm,pgd,cw for the features view, else pgd")),
+    options.STEPS,
+    group(
+        "Analysis",
+        Option("--view", "VIEW", "features, frequency, layers or all. Default: features.", list[str]),
+        Option("--layer", "LAYER", "Name of a submodule. Default: the penultimate layer, or every stage.", list[str]),
+        Option(
+            "--cutoff", "N", "How many of the 64 DCT frequencies are low; several with commas. Default: 1.", list[str]
+        ),
+    ),
+    options.OUTPUT,
+    options.PLOT,
+    options.EXECUTION,
+)
+def spectrum(**given: Any) -> None:
+    """Analyse an attack by feature, frequency and layer."""
+    destination = Destination.pop_from(given)
+    results = robench.spectrum(**given)
 
-    from robench.api.spectrum import spectrum as run
     from robench.render.spectrum import spectrum_plots, spectrum_tables
 
-    results = run(model, eps=eps, attack=attack, view=view, layer=layer, cutoff=cutoff, **source)
-    emit_illustrated(destination, results, spectrum_tables(results), lambda: spectrum_plots(results))
+    destination.emit_illustrated(results, spectrum_tables(results), lambda: spectrum_plots(results))

@@ -1,73 +1,63 @@
 """`robench train` and `robench recipes`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+import robench
 from robench.cli import options
-from robench.cli.options import option
+from robench.cli.groups import Option, group, takes
 from robench.cli.output import Destination
 from robench.errors import unknown_name, writing
 
 
-def train(
-    arch: Annotated[
-        str | None, option("--arch", "A name from `robench models list`, or file.py:function.", "ARCH")
-    ] = None,
-    model: Annotated[str | None, option("--model", "Instead of --arch: build this card's model.", "MODEL")] = None,
-    dataset: options.Dataset = None,
-    recipe: Annotated[str | None, option("--recipe", "YAML file, or a name from `robench recipes`.", "RECIPE")] = None,
-    name: Annotated[str | None, option("--name", "What to register it as. Default: ARCH-RECIPE.", "NAME")] = None,
-    replace: options.Replace = False,
-    epochs: Annotated[int | None, option("--epochs", "Passes over the training images.", "N")] = None,
-    lr: Annotated[str | None, option("--lr", "Peak learning rate.", "RATE")] = None,
-    batch_size: options.BatchSize = None,
-    eps: Annotated[str | None, option("--eps", "Radius to train and validate at, as 0.03 or 8/255.", "EPS")] = None,
-    norm: Annotated[str | None, option("--norm", "linf, l2 or dct.", "NORM")] = None,
-    steps: options.Steps = None,
-    step_size: Annotated[str | None, option("--step-size", "Length of one step of the inner attack.", "SIZE")] = None,
-    fsr: Annotated[str | None, option("--fsr", "Weight of feature spectral regularisation, as 0.01.", "BETA")] = None,
-    fsr_warmup: Annotated[str | None, option("--fsr-warmup", "Epochs over which that weight rises.", "N")] = None,
-    fsr_top: Annotated[int | None, option("--fsr-top", "How many eigenvalues it penalises.", "K")] = None,
-    awp: Annotated[str | None, option("--awp", "Size of adversarial weight perturbation, as 0.01.", "GAMMA")] = None,
-    ema: Annotated[str | None, option("--ema", "Decay of the average of the weights, as 0.999.", "DECAY")] = None,
-    image_size: Annotated[str | None, option("--image-size", "Resize images to SIDE or HEIGHTxWIDTH.", "SIZE")] = None,
-    others: Annotated[list[str] | None, option("--set", "Any other setting of the recipe.", "KEY=VALUE")] = None,
-    samples: options.Samples = None,
-    data_root: options.DataRoot = None,
-    labels: options.Labels = None,
-    device: options.Device = None,
-    seed: Annotated[int | None, option("--seed", "The same seed and settings repeat a run.", "N")] = None,
-    form: options.Format = None,
-    output: options.Output = None,
-    plot: options.Plot = None,
-) -> None:
-    """Train a model and register it. Run the same command again to resume."""
-    given = locals()
-    destination = Destination(form, output, plot)
+@takes(
+    group(
+        "Model",
+        Option("--arch", "ARCH", "Architecture: a name from `robench models list`, or file.py:function."),
+        Option("--model", "MODEL", "Instead of --arch: train the model that this card describes."),
+        Option("--name", "NAME", "Name to register it under. Default: ARCH-RECIPE."),
+        options.REPLACE,
+    ),
+    group("Data", options.DATASET, options.DATA_ROOT, options.LABELS, options.SAMPLES, options.IMAGE_SIZE),
+    group(
+        "Recipe",
+        Option("--recipe", "RECIPE", "A YAML file, or a name from `robench recipes`. Other options override it."),
+        Option("--epochs", "N", "Number of epochs.", int),
+        Option("--lr", "RATE", "Peak learning rate."),
+        Option("--batch-size", "N", "Images per training step.", int),
+        Option("--set", "KEY=VALUE", "Any other setting of the recipe.", list[str], keyword="assignments"),
+    ),
+    group(
+        "Adversarial training",
+        Option("--eps", "EPS", "Perturbation budget for training and validation, as 0.03 or 8/255."),
+        Option("--norm", "NORM", "linf, l2 or dct."),
+        Option("--steps", "N", "Steps of the training attack.", int),
+        Option("--step-size", "SIZE", "Step size of the training attack."),
+    ),
+    group(
+        "Regularisation",
+        Option("--fsr", "BETA", "Weight of feature spectral regularisation (FSR), as 0.01."),
+        Option("--fsr-warmup", "N", "Epochs over which the FSR weight ramps up."),
+        Option("--fsr-top", "K", "Number of top eigenvalues that FSR penalises.", int),
+        Option("--awp", "GAMMA", "Size of the adversarial weight perturbation (AWP), as 0.01."),
+        Option("--ema", "DECAY", "Decay of the exponential moving average of the weights, as 0.999."),
+    ),
+    options.OUTPUT,
+    options.PLOT,
+    group("Execution", options.DEVICE, options.SEED),
+)
+def train(*, assignments: list[str] | None = None, **given: Any) -> None:
+    """Train a model and register it. Rerun to resume."""
+    destination = Destination.pop_from(given)
 
-    from robench.api.train import train as run
     from robench.render import plots
     from robench.render.training import curves, summary
     from robench.training.distributed import is_first_process
-    from robench.training.recipe import Recipe, parse_settings
+    from robench.training.recipe import parse_settings
 
-    flags = {key: given[key] for key in Recipe.model_fields if given.get(key) is not None}
-    result = run(
-        arch,
-        dataset,
-        recipe,
-        name=name,
-        model=model,
-        seed=seed,
-        samples=samples,
-        data_root=data_root,
-        labels=labels,
-        device=device,
-        replace=replace,
-        **parse_settings(others or []) | flags,
-    )
+    result = robench.train(**parse_settings(assignments or []) | given)
     if is_first_process():
         destination.emit([result], [summary(result)], lambda: curves(result))
         with writing(picture := Path(result.folder) / "curves.png"):

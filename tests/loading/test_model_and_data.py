@@ -6,18 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-import typer
 from torch import nn
 from toys import accuracy, load_part, save_folder, stripe_reader, striped
-from typer.testing import CliRunner
 
 import robench
 from robench import InputError
-from robench.cli.loading import OPTIONS, with_source
 from robench.data.classes import match_classes, read_class_map
 from robench.data.sources import load_images
 from robench.loading.accuracy_check import near_chance
-from robench.loading.model_and_data import LoadOptions, load_model_and_data
+from robench.loading.model_and_data import load_model_and_data
 
 
 class Then(nn.Module):
@@ -220,16 +217,3 @@ def test_a_trained_model_is_tested_on_held_out_images_and_held_to_its_card(tmp_p
     with pytest.raises(InputError, match="has changed since"):
         load_model_and_data("mine")
     assert len(load_model_and_data("mine", part="all").images) == 395
-
-
-def test_a_command_gets_the_given_options_as_one_dict():
-    app, seen = typer.Typer(), []
-
-    @app.command()
-    @with_source
-    def command(*, samples: int = 9, source: dict):
-        seen.append((samples, source))
-
-    assert CliRunner().invoke(app, ["--mean", "0.5", "--allow-low-accuracy"]).exit_code == 0
-    assert seen == [(9, {"mean": "0.5", "allow_low_accuracy": True})]
-    assert OPTIONS.keys() == LoadOptions.__annotations__.keys()
