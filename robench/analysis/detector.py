@@ -17,7 +17,7 @@ from robench.registry.card import Share
 FORMAT = 1
 BINS, LIMIT = 5, 3.0
 SMALLEST_LEAF = 0.05
-"""As a share of the images. Leaves of one image would learn chance, and give every score as 0 or 1."""
+"""As a share of the images. Leaves of one image would overfit, and give every score as 0 or 1."""
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 

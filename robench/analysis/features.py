@@ -19,7 +19,7 @@ class Spectrum:
     eigenvalues: Tensor
     """Of the covariance, largest first, without those that are numerically zero."""
     eigenvectors: Tensor
-    """One a column."""
+    """One per column."""
 
     @classmethod
     def of(cls, chunks: Iterable[Tensor]) -> "Spectrum":

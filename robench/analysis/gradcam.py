@@ -11,7 +11,7 @@ from robench.attacks.losses import score_of
 from robench.errors import InputError
 
 INPUT_GRADIENT = "input gradient"
-"""Stands in for Grad-CAM in a model that has no feature maps."""
+"""Replaces Grad-CAM in a model that has no feature maps."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class GradCam:
         """N×h×w at the layer's own resolution, each scaled to a largest value of 1, or all 0."""
         maps, gradients = self._maps_and_gradients(x, self.layers.padded(classes))
         if self.layer == INPUT_GRADIENT:
-            heat = gradients.abs().sum(1)
+            cam = gradients.abs().sum(1)
         else:
-            heat = (gradients.mean((2, 3), keepdim=True) * maps).sum(1).relu()
-        return (heat / heat.amax((1, 2), keepdim=True)).nan_to_num(0, 0, 0)[: len(x)]
+            cam = (gradients.mean((2, 3), keepdim=True) * maps).sum(1).relu()
+        return (cam / cam.amax((1, 2), keepdim=True)).nan_to_num(0, 0, 0)[: len(x)]
 
     def _maps_and_gradients(self, x: Tensor, classes: Tensor | None) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():

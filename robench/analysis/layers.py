@@ -42,11 +42,11 @@ class Layers:
         with torch.no_grad():
             self._head = _find_head(model, sample, class_count)
             self.shapes = {name: out.shape for name, out in self._read(sample, None, model).items()}
-            """Of every layer that ran and gave something for each image, in the order in which they finished."""
+            """Of every layer that ran and gave a tensor per image, in the order in which they finished."""
         self.stages = [name for name in self.shapes if name in stages]
 
     def outline(self) -> list[str]:
-        """From the first layer to the scores: the named stages, or those of a foreign model that have weights."""
+        """From the first layer to the scores: the named stages, or those of a custom model that have weights."""
         if self._is_built_in:
             return self.stages
         found = [name for name in self.stages if next(self._modules[name].parameters(), None) is not None]
@@ -106,7 +106,7 @@ class Layers:
 
 
 def _stages(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """A module's children, with any that is a mere list, or most of the model, replaced by its own."""
+    """A module's children, with any that is only a list, or most of the model, replaced by its own."""
 
     def leaves(one: nn.Module) -> int:
         return sum(next(inner.children(), None) is None for inner in one.modules())
@@ -179,7 +179,7 @@ def as_maps(activation: Tensor, size: Sequence[int]) -> Tensor | None:
 
 
 def _is_shaped_like(grid: Sequence[int], size: Sequence[int]) -> bool:
-    """Has the image's proportions, but for rounding."""
+    """Has the image's proportions, up to rounding."""
     return abs(grid[0] * size[1] - grid[1] * size[0]) < max(size)
 
 

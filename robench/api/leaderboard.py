@@ -7,7 +7,7 @@ import numpy as np
 
 from robench import progress
 from robench.api.models import spellings
-from robench.attacks.findings import Finding
+from robench.attacks.findings import RANDOM_OUTPUT
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike
 from robench.quantities import format_eps, listed, parse_number
@@ -121,7 +121,7 @@ def _standing(
     """One model's worst case, and which images stood."""
     latest, lowest = rows[-1], min(rows, key=lambda row: row.robust_accuracy)
     # Over many runs, a random model would lose every image once by chance.
-    is_random = any(Finding.RANDOM.value in finding for row in rows for finding in _own_findings(row))
+    is_random = any(RANDOM_OUTPUT in finding for row in rows for finding in _own_findings(row))
     bits = [unpack_bits(row.robust_bits, row.samples) for row in ([lowest] if is_random else rows)]
     stood = np.logical_and.reduce(bits)
     standing = lowest.robust_accuracy * lowest.samples if is_random else int(stood.sum())

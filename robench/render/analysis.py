@@ -1,9 +1,9 @@
-"""Words that the tables and plots of full-strength attacks share."""
+"""Labels and notes that `transfer-matrix`, `detect`, `spectrum` and `explain` share."""
 
 from collections.abc import Sequence
 
 from robench.quantities import format_eps
-from robench.render.attack import NORM_NAMES
+from robench.render.attack import norm_name
 from robench.results.analysis import AnalysisRecord
 from robench.results.transfer import TransferResult
 
@@ -12,20 +12,24 @@ Row = AnalysisRecord | TransferResult
 
 def eps_text(row: Row) -> str:
     """A bound on DCT coefficients says little without the distance that it allows in pixels."""
-    return format_eps(row.eps) + f" ({row.pixel_distance:.3f} a pixel)" * (row.norm == "dct")
+    eps = format_eps(row.eps)
+    return f"{eps} ({row.pixel_distance:.3f} per pixel)" if row.norm == "dct" else eps
 
 
 def attack_text(row: Row) -> str:
-    return row.attack + f" ({row.steps} steps)" * ((row.steps or 1) > 1 and "steps=" not in row.attack)
+    if (row.steps or 1) > 1 and "steps=" not in row.attack:
+        return f"{row.attack} ({row.steps} steps)"
+    return row.attack
 
 
 def attack_title(row: Row) -> str:
-    return f"{attack_text(row)}, {NORM_NAMES[row.norm]} ε = {eps_text(row)}"
+    return f"{attack_text(row)}, {norm_name(row.norm)} ε = {eps_text(row)}"
 
 
 def caveats(rows: Sequence[Row], findings: Sequence[str] | None = None) -> list[str]:
     if findings is None:
         findings = [f"{row.model}: {finding}" for row in rows for finding in row.findings]
-    suspect = any(row.verdict == "suspect" for row in rows)
-    advice = "Suspect: the attack may have been too tame, so run robench attack before you trust these figures."
-    return [*dict.fromkeys(findings), *[advice] * suspect]
+    notes = list(dict.fromkeys(findings))
+    if any(row.verdict == "suspect" for row in rows):
+        notes.append("Suspect: the attack may have been too weak. Check the model with `robench attack`.")
+    return notes

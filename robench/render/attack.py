@@ -12,17 +12,16 @@ from robench.results.attack import WORST_CASE, AttackResult
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1", "dct": "DCT"}
 CHECKS = "Attack checks"
 """The verdict's column. It is about the evaluation, and must not read as a judgement of the model."""
 
 
-def verdict_cell(verdict: str) -> Cell:
-    return Cell(verdict, "green" if verdict == "ok" else "bold red")
+def norm_name(norm: str) -> str:
+    return {"linf": "L∞", "l2": "L2", "l1": "L1", "dct": "DCT"}.get(norm, norm)
 
 
 def attack_tables(results: Sequence[AttackResult]) -> list[Table]:
-    """A table for each set of images, since only figures on the same images compare."""
+    """A table for each set of images, since only results on the same images compare."""
     groups = grouped(results, lambda row: (row.dataset, row.samples))
     return [*map(_summary, groups.values()), *(_per_class(row) for row in results if row.per_class)]
 
@@ -42,16 +41,17 @@ def _summary(rows: list[AttackResult]) -> Table:
     if any(row.attack.startswith("cw-l2") for row in rows):
         columns["Median L2"] = lambda row: "" if row.median_distance is None else f"{row.median_distance:.3f}"
     if first.target is not None:
-        columns["Hit target"] = lambda row: percent(row.target_success_rate)
+        columns["Target success"] = lambda row: percent(row.target_success_rate)
     if first.clean_calibration_error is not None:
         columns["Clean ECE"] = lambda row: percent(row.clean_calibration_error)
         columns["Attacked ECE"] = lambda row: percent(row.robust_calibration_error)
     columns |= {
-        CHECKS: lambda row: verdict_cell(row.verdict),
-        "Passes": lambda row: f"{row.forward_passes / row.samples:.0f}+{row.backward_passes / row.samples:.0f}",
+        CHECKS: lambda row: Cell(row.verdict, "green" if row.verdict == "ok" else "bold red"),
+        "Fwd+bwd per image": _passes,
         "Time": lambda row: f"{row.seconds:.1f} s",
     }
-    title = f"{first.dataset}, {first.samples:,} image{'s' * (first.samples != 1)}, {NORM_NAMES[first.norm]}"
+    images = "1 image" if first.samples == 1 else f"{first.samples:,} images"
+    title = f"{first.dataset}, {images}, {norm_name(first.norm)}"
     if first.target is not None:
         title += f", target {first.target}"
     cells = [[column(row) for column in columns.values()] for row in _ranked(rows)]
@@ -59,8 +59,12 @@ def _summary(rows: list[AttackResult]) -> Table:
     return Table(title, list(columns), cells, _notes(rows), numeric)
 
 
+def _passes(row: AttackResult) -> str:
+    return f"{row.forward_passes / row.samples:.0f}+{row.backward_passes / row.samples:.0f}"
+
+
 def _ranked(rows: list[AttackResult]) -> list[AttackResult]:
-    """The most robust model first, by its lowest figure. Each model's rows keep their order."""
+    """The most robust model first, by its lowest robust accuracy. Each model's rows keep their order."""
     lowest: dict[tuple[str, str], float] = {}
     for row in rows:
         key = row.model, row.model_checksum
@@ -73,22 +77,20 @@ def _notes(rows: list[AttackResult]) -> list[str]:
     for row in rows:
         where = row.model if len({one.eps for one in rows}) == 1 else f"{row.model} at ε = {format_eps(row.eps)}"
         if row.rechecked:
-            notes.append(
-                f"{where}: independent attacks rechecked {row.rechecked:,} of the images that sieve dismissed."
-            )
+            notes.append(f"{where}: independent attacks rechecked {row.rechecked:,} of the images that sieve pruned.")
         if row.parts:
             accuracies = ", ".join(f"{percent(accuracy)} after {part}" for part, accuracy in row.parts.items())
-            notes.append(f"{where}: {row.attack} left {accuracies}.")
+            notes.append(f"{where}: robust accuracy under {row.attack} was {accuracies}.")
     if any(row.verdict == "ok" for row in rows):
-        notes.append('"ok" means that no check doubts the robust accuracy. It does not mean that the model is robust.')
+        notes.append('"ok" means that no check casts doubt on the robust accuracy, not that the model is robust.')
     if any(row.verdict == "suspect" for row in rows):
         notes.append('"suspect" means that the robust accuracy may be too high, and that another attack may lower it.')
     if rows[0].target is not None:
-        notes.append("A targeted attack aims at one class only, so these figures are higher than untargeted ones.")
+        notes.append("A targeted attack aims at one class only, so an untargeted one would leave less accuracy.")
     elif weak := dict.fromkeys(row.attack for row in rows if row.weak and row.attack != WORST_CASE):
         verb = "is" if len(weak) == 1 else "are"
         notes.append(f"{', '.join(weak)} {verb} usually weaker than the default, sieve, and may overstate robustness.")
-    return [*dict.fromkeys(notes), "Passes are forward+backward, per image."]
+    return list(dict.fromkeys(notes))
 
 
 def _per_class(row: AttackResult) -> Table:
@@ -114,7 +116,9 @@ def robustness_curves(results: Sequence[AttackResult]) -> "Figure":
         rows.sort(key=lambda row: row.eps)
         radii = [0.0, *(row.eps for row in rows)]
         low, high = zip(rows[0].clean_interval, *(row.interval for row in rows), strict=True)
-        label = f"{model}, {attack}" + " (suspect)" * any(row.verdict == "suspect" for row in rows)
+        label = f"{model}, {attack}"
+        if any(row.verdict == "suspect" for row in rows):
+            label += " (suspect)"
         accuracies = [rows[0].clean_accuracy, *(row.robust_accuracy for row in rows)]
         # The worst case often lies on the strongest attack's curve, which must still show.
         style = "x:" if attack == WORST_CASE else "o--" if rows[0].weak else "o-"
@@ -126,7 +130,7 @@ def robustness_curves(results: Sequence[AttackResult]) -> "Figure":
     axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
     title = literal(", ".join(dict.fromkeys(row.dataset for row in results)))
     axes.set(
-        xlabel=f"ε ({NORM_NAMES[results[0].norm]})", ylabel="Accuracy, with 95% interval", ylim=(0, 1.02), title=title
+        xlabel=f"ε ({norm_name(results[0].norm)})", ylabel="Accuracy, with 95% interval", ylim=(0, 1.02), title=title
     )
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", frameon=False)

@@ -25,20 +25,20 @@ def _table(row: DetectionResult) -> Table:
         return [images, *map(percent, (accuracy, tpr, fpr)), "" if auroc is None else f"{auroc:.3f}"]
 
     rows = [
-        line("The fitted attack", row.tpr, row.fpr, row.auroc),
-        line("Rounded to 8 bits", row.rounded_tpr, row.rounded_fpr),
+        line(f"Seen: {row.attack}, ε = {format_eps(row.eps)}", row.tpr, row.fpr, row.auroc),
+        line("Seen, rounded to 8 bits", row.rounded_tpr, row.rounded_fpr),
         *(line(f"Unseen: {one.attack}, ε = {format_eps(one.eps)}", one.tpr, row.fpr, one.auroc) for one in row.unseen),
-        line("Benign noise, as large", fpr=row.noise_fpr),
+        line("Random noise, same ε", fpr=row.noise_fpr),
         line("JPEG recompression", fpr=row.jpeg_fpr),
     ]
     notes = [
         f"Fitted on {row.samples - row.held_out:,} images and tested on {row.held_out:,} others. 95% intervals: "
-        f"true positives {percent_range(row.tpr_interval)}, false {percent_range(row.fpr_interval)}.",
-        f"The attack leaves the model {percent(row.attacked_accuracy)} right.",
+        f"TPR {percent_range(row.tpr_interval)}, FPR {percent_range(row.fpr_interval)}.",
+        f"The model's accuracy under this attack is {percent(row.attacked_accuracy)}.",
     ]
     if row.tpr_interval[0] > row.fpr_interval[1] and row.noise_fpr - row.fpr > (row.tpr - row.fpr) / 2:
-        notes.append("Harmless noise sets the detector off too, so it mostly detects noise, not attacks.")
-    headers = ["Images", "Accuracy", "True positives", "False positives", "AUROC"]
+        notes.append("Random noise triggers the detector too, so it mostly detects noise, not attacks.")
+    headers = ["Test images", "Detection accuracy", "TPR", "FPR", "AUROC"]
     title = f"Detector for {row.model} on {row.dataset}, {attack_title(row)}"
     return Table(title, headers, rows, [*notes, *caveats([row])], headers[1:])
 
@@ -65,14 +65,14 @@ def verdict_tables(results: Sequence[FileVerdict]) -> list[Table]:
     rows: list[list[str | Cell]] = [
         [
             row.file,
-            Cell(row.verdict + " (resized)" * row.resized, "bold red" if row.attacked else "green"),
+            Cell(f"{row.verdict} (resized)" if row.resized else row.verdict, "bold red" if row.attacked else "green"),
             f"{row.score:.2f}",
         ]
         for row in results
     ]
-    notes = [f"Fitted on {results[0].detector}. Plain noise may count as an attack."]
+    notes = [f"Fitted on {results[0].detector}. Random noise may be flagged as an attack."]
     if any(row.resized for row in results):
-        notes.append("Resizing can hide a perturbation or look like one, so a resized file's verdict says little.")
+        notes.append("Resizing can hide a perturbation or look like one, so verdicts on resized files are unreliable.")
     title = f"{sum(row.attacked for row in results):,} of {len(results):,} files look attacked"
     return [Table(title, ["File", "Verdict", "Score"], rows, notes, ["Score"])]
 
@@ -83,6 +83,6 @@ def score_plot(results: Sequence[FileVerdict]) -> "Figure":
     kinds = ("clean", "attacked")
     scores = [[row.score for row in results if row.verdict == kind] for kind in kinds]
     axes.hist(scores, 20, range=(0, 1), stacked=True, label=kinds, color=[COLOURS[kind] for kind in kinds])
-    axes.set(xlabel="The detector's score", ylabel="Files")
+    axes.set(xlabel="Detector score", ylabel="Files")
     axes.legend()
     return figure

@@ -1,4 +1,4 @@
-"""The results of `explain` as a table and a picture grid."""
+"""The results of `explain` as a table and a grid of images."""
 
 import base64
 import io
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from robench.quantities import format_eps
 from robench.render.analysis import attack_text, caveats, eps_text
-from robench.render.attack import NORM_NAMES
+from robench.render.attack import norm_name
 from robench.render.plots import literal, new_figure
 from robench.render.table import Cell, Table, grouped
 from robench.results.explanation import Explanation
@@ -27,12 +27,12 @@ BLOCKS_ACROSS = 2
 def _title(results: Sequence[Explanation]) -> str:
     first = results[0]
     white_box = all(row.source == row.model for row in results)
-    attack = f"{attack_text(first)}, {NORM_NAMES[first.norm]}, {'white-box' if white_box else f'from {first.source}'}"
+    attack = f"{attack_text(first)}, {norm_name(first.norm)}, {'white-box' if white_box else f'from {first.source}'}"
     return f"Grad-CAM on {first.dataset}, {attack}"
 
 
 def explanation_tables(results: Sequence[Explanation]) -> list[Table]:
-    headers = ["Image", "Label", "Model", "ε", "Prediction", "Confidence", "Map kept"]
+    headers = ["Image", "Label", "Model", "ε", "Prediction", "Confidence", "Map similarity"]
     rows: list[list[str | Cell]] = [
         [
             str(row.image),
@@ -45,13 +45,13 @@ def explanation_tables(results: Sequence[Explanation]) -> list[Table]:
         ]
         for row in results
     ]
-    layers = "; ".join(dict.fromkeys(f"{row.model}: {row.layer}" for row in results))
+    layers = ", ".join(dict.fromkeys(f"{row.layer} of {row.model}" for row in results))
     notes = [
-        "Map kept is the cosine between the map and the clean image's; blank if either is empty.",
-        f"Maps are of {layers}.",
+        f"Maps are taken at {layers}.",
+        "Map similarity is the cosine similarity to the clean image's map, and is blank if either is all zero.",
         *caveats(results),
     ]
-    return [Table(_title(results), headers, rows, notes, ["Image", "ε", "Confidence", "Map kept"])]
+    return [Table(_title(results), headers, rows, notes, ["Image", "ε", "Confidence", "Map similarity"])]
 
 
 def picture_grid(results: Sequence[Explanation]) -> "Figure":
@@ -103,10 +103,8 @@ def _caption(kind: str, row: Explanation) -> tuple[str, str]:
     if kind == "picture":
         return f"ε = {format_eps(row.eps)}" if row.eps else "clean", "black"
     if kind == "perturbation":
-        return (
-            f"±{row.pixel_distance:.3f}, ×{0.5 / row.pixel_distance:.2g}" if row.pixel_distance else "none",
-            "dimgray",
-        )
+        distance = row.pixel_distance
+        return f"±{distance:.3f}, ×{0.5 / distance:.2g}" if distance else "none", "dimgray"
     return f"{row.prediction[:12]} ({row.confidence:.0%})", "darkgreen" if row.correct else "firebrick"
 
 
@@ -120,6 +118,6 @@ def tile(kind: str, row: Explanation) -> "np.ndarray":
         return np.asarray(picture.convert("RGB"))
     scale = max(1, TILE // max(picture.size))
     size = picture.width * scale, picture.height * scale
-    heat = Image.fromarray(np.array(row.cam, np.float32)).resize(size, Image.Resampling.BILINEAR)
+    cam = Image.fromarray(np.array(row.cam, np.float32)).resize(size, Image.Resampling.BILINEAR)
     grey = np.asarray(picture.convert("L").resize(size, Image.Resampling.NEAREST))[..., None] / 255
-    return 0.5 * grey + 0.5 * colormaps["turbo"](np.asarray(heat))[..., :3]
+    return 0.5 * grey + 0.5 * colormaps["turbo"](np.asarray(cam))[..., :3]

@@ -118,5 +118,6 @@ def _csv_cell(value: Any) -> Any:
         return json.dumps(value, ensure_ascii=False)
     if not isinstance(value, str):
         return value
-    # A spreadsheet would run these as formulas.
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    # A spreadsheet would run text that looks like a formula.
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{printable(value)}" if is_formula else printable(value)

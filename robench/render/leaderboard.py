@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from robench.quantities import format_eps
-from robench.render.attack import NORM_NAMES
+from robench.render.attack import norm_name
 from robench.render.page import illustrated_page
 from robench.render.plots import literal, new_figure
 from robench.render.table import Cell, Table, grouped, percent, percent_range
@@ -16,33 +16,32 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-HEADERS = ["Rank", "Model", "Clean", "Robust", "95% interval", "Attacks", "Marks"]
+HEADERS = ["Rank", "Model", "Clean", "Robust", "95% interval", "Attacks", "Notes"]
 MARKS = {
-    "suspect": "the model calls for an attack made for it, so its figure may be too high.",
-    "weak": "only attacks weaker than sieve ran, so its figure flatters.",
-    "tied with next": "an exact paired test cannot tell the two apart at the 5% level.",
+    "suspect": "the robust accuracy may be too high, and the model may need an adaptive attack.",
+    "weak": "only attacks weaker than sieve ran, so robustness may be overstated.",
+    "tied with next": "the difference is not significant at the 5% level (exact paired test).",
 }
-NOTHING = "No current results are stored: `robench attack` and `robench transfer-matrix` make some."
+NOTHING = "No current results are stored. Run `robench attack` or `robench transfer-matrix` first."
 
 
-def _boards(standings: Sequence[LeaderboardEntry]) -> list[list[LeaderboardEntry]]:
-    return list(grouped(standings, lambda row: row.board).values())
+def _boards(entries: Sequence[LeaderboardEntry]) -> list[list[LeaderboardEntry]]:
+    return list(grouped(entries, lambda row: row.board).values())
 
 
 def _title(board: list[LeaderboardEntry]) -> str:
     first = board[0]
     images = f"{first.samples:,} images [{first.data_fingerprint[:6]}]"
-    return f"{first.dataset}, {images}, {NORM_NAMES.get(first.norm, first.norm)} ε = {format_eps(first.eps)}"
+    return f"{first.dataset}, {images}, {norm_name(first.norm)} ε = {format_eps(first.eps)}"
 
 
 def _marks(row: LeaderboardEntry) -> list[str]:
-    return [
-        mark for mark, due in zip(MARKS, (row.verdict == "suspect", row.weak, row.tied_with_next), strict=True) if due
-    ]
+    marks = {"suspect": row.verdict == "suspect", "weak": row.weak, "tied with next": row.tied_with_next}
+    return [mark for mark, applies in marks.items() if applies]
 
 
 def _transfers(board: list[LeaderboardEntry]) -> list[TransferResult]:
-    """Sources stand in the order of the board, and those that are not on it come last."""
+    """Sources are in the order of the board, and those that are not on it come last."""
     places = {row.model: at for at, row in enumerate(board)}
     cells = [cell for row in board for cell in row.transfers]
     return sorted(cells, key=lambda cell: places.get(cell.source, len(board)))
@@ -68,24 +67,24 @@ def _ranking(board: list[LeaderboardEntry]) -> Table:
     return Table(_title(board), HEADERS, rows, notes, ["Rank", "Clean", "Robust", "95% interval"])
 
 
-def leaderboard_tables(standings: Sequence[LeaderboardEntry]) -> list[Table]:
-    tables = [table for board in _boards(standings) for table in (_ranking(board), *transfer_tables(_transfers(board)))]
+def leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[Table]:
+    tables = [table for board in _boards(entries) for table in (_ranking(board), *transfer_tables(_transfers(board)))]
     return tables or [Table("Leaderboard", HEADERS, [], [NOTHING])]
 
 
-def leaderboard_page(standings: Sequence[LeaderboardEntry]) -> str:
+def leaderboard_page(entries: Sequence[LeaderboardEntry]) -> str:
     def parts(board: list[LeaderboardEntry]) -> Iterator["Table | Figure"]:
         yield from (_ranking(board), ranking_plots(board))
         if cells := _transfers(board):
             yield from transfer_tables(cells)
             yield heat_maps(cells)
 
-    content = (part for board in _boards(standings) for part in parts(board))
-    return illustrated_page("robench leaderboard", content if standings else leaderboard_tables([]))
+    content = (part for board in _boards(entries) for part in parts(board))
+    return illustrated_page("robench leaderboard", content if entries else leaderboard_tables([]))
 
 
-def ranking_plots(standings: Sequence[LeaderboardEntry]) -> "Figure":
-    boards = _boards(standings)
+def ranking_plots(entries: Sequence[LeaderboardEntry]) -> "Figure":
+    boards = _boards(entries)
     heights = [0.32 * len(board) + 1.1 for board in boards]
     figure = new_figure(8, sum(heights) + 0.4)
     if not boards:
@@ -100,14 +99,17 @@ def ranking_plots(standings: Sequence[LeaderboardEntry]) -> "Figure":
     return figure
 
 
+def _label(row: LeaderboardEntry) -> str:
+    doubts = ", ".join(mark for mark in _marks(row) if mark != "tied with next")
+    return f"{row.model[-40:]} ({doubts})" if doubts else row.model[-40:]
+
+
 def _draw_ranking(axes: "Axes", board: list[LeaderboardEntry]) -> None:
     places, robust = range(len(board)), [row.robust_accuracy for row in board]
     errors = [[abs(row.interval[side] - row.robust_accuracy) for row in board] for side in (0, 1)]
     axes.barh(places, [row.clean_accuracy for row in board], 0.7, color="#dddddd", label="clean")
     axes.barh(places, robust, 0.7, xerr=errors, color="#6ea6ce", label="worst case, with 95% interval")
-    doubts = [[mark for mark in _marks(row) if mark != "tied with next"] for row in board]
-    labels = [row.model[-40:] + f" ({', '.join(its)})" * bool(its) for row, its in zip(board, doubts, strict=True)]
-    axes.set_yticks(places, map(literal, labels), fontsize=9)
+    axes.set_yticks(places, [literal(_label(row)) for row in board], fontsize=9)
     axes.xaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
     axes.set(xlim=(0, 1), ylim=(len(board) - 0.4, -0.6))
     axes.set_title(literal(_title(board)), fontsize=10)

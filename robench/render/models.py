@@ -12,7 +12,7 @@ MAX_LISTED, WIDTH = 12, 54
 
 
 def listing(entries: Sequence[Registered]) -> list[Table]:
-    """The user's entries, the zoo's that can be used now, and then, a line a name, what would have to be trained."""
+    """The user's entries, the zoo's that can be used now, and then those that would have to be trained."""
     yours: list[list[str]] = []
     zoo: list[list[str | Cell]] = []
     unbuilt: dict[str, list[str]] = {}
@@ -32,7 +32,7 @@ def listing(entries: Sequence[Registered]) -> list[Table]:
             "Cards without weights",
             ["Model", "Data sets"],
             [[name, ", ".join(datasets)] for name, datasets in unbuilt.items()],
-            ["`robench models show NAME` says how to build one, and what that costs."],
+            ["`robench models show NAME` says how to train one, and how long that takes."],
         ),
     ]
     return [table for table in tables if table.rows] or [Table("No model is for this data set", headers, [])]
@@ -50,7 +50,7 @@ def details(entry: Registered) -> Table:
         "Split": entry.split if entry.recipe else None,
         "Input": _shape(entry),
         "Mean": entry.mean,
-        "Deviation": entry.std,
+        "Std": entry.std,
         "Channel order": None if entry.channel_order == "rgb" else entry.channel_order,
         "Layout": None if entry.layout == "nchw" else entry.layout,
         "Classes": entry.classes,
@@ -64,7 +64,7 @@ def details(entry: Registered) -> Table:
         },
         "Weights": entry.weights or entry.status,
         "SHA-256": entry.checksum,
-        "Cost to build": entry.cost,
+        "Training cost": entry.cost,
     }
     rows = [
         ["" if number else key, line]
@@ -72,7 +72,7 @@ def details(entry: Registered) -> Table:
         if value is not None
         for number, line in enumerate(wrap(_text(value), WIDTH, break_long_words=False, break_on_hyphens=False))
     ]
-    notes = [f"To build it: {entry.build_command}"] * (entry.status == "no weights")
+    notes = [f"To train it: {entry.build_command}"] if entry.status == "no weights" else []
     return Table(f"{entry.name} on {entry.dataset}", ["Field", "Value"], rows, notes)
 
 

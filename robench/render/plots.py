@@ -28,7 +28,8 @@ def new_figure(width: float, height: float) -> "Figure":
 
 def literal(text: str) -> str:
     """`text` such that matplotlib neither reads it as mathematics nor hides it from a legend."""
-    return " " * text.startswith("_") + printable(text).replace("$", r"\$")
+    text = printable(text).replace("$", r"\$")
+    return f" {text}" if text.startswith("_") else text
 
 
 def save_figure(figure: "Figure", path: PathLike) -> None:

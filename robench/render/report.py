@@ -11,7 +11,7 @@ from robench.outputs import reserved
 from robench.quantities import format_eps
 from robench.registry.card import slug
 from robench.render import report_figures
-from robench.render.attack import NORM_NAMES
+from robench.render.attack import norm_name
 from robench.render.formats import markdown_text, render
 from robench.render.kinds import PLOT, REPORT
 from robench.render.page import illustrated_page
@@ -114,7 +114,7 @@ def _radius(row: Comparison) -> str:
     if not row.eps:
         return ""
     pixels = f" ({row.measured.pixel_distance:.3f} a pixel)" if row.norm == "dct" and row.measured else ""
-    return f"{NORM_NAMES[row.norm]} " * (row.norm != "linf") + format_eps(row.eps) + pixels
+    return f"{norm_name(row.norm)} " * (row.norm != "linf") + format_eps(row.eps) + pixels
 
 
 def _images(row: Comparison) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from robench.render.analysis import attack_title, eps_text
-from robench.render.attack import NORM_NAMES
+from robench.render.attack import norm_name
 from robench.render.detection import detection_tables, histogram_plots
 from robench.render.explanation import explanation_tables, picture_grid, tile
 from robench.render.plots import literal, new_figure
@@ -123,7 +123,7 @@ def _shown(figure: StudyFigure) -> list[Explanation]:
 
 
 def _attack(row: Explanation) -> str:
-    return f"{NORM_NAMES[row.norm]} {eps_text(row)}" if row.eps else "clean"
+    return f"{norm_name(row.norm)} {eps_text(row)}" if row.eps else "clean"
 
 
 def _gallery(columns: Sequence[Explanation], lines: dict[str, Any]) -> "Figure":

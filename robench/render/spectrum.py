@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from robench.render.analysis import attack_text, caveats, eps_text
-from robench.render.attack import NORM_NAMES
+from robench.render.attack import norm_name
 from robench.render.plots import literal, new_figure
 from robench.render.table import Table, grouped, percent
 from robench.results.spectrum import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
@@ -19,17 +19,21 @@ def _by_view(results: Sequence[SpectrumResult]) -> dict[str, list[Any]]:
     return grouped(results, lambda row: row.view)
 
 
+def _varies(rows: Sequence[SpectrumResult], field: str) -> bool:
+    return len({getattr(row, field) for row in rows}) > 1
+
+
 def spectrum_tables(results: Sequence[SpectrumResult]) -> list[Table]:
     makers: dict[str, Any] = {"features": _feature_tables, "frequency": _frequency_tables, "layers": _layer_tables}
     return [table for view, rows in _by_view(results).items() for table in makers[view](rows)]
 
 
 def _table(title: str, rows: Sequence[Any], columns: dict[str, Callable[[Any], str]], notes: list[str]) -> Table:
-    """An attack or ε that all the rows share stands in the title, which leaves room on a terminal."""
+    """An attack or ε that all the rows share goes in the title, which leaves room on a terminal."""
     varied: dict[str, Callable[[Any], str]] = {"Model": lambda row: row.model}
-    if len({row.attack for row in rows}) > 1:
+    if _varies(rows, "attack"):
         varied["Attack"] = attack_text
-    if len({row.eps for row in rows}) > 1:
+    if _varies(rows, "eps"):
         varied["ε"] = eps_text
     cells = [[column(row) for column in (varied | columns).values()] for row in rows]
     return Table(
@@ -39,20 +43,20 @@ def _table(title: str, rows: Sequence[Any], columns: dict[str, Callable[[Any], s
 
 def _title(title: str, rows: Sequence[SpectrumResult]) -> str:
     data = "; ".join(dict.fromkeys(f"{row.dataset}, {row.samples:,} images" for row in rows))
-    return f"{title} on {data}, {NORM_NAMES[rows[0].norm]}"
+    return f"{title} on {data}, {norm_name(rows[0].norm)}"
 
 
 def _feature_tables(rows: list[FeatureSpectrum]) -> list[Table]:
     columns: dict[str, Callable[[FeatureSpectrum], str]] = {
-        "Features": lambda row: f"{row.dimensions:,}",
-        "PC-ID": lambda row: str(row.pc_id),
-        "Attacked": lambda row: str(row.attacked_pc_id),
-        "Variation, top": lambda row: _mean(row.variation[: row.pc_id]),
-        "Rest": lambda row: _mean(row.variation[row.pc_id :]),
+        "Dimensions": lambda row: f"{row.dimensions:,}",
+        "PC-ID clean": lambda row: str(row.pc_id),
+        "PC-ID attacked": lambda row: str(row.attacked_pc_id),
+        "Variation (top PCs)": lambda row: _mean(row.variation[: row.pc_id]),
+        "Variation (other PCs)": lambda row: _mean(row.variation[row.pc_id :]),
     }
     notes = [
-        "PC-ID components hold 90% of the variance, on clean and on attacked images.",
-        "Variation is averaged over those top components and over the rest. Above 1, the attack adds to them.",
+        "PC-ID is the number of principal components (the top PCs) that explain 90% of the variance.",
+        "Variation is the features' alignment with a PC, attacked over clean. Above 1, the attack amplifies that PC.",
     ]
     return [_table(f"Feature spectrum at {rows[0].layer}", rows, columns, notes)]
 
@@ -65,27 +69,27 @@ def _frequency_tables(rows: list[FrequencyResponse]) -> list[Table]:
     columns: dict[str, Callable[[FrequencyResponse], str]] = {
         "Cut-off": lambda row: str(row.cutoff),
         "Clean": lambda row: percent(row.clean_accuracy),
-        "Low": lambda row: percent(row.clean_low_accuracy),
-        "High": lambda row: percent(row.clean_high_accuracy),
+        "Clean low": lambda row: percent(row.clean_low_accuracy),
+        "Clean high": lambda row: percent(row.clean_high_accuracy),
         "Attacked": lambda row: percent(row.attacked_accuracy),
-        "Att. low": lambda row: percent(row.attacked_low_accuracy),
-        "Att. high": lambda row: percent(row.attacked_high_accuracy),
-        "Low energy": lambda row: percent(sum(row.energy[: row.cutoff])),
+        "Attacked low": lambda row: percent(row.attacked_low_accuracy),
+        "Attacked high": lambda row: percent(row.attacked_high_accuracy),
+        "Low-band energy": lambda row: percent(sum(row.energy[: row.cutoff])),
     }
     notes = [
-        "Accuracy on whole images, on their lowest cut-off of the 64 block frequencies, and on the other frequencies.",
-        "Low energy is the share of the perturbation that lies in the low ones.",
+        "Low and high are low- and high-pass filtered images. The cut-off counts DCT frequencies, of 64 per block.",
+        "Low-band energy is the share of the perturbation's energy below the cut-off.",
     ]
-    return [_table("Frequencies", rows, columns, notes)]
+    return [_table("Accuracy by frequency band", rows, columns, notes)]
 
 
 def _layer_tables(rows: list[LayerSimilarity]) -> list[Table]:
-    """Models with the same layers stand side by side."""
+    """Models with the same layers are shown side by side."""
     tables = []
     for layers, group in _by_layers(rows).items():
         headers = ["Layer", *(_label(row, rows) for row in group)]
         cells = [[layer, *(f"{row.similarity[at]:.3f}" for row in group)] for at, layer in enumerate(layers)]
-        title = _title("Cosine of clean and attacked activations", group)
+        title = _title("Cosine similarity of clean and attacked activations", group)
         tables.append(Table(title + _common(rows), headers, cells, caveats(group), headers[1:]))
     return tables
 
@@ -94,20 +98,20 @@ def _by_layers(rows: list[LayerSimilarity]) -> dict[tuple[str, ...], list[LayerS
     return grouped(rows, lambda row: tuple(row.layers))
 
 
-def _trial(row: SpectrumResult, rows: Sequence[SpectrumResult]) -> list[str]:
+def _differences(row: SpectrumResult, rows: Sequence[SpectrumResult]) -> list[str]:
     """What sets the row's attack apart from the others'."""
-    attack = [row.attack] * any(other.attack != row.attack for other in rows)
-    return attack + [f"ε = {eps_text(row)}"] * any(other.eps != row.eps for other in rows)
+    parts = [row.attack] if _varies(rows, "attack") else []
+    return [*parts, f"ε = {eps_text(row)}"] if _varies(rows, "eps") else parts
 
 
 def _label(row: SpectrumResult, rows: Sequence[SpectrumResult]) -> str:
-    return ", ".join([row.model, *_trial(row, rows)])
+    return ", ".join([row.model, *_differences(row, rows)])
 
 
 def _common(rows: Sequence[SpectrumResult]) -> str:
     """What the attacks of all the rows share."""
-    eps = f" ε = {eps_text(max(rows, key=lambda row: row.pixel_distance))}" * (len({row.eps for row in rows}) == 1)
-    return eps + f", {attack_text(rows[0])}" * (len({row.attack for row in rows}) == 1)
+    eps = "" if _varies(rows, "eps") else f" ε = {eps_text(max(rows, key=lambda row: row.pixel_distance))}"
+    return eps if _varies(rows, "attack") else f"{eps}, {attack_text(rows[0])}"
 
 
 def spectrum_plots(results: Sequence[SpectrumResult]) -> "Figure":
@@ -131,7 +135,7 @@ def _draw_features(part: "SubFigure", rows: list[FeatureSpectrum]) -> None:
         draw_eigenvalues(spectra, own[0].eigenvalues, own[0].pc_id, "clean", "black")
         _by_rank(alignments, own[0].alignment, color="black")
         for at, row in enumerate(own):
-            label = ", ".join(_trial(row, rows)) or "attacked"
+            label = ", ".join(_differences(row, rows)) or "attacked"
             draw_eigenvalues(spectra, row.attacked_eigenvalues, row.attacked_pc_id, label, f"C{at}")
             _by_rank(alignments, row.attacked_alignment, color=f"C{at}")
             _by_rank(variations, row.variation, color=f"C{at}")
@@ -142,9 +146,9 @@ def _draw_features(part: "SubFigure", rows: list[FeatureSpectrum]) -> None:
         variations.set(ylabel="Variation", yscale="log")
         spectra.legend(fontsize=8)
     for axes in grid[-1]:
-        axes.set(xlabel="Eigenvector, by falling eigenvalue")
+        axes.set(xlabel="Eigenvector, by decreasing eigenvalue")
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter(lambda rank, _: f"{rank:g}" * (f"{rank:g}"[0] in "25"))
+        axes.xaxis.set_minor_formatter(lambda rank, _: f"{rank:g}" if f"{rank:g}"[0] in "25" else "")
 
 
 def _by_rank(axes: "Axes", values: list[float], **style: Any) -> None:
@@ -153,23 +157,25 @@ def _by_rank(axes: "Axes", values: list[float], **style: Any) -> None:
 
 
 def draw_eigenvalues(axes: "Axes", values: list[float], pc_id: int, label: str, colour: str) -> None:
-    marked = [pc_id - 1] * bool(values)
+    marked = [pc_id - 1] if values else []
     _by_rank(axes, values, color=colour, label=literal(f"{label}: PC-ID {pc_id}"), marker="o", markevery=marked)
 
 
 def _draw_frequency(part: "SubFigure", rows: list[FrequencyResponse]) -> None:
     bars, energies = part.subplots(1, 2)
     names = [f"{images}{band}" for images in ("clean", "attacked") for band in ("", "_low", "_high")]
-    width, several = 0.8 / len(rows), len({row.cutoff for row in rows}) > 1
+    width = 0.8 / len(rows)
+    several = _varies(rows, "cutoff")
     for at, row in enumerate(rows):
         label = _label(row, rows)
         places = [place - 0.4 + (at + 0.5) * width for place in range(len(names))]
         heights = [getattr(row, f"{name}_accuracy") for name in names]
-        bars.bar(places, heights, width, color=f"C{at}", label=literal(label + f", cut-off {row.cutoff}" * several))
+        bar_label = f"{label}, cut-off {row.cutoff}" if several else label
+        bars.bar(places, heights, width, color=f"C{at}", label=literal(bar_label))
         if row.cutoff == rows[0].cutoff:
             _by_rank(energies, row.energy, color=f"C{at}", label=literal(label))
     bars.set_xticks(range(len(names)), [name.replace("_", ",\n") for name in names])
-    bars.set(ylabel="Accuracy", ylim=(0, 1), xlabel="" if several else f"The lowest {rows[0].cutoff} of 64 are low")
+    bars.set(ylabel="Accuracy", ylim=(0, 1), xlabel="" if several else f"Cut-off: {rows[0].cutoff} of 64")
     energies.axhline(1 / 64, color="black", linewidth=0.8, label="white noise")
     energies.set(xlabel="Frequency, in zigzag order", ylabel="Share of the perturbation's energy", ylim=(0, None))
     for axes in (bars, energies):
@@ -181,7 +187,7 @@ def _draw_frequency(part: "SubFigure", rows: list[FrequencyResponse]) -> None:
 def _draw_layers(part: "SubFigure", rows: list[LayerSimilarity]) -> None:
     groups = _by_layers(rows)
     row_of_axes = part.subplots(1, len(groups), squeeze=False, sharey=True)[0]
-    row_of_axes[0].set(ylabel="Cosine of clean and attacked")
+    row_of_axes[0].set(ylabel="Cosine similarity, clean to attacked")
     for axes, (layers, group) in zip(row_of_axes, groups.items(), strict=True):
         for row in group:
             axes.plot(row.similarity, "o-", markersize=4, label=literal(_label(row, rows)))

@@ -40,7 +40,7 @@ class Table:
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
-    """Groups stand in the order of their first rows."""
+    """Groups are in the order of their first rows."""
     groups: dict[Key, list[Row]] = {}
     for row in rows:
         groups.setdefault(key(row), []).append(row)

@@ -1,4 +1,4 @@
-"""Tables on a terminal of any width. A figure is never broken across lines."""
+"""Tables on a terminal of any width. A number is never broken across lines."""
 
 from collections.abc import Iterator, Sequence
 
@@ -34,8 +34,8 @@ def _least_width(table: Table, column: int) -> int:
 def _blocks(table: Table, width: int) -> Iterator[list[int]]:
     """Columns that do not fit go to a block below, which repeats the leading ones that name each row."""
     needs = [_least_width(table, column) + 1 for column in range(len(table.headers))]
-    figures = (column for column, header in enumerate(table.headers) if column and header in table.numeric)
-    names = list(range(next(figures, len(needs))))
+    numbers = (column for column, header in enumerate(table.headers) if column and header in table.numeric)
+    names = list(range(next(numbers, len(needs))))
     block = list(names)
     for column in range(len(names), len(needs)):
         if block != names and sum(needs[one] for one in [*block, column]) + 1 > width:

@@ -22,16 +22,15 @@ def summary(result: TrainResult) -> Table:
         for kind, name, e, accuracy in kept
     ]
     notes = [
-        f"Val. robust is a quick estimate ({_validation_attack(result)}). For the real figure: "
+        f"Val. robust is a quick estimate ({_validation_attack(result)}). For a reliable result: "
         f"robench attack --model {result.model} --norm {result.recipe['norm']} --eps {result.recipe['eps']}",
-        "ECE is the expected calibration error.",
         f"The log and the curves are in {result.folder}",
     ]
     if result.catastrophic_overfitting:
         notes.insert(
             0,
             f"Catastrophic overfitting began in epoch {result.catastrophic_overfitting}: "
-            "later weights only seem robust. Train against more steps or more noise.",
+            "later weights only seem robust. Use more attack steps or more noise.",
         )
     return Table(_title(result), headers, rows, notes, headers[2:])
 

@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-METRICS = {"accuracy": "Accuracy over all images", "success": "Success rate among images that the target got right"}
+METRICS = {
+    "accuracy": "Accuracy over all images",
+    "success": "Attack success rate on images that the target classifies correctly",
+}
 SHADES = ("#a50026", "#e5633e", "#fdbf71", "#ffffbf", "#bde2ee", "#6ea6ce", "#313695")
-"""From broken to unharmed."""
+"""From a fully successful attack to one with no effect."""
 ENSEMBLE = "(ensemble)"
 MARKS = {
     "*": "* white-box, and left out of the means.",
@@ -35,7 +38,7 @@ class Matrix:
 
     @property
     def furthest(self) -> TransferResult:
-        """The cell whose examples moved a pixel most. It stands for what all of them share."""
+        """The cell whose examples moved a pixel most. Titles are taken from it."""
         return max(self.cells.values(), key=lambda cell: cell.pixel_distance)
 
     @property
@@ -56,7 +59,7 @@ class Matrix:
             return None
         return cell.robust_accuracy if self.metric == "accuracy" else cell.success_rate
 
-    def health(self, value: float) -> float:
+    def robustness(self, value: float) -> float:
         return value if self.metric == "accuracy" else 1 - value
 
     def text(self, cell: TransferResult | None) -> str:
@@ -65,11 +68,12 @@ class Matrix:
     def mean(self, cells: Iterable[TransferResult | None]) -> str:
         others = [cell for cell in cells if cell and not cell.white_box]
         values = [value for value in map(self.value, others) if value is not None]
-        return "?" * any(cell.verdict == "suspect" for cell in others) + _percent(fmean(values)) if values else ""
+        mark = "?" if any(cell.verdict == "suspect" for cell in others) else ""
+        return mark + _percent(fmean(values)) if values else ""
 
     @property
     def ensemble(self) -> str | None:
-        """The name of the only one."""
+        """The ensemble's name, if exactly one source is an ensemble."""
         names = {cell.source for cell in self.cells.values() if len(cell.source_provenance) > 1}
         return names.pop() if len(names) == 1 else None
 
@@ -104,18 +108,14 @@ def _table(matrix: Matrix) -> Table:
     notes = [
         f"{METRICS[matrix.metric]}. Rows are sources, columns are targets. {matrix.legend()}".strip(),
         f"For every model, ε applies to images of {'×'.join(map(str, first.pixel_space))}. "
-        "For a model's own robustness, robench attack is stronger.",
-        *[f"The ensemble is {matrix.ensemble}."] * bool(matrix.ensemble),
-        *caveats(list(matrix.cells.values()), findings),
+        "For white-box robustness use `robench attack`, which is stronger.",
     ]
+    if matrix.ensemble:
+        notes.append(f"The ensemble is {matrix.ensemble}.")
+    notes += caveats(list(matrix.cells.values()), findings)
     headers = ["Source", *_without_folders(targets), "(mean)"]
-    return Table(
-        f"Transfer on {first.dataset}, {first.samples:,} images, {attack_title(first)}",
-        headers,
-        rows,
-        notes,
-        headers[1:],
-    )
+    title = f"Transfer on {first.dataset}, {first.samples:,} images, {attack_title(first)}"
+    return Table(title, headers, rows, notes, headers[1:])
 
 
 def _without_folders(names: list[str]) -> list[str]:
@@ -125,7 +125,10 @@ def _without_folders(names: list[str]) -> list[str]:
 
 
 def _marks(cell: TransferResult) -> str:
-    return "*" * cell.white_box + ("!" if cell.beats_white_box else "?" * (cell.verdict == "suspect"))
+    white_box = "*" if cell.white_box else ""
+    if cell.beats_white_box:
+        return f"{white_box}!"
+    return f"{white_box}?" if cell.verdict == "suspect" else white_box
 
 
 def _percent(share: float | None) -> str:
@@ -135,12 +138,12 @@ def _percent(share: float | None) -> str:
 def _shaded(matrix: Matrix, cell: TransferResult | None) -> Cell:
     if (value := matrix.value(cell)) is None:
         return Cell("")
-    health = matrix.health(value)
-    return Cell(matrix.text(cell), f"{_ink(health)} on {SHADES[round(health * (len(SHADES) - 1))]}")
+    robustness = matrix.robustness(value)
+    return Cell(matrix.text(cell), f"{_ink(robustness)} on {SHADES[round(robustness * (len(SHADES) - 1))]}")
 
 
-def _ink(health: float) -> str:
-    return "#000000" if 0.12 < health < 0.88 else "#ffffff"
+def _ink(robustness: float) -> str:
+    return "#000000" if 0.12 < robustness < 0.88 else "#ffffff"
 
 
 def heat_maps(results: Sequence[TransferResult], metric: str = "accuracy") -> "Figure":
@@ -173,7 +176,7 @@ def _heat_map(axes: "Axes", matrix: Matrix) -> None:
         row, column = sources.index(source), targets.index(target)
         if (value := matrix.value(cell)) is not None:
             grid[row][column] = value
-            axes.text(column, row, matrix.text(cell), ha="center", va="center", color=_ink(matrix.health(value)))
+            axes.text(column, row, matrix.text(cell), ha="center", va="center", color=_ink(matrix.robustness(value)))
         if cell.white_box:
             axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, edgecolor="black", linewidth=1.5))
     colours = LinearSegmentedColormap.from_list("", SHADES if matrix.metric == "accuracy" else SHADES[::-1])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from robench.attacks.findings import Finding
+from robench.attacks.findings import RANDOM_OUTPUT
 from robench.errors import InputError
 from robench.registry import store
 from robench.results.attack import AttackResult
@@ -55,7 +55,7 @@ def with_todays_checksums(rows: list[AttackResult]) -> list[AttackResult]:
 
 
 def _contradicts(row: AttackResult, older: AttackResult | None) -> bool:
-    is_random = any(Finding.RANDOM.value in finding for finding in row.findings)
+    is_random = any(RANDOM_OUTPUT in finding for finding in row.findings)
     return older is not None and not is_random and row.clean_bits != older.clean_bits
 
 

@@ -134,7 +134,7 @@ def test_a_transfer_that_beats_white_box_is_a_sign_of_masking(is_a_source):
     cells = matrix(sources=[honest, masked][: 1 + is_a_source], targets=[honest, masked])
     assert (cells[0].verdict, cells[0].beats_white_box) == ("ok", False)
     assert (cells[1].verdict, cells[1].beats_white_box, cells[1].suspects) == ("suspect", True, ["Misleading"])
-    assert "masks its gradients" in cells[1].findings[-1]
+    assert "gradient masking" in cells[1].findings[-1]
 
 
 def test_an_honest_target_that_is_no_source_is_not_accused():

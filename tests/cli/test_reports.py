@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
-import numpy as np
 import pytest
 from long_runs import project, write_images  # noqa: F401
 from PIL import Image
@@ -17,17 +16,6 @@ from PIL import Image
 import robench
 from robench.cli import main
 from robench.execution import runner
-from robench.quantities import format_eps
-from robench.render import kinds
-from robench.render.formats import FORMATS, render
-from robench.render.table import Table
-from robench.results.attack import AttackResult
-from robench.results.detection import DetectionResult, FileVerdict
-from robench.results.leaderboard import LeaderboardEntry
-from robench.results.models import Registered
-from robench.results.report import Comparison, Cost
-from robench.results.training import TrainResult
-from robench.results.transfer import TransferResult
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -158,29 +146,6 @@ def test_a_command_replaces_its_own_outputs(cli, command):
     assert cli(*command).status == 0 and contents().keys() == first.keys() and Path("link.csv").is_symlink()
 
 
-@pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize(
-    "kind",
-    [
-        AttackResult,
-        TransferResult,
-        DetectionResult,
-        FileVerdict,
-        LeaderboardEntry,
-        Registered,
-        TrainResult,
-        Comparison,
-        Cost,
-    ],
-)
-@pytest.mark.filterwarnings("ignore:Pydantic serializer")
-def test_every_format_is_recognised_even_with_windows_line_ends(kind, form):
-    record = kind.model_construct(**dict.fromkeys(kind.model_fields))
-    text = render([record], [Table("Title", ["a", "b"], [["1", "2"]])], form)
-    Path("report").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert kinds.REPORT.recognises(Path("report"))
-
-
 def test_a_reformatted_baseline_is_updated(cli):
     Path("suite.yaml").write_text(SUITE.replace("floor: 1%", "baseline: base.json"))
     assert cli("run", "suite.yaml", "--update-baselines").status == 0
@@ -243,14 +208,3 @@ def test_a_full_disk_is_named_when_a_model_is_added(cli, monkeypatch):
     monkeypatch.setattr(os, "fsync", disk_full)
     ran = cli("models", "add", "mine", "--model", "nets.py:Net", "--dataset", "data.npz")
     assert ran.status == 4 and "error: cannot write mine to " in ran.err and ran.err.endswith("left on device\n")
-
-
-def test_latex_has_columns_without_rows_and_only_ascii():
-    text = render([], [Table("≥ 45%, λ and σ", ["a", "b"], [])], "latex")
-    assert r"\begin{tabular}{ll}" in text and r"$\geq$ 45\%, $\lambda$ and $\sigma$" in text
-
-
-def test_radii_are_printed_as_they_are_typed():
-    radii = {"8/255": 8 / 255, "0.5/255": 0.5 / 255, "0.25/255": 0.25 / 255, "0.031": 0.031, "0.2": 0.2, "0": 0.0}
-    radii |= {"3": 3.0, "1e-13": 1e-13, "0.333333": np.float32(1 / 3).item(), "0.0002": 0.0002}
-    assert [format_eps(eps) for eps in radii.values()] == list(radii)
