@@ -25,7 +25,7 @@ from PIL import Image
 from tabulate import tabulate
 
 from robench.data.arrays import from_arrays
-from robench.data.images import ImageSet, runs
+from robench.data.images import ImageSet, row_chunks
 from robench.loading.model_and_data import load_model_and_data
 
 SIDE, CROP, CLASSES = 224, 0.875, 10
@@ -62,7 +62,7 @@ def opened(dataset: Path) -> ImageSet:
 
 
 def read_all(images: ImageSet) -> int:
-    return sum(len(images.read(rows)) for rows in runs(np.arange(len(images)), images.shape))
+    return sum(len(images.read(rows)) for rows in row_chunks(np.arange(len(images)), images.shape))
 
 
 def rate(dataset: Path) -> None:

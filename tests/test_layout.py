@@ -1,6 +1,8 @@
 import ast
 import subprocess
 import sys
+import tomllib
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,9 @@ LAYERS = [
     {"suites", "__init__"},
     {"studies"},
     {"api"},
-    {"evaluation", "execution", "loading"},
+    {"evaluation"},
+    {"execution"},
+    {"loading"},
     {"training", "analysis"},
     {"attacks"},
     {"results", "registry"},
@@ -27,24 +31,47 @@ def depth(part):
     return next((index for index, layer in enumerate(LAYERS) if part in layer), len(LAYERS))
 
 
-def imported_parts(path):
+def imports(path):
+    """Wherever in the file they are. Each is a module of robench's, or a name in one, without `robench.`."""
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("robench."))
+        yield from (name.removeprefix("robench.") for name in names if name.startswith("robench."))
+
+
+MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): [*imports(path)] for path in ROOT.rglob("*.py")}
+
+
+def package_of(name):
+    return name.partition(".")[0]
 
 
 def test_imports_point_down():
     upward = [
-        f"{path.relative_to(ROOT)} imports {part}"
-        for path in ROOT.rglob("*.py")
-        for part in imported_parts(path)
-        if depth(part) < depth(path.relative_to(ROOT).parts[0].removesuffix(".py"))
+        f"{module} imports {name}"
+        for module, names in MODULES.items()
+        for name in names
+        if depth(package_of(name)) < depth(package_of(module))
     ]
     assert not upward
+
+
+def test_no_packages_or_modules_import_each_other_in_a_circle():
+    packages, modules = TopologicalSorter(), TopologicalSorter()
+    for module, names in MODULES.items():
+        packages.add(package_of(module), *{package_of(name) for name in names} - {package_of(module)})
+        modules.add(module, *(name if name in MODULES else name.rpartition(".")[0] for name in names))
+    assert "evaluation" in list(packages.static_order())  # which raises on a circle
+    assert "evaluation.judge" in list(modules.static_order())
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT.parent / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["setuptools"]
+    found = {".".join(path.relative_to(ROOT.parent).parent.parts) for path in ROOT.rglob("__init__.py")}
+    assert found <= set(listed["packages"])
 
 
 @pytest.mark.parametrize("command", [["--help"], ["models", "list"]])

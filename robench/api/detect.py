@@ -12,7 +12,7 @@ from robench.analysis.detector import Detector, flagged, histograms
 from robench.attacks.base import Attack
 from robench.attacks.threats import Threat, parse_threats
 from robench.data.folders import picture_files
-from robench.data.images import ImageSet, require_images, runs
+from robench.data.images import ImageSet, require_images, row_chunks
 from robench.data.pictures import FileStore
 from robench.errors import InputError, writing
 from robench.evaluation.config import EvalConfig, EvalOptions, Models, Names, Radii, parse_options
@@ -81,7 +81,7 @@ def apply_detector(detector: PathLike, images: PathLike) -> list[FileVerdict]:
     store, unlabelled = FileStore(path.name, folder, files), torch.zeros(len(files), dtype=torch.int64)
     pictures, parts = ImageSet(path.name, store, unlabelled, transform=loaded.transform), []
     with progress.task(f"Reading {path}", len(files)) as advance:
-        for rows in runs(pictures.store_rows, pictures.shape):
+        for rows in row_chunks(pictures.store_rows, pictures.shape):
             parts.append(loaded.scores(histograms(pictures.read(rows))))
             advance(len(rows))
     scores = np.concatenate(parts)

@@ -38,7 +38,7 @@ def remove_model(name: str, dataset: PathLike | None = None) -> None:
 def describe(entry: store.Entry) -> Registered:
     status = "ready" if entry.weights else "trains on first use" if entry.usable else "no weights"
     weights = str(entry.weights) if entry.weights else None
-    return Registered(**dict(entry.card), source=entry.shelf, status=status, weights=weights)
+    return Registered(**dict(entry.card), source=entry.location, status=status, weights=weights)
 
 
 def _unpinned(name: str, dataset: PathLike | None) -> tuple[str, PathLike | None]:

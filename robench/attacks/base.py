@@ -12,6 +12,7 @@ from robench.attacks.criterion import Criterion
 from robench.attacks.findings import Finding
 from robench.attacks.model import AttackModel
 from robench.attacks.threats import Threat, searchable
+from robench.models.classifier import Access
 from robench.progress import Advance
 
 IDLE_SHARE = 0.25
@@ -80,6 +81,8 @@ class Attack(ABC):
     returns_failures: ClassVar[bool] = False
     """Where it fails it still returns its last or best point, so its examples show whether it moved at all."""
     chunk_limit: ClassVar[int | None] = None
+    needs: ClassVar[Access] = Access.GRADIENTS
+    """The least that the model must offer."""
     columns: ClassVar[tuple[str, ...]] = ()
     """The names of what it puts in `AttackLog.columns`."""
 

@@ -40,13 +40,16 @@ def make_grad_fn(model: Callable[[Tensor], Tensor], loss: Loss) -> GradFn:
 class GradientMonitor:
     """A GradFn that passes on what `grad_fn` gives, and remembers dead gradients for each row of `x_clean`."""
 
-    def __init__(self, grad_fn: GradFn, x_clean: Tensor) -> None:
-        self._grad_fn = grad_fn
+    def __init__(self, grad_fn: GradFn, x_clean: Tensor, labels: Tensor | None = None) -> None:
+        """With `labels`, a row that was ever misclassified does not count as having no gradient."""
+        self._grad_fn, self._labels = grad_fn, labels
         self._totals = torch.zeros(len(x_clean), device=x_clean.device)
 
     def __call__(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         scores, gradient = self._grad_fn(x, rows)
         self._totals.index_add_(0, rows, gradient.sum((1, 2, 3)).abs_())
+        if self._labels is not None:
+            self._totals[rows] += scores.argmax(1) != self._labels[rows]
         return scores, gradient
 
     @property

@@ -2,9 +2,6 @@
 
 from enum import Enum
 
-RANDOM_OUTPUT = "The model's output is random"
-"""Stored results of every release begin their RANDOM finding with these words."""
-
 
 class Finding(Enum):
     PROBABILITIES = "The model returns probabilities or other transformed scores, so the attack used its logits."
@@ -12,7 +9,7 @@ class Finding(Enum):
     ENSEMBLE = "The model runs several classifiers, or one several times. Sieve attacks their logits too."
     STILL_GAINING = "The attack had not converged on some images, so it ran for more steps."
     CUT_SHORT = "The attack was still succeeding in its last steps, so more --steps would lower the robust accuracy."
-    RANDOM = f"{RANDOM_OUTPUT}, so gradients (EOT) and accuracy were averaged over several samples."
+    RANDOM = "The model's output is random, so gradients (EOT) and accuracy were averaged over several samples."
     BATCH_DEPENDENT = "The model's output depends on the other images in a batch, so each image was run alone."
     STATEFUL = "The model's scores depend on its earlier calls, so its state was reset after each call."
     ROUNDING = "The model rounds values that depend on its input, which masks their gradient."

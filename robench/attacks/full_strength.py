@@ -3,7 +3,7 @@
 An attack that stops at its first success leaves examples that barely cross one model's boundary, and fool no other.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from robench.attacks.base import Problem
-from robench.attacks.criterion import Criterion
-from robench.attacks.descent import GradFn, descend
+from robench.attacks.descent import GradFn, GradientMonitor, descend
 from robench.attacks.findings import Finding
 from robench.attacks.model import AttackModel
 from robench.attacks.pgd import Pgd
@@ -48,10 +47,8 @@ class FullStrength(Pgd):
         models = [model for model in (problem.model, *problem.ensemble) if model.has_gradients]
         if not models:
             return start
-        felt = torch.zeros(len(models), len(x_clean), device=x_clean.device)
-        grad_fn = _summed(
-            [self._slope(model, threat, problem.criterion, its) for model, its in zip(models, felt, strict=True)]
-        )
+        monitors = [self._grad_fn(model, threat, problem) for model in models]
+        grad_fn = _summed(monitors)
         if self.diverse:
             grad_fn = _diversified(grad_fn, self.steps, x_clean)
         if self.blurred:
@@ -60,29 +57,20 @@ class FullStrength(Pgd):
         reporter = _Reporter(problem.advance, self.steps)
         sizes = self.sizes(threat.eps)
         x = descend(grad_fn, threat, x_clean, start, sizes, momentum=self.momentum, batcher=batcher, watcher=reporter)
-        if not felt.isfinite().all():
+        if any(monitor.any_not_finite for monitor in monitors):
             problem.log.findings.add(Finding.BAD_GRADIENT)
-        if (felt == 0).any():
+        if any(monitor.always_zero.any() for monitor in monitors):
             problem.log.findings.add(Finding.ZERO_GRADIENT)
         return x
 
-    def _slope(self, model: AttackModel, threat: Ball, criterion: Criterion, felt: Tensor) -> GradFn:
-        """An image's entry in `felt` stays 0 only if it never had a gradient and was never misclassified."""
+    def _grad_fn(self, model: AttackModel, threat: Ball, problem: Problem) -> GradientMonitor:
         # Cross-entropy says little where the logits are flat or saturated. The margin does not depend on their scale.
         on_margin = self.on_margin or Finding.ODD_SCALE in model.diagnostics.findings
-        loss = criterion.margin if on_margin else criterion.cross_entropy
+        loss = problem.criterion.margin if on_margin else problem.criterion.cross_entropy
         # An average of probabilities has no gradient from its confident members, and that of their logits has.
-        pooled = next(
-            (surrogate for surrogate in model.diagnostics.surrogates if len(surrogate.heads) > 1), model.surrogates[0]
-        )
-        own = model.through(pooled).grad_fn(loss, threat, precise=self.steps == 1)
-
-        def grad_fn(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            scores, gradient = own(x, rows)
-            felt.index_add_(0, rows, gradient.sum((1, 2, 3)).abs_() + (scores.argmax(1) != criterion.labels[rows]))
-            return scores, gradient
-
-        return grad_fn
+        pooled = next((one for one in model.diagnostics.surrogates if len(one.heads) > 1), model.surrogates[0])
+        grad_fn = model.with_surrogate(pooled).grad_fn(loss, threat, precise=self.steps == 1)
+        return GradientMonitor(grad_fn, problem.x_clean, problem.criterion.labels)
 
 
 @dataclass(frozen=True)
@@ -100,7 +88,7 @@ class _Reporter:
         return rows
 
 
-def _summed(grad_fns: list[GradFn]) -> GradFn:
+def _summed(grad_fns: Sequence[GradFn]) -> GradFn:
     """Each gradient is scaled to the same length, so no member of an ensemble drowns the others."""
 
     def grad_fn(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,7 +106,7 @@ def _diversified(grad_fn: GradFn, steps: int, x_clean: Tensor) -> GradFn:
     """All random numbers are drawn beforehand, so that the result does not depend on the batch size."""
     chance, scale, *shift = torch.rand(4, steps, len(x_clean), device=x_clean.device)
     zoom = torch.where(chance < DIVERSE_SHARE, 1 / (1 - scale * (1 - SMALLEST_SCALE)), 1)
-    across, down = ((2 * draw - 1) * (zoom - 1) for draw in shift)
+    across, down = ((2 * share - 1) * (zoom - 1) for share in shift)
     maps = torch.stack([zoom, 0 * zoom, across, 0 * zoom, zoom, down], 2).unflatten(2, (2, 3))
     taken = torch.zeros(len(x_clean), dtype=torch.int64, device=x_clean.device)
 

@@ -103,7 +103,7 @@ class AttackModel:
             given = adaptive.surrogates(self.diagnostics.logits) if adaptive else []
             for surrogate in given:
                 self._require_gradient(surrogate)
-            self.follows_user = bool(given)
+            self.has_user_gradient = bool(given)
             self.surrogates: list[Wrapper] = [*given, *self.diagnostics.surrogates]
             """Each gives a different gradient. `grad_fn` follows the first."""
             self._surrogate = self.surrogates[0] if self.surrogates else self.diagnostics.logits
@@ -158,7 +158,7 @@ class AttackModel:
         """Whether `logits` are the model's scores as they are."""
         return isinstance(self._surrogate, Surrogate) and self._surrogate.keeps_scores and not self.is_random
 
-    def through(self, surrogate: Wrapper) -> "AttackModel":
+    def with_surrogate(self, surrogate: Wrapper) -> "AttackModel":
         """The same model, attacked through another surrogate."""
         if surrogate is self._surrogate:
             return self
@@ -172,7 +172,7 @@ class AttackModel:
         `averaged` is for those with no EOT of their own, which get the mean scores of the user's EOT samples.
         """
         model = self.unmodified.model
-        surrogate = self._surrogate(model) if self.follows_user else model
+        surrogate = self._surrogate(model) if self.has_user_gradient else model
         once = Counted(Function(lambda x: surrogate(x) if x.requires_grad else model(x)), self.passes)
         if averaged and (samples := self.eot_samples):
             return Function(lambda x: torch.stack([once(x) for _ in range(samples)]).mean(0))
@@ -195,7 +195,7 @@ class AttackModel:
 
     def grad_fn(self, loss: Loss, threat: Ball, *, precise: bool = False, softness: float = 0) -> GradFn:
         """Gradients of `loss`, in 16 bits where that is safe unless `precise`."""
-        if (error := self.diagnostics.backward_error) and not self.follows_user:
+        if (error := self.diagnostics.backward_error) and not self.has_user_gradient:
             raise InputError(f"the model's backward pass fails ({error}): fix it, or give --bpda or --surrogate")
         model = self.differentiable(self._fastest(threat, precise))
         once = make_grad_fn(_connected(softened(model, softness) if softness else model), loss)

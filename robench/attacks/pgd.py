@@ -68,7 +68,7 @@ class Pgd(Attack):
 
         start = state.threat.sample(batch.x_clean) if self.random_start else batch.x_clean
         batch.descend(start, schedule, None if self.on_margin or Finding.ODD_SCALE in findings else cross_entropy)
-        if batch.met_flat_ground:
+        if batch.had_zero_gradient:
             findings.add(Finding.ZERO_GRADIENT)
         if len(batch.history) > self.steps >= FEWEST_STEPS_TO_JUDGE:
             late = (batch.history[self.steps * 9 // 10 - 1] >= 0) & (batch.values < 0)

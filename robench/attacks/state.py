@@ -13,7 +13,7 @@ from robench.attacks.losses import spread
 from robench.attacks.threats import searchable
 
 NEAREST_CLASSES = 9
-FAR = 10.0
+MAX_RELATIVE_GAP = 10.0
 """Relative gaps are capped at this, so a round with this cutoff takes every candidate."""
 NOISE_TOLERANCE = 2.5
 """A random model counts as broken once its mean margin is this many standard deviations below zero."""
@@ -77,7 +77,9 @@ class AttackState:
         prune a close class merely because the steps so far were aimed at another.
         """
         gaps, columns = self._nearest()
-        relative = ((gaps - self.margin_tolerance[:, None]) / self.gains()[:, None].clamp_min(1e-30)).clamp_max(FAR)
+        relative = ((gaps - self.margin_tolerance[:, None]) / self.gains()[:, None].clamp_min(1e-30)).clamp_max(
+            MAX_RELATIVE_GAP
+        )
         return relative.masked_fill_(self.broken[:, None] | (gaps == torch.inf), torch.inf), columns
 
 
@@ -97,7 +99,7 @@ class CandidateBatch:
         self.values = torch.full((len(images),), torch.inf, device=images.device)
         self.history: list[Tensor] = []
         """The candidates' values after each step."""
-        self.met_flat_ground = False
+        self.had_zero_gradient = False
         """Whether the last descent left an unbroken candidate that never had a gradient."""
         self._margin_tolerance = state.margin_tolerance[images]
 
@@ -169,7 +171,7 @@ class CandidateBatch:
             self.unfinished(rows)
         if monitor.any_not_finite:
             state.problem.log.findings.add(Finding.BAD_GRADIENT)
-        self.met_flat_ground = bool((monitor.always_zero & ~state.broken[self.images]).any())
+        self.had_zero_gradient = bool((monitor.always_zero & ~state.broken[self.images]).any())
         self.finish()
 
     def finish(self) -> None:

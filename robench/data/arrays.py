@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from robench.data.images import ImageSet, Store, require_images, runs
+from robench.data.images import ImageSet, Store, require_images, row_chunks
 from robench.data.labels import labelled
 from robench.data.transform import ImageTransform, write_pixels
 from robench.errors import InputError, blaming
@@ -48,7 +48,7 @@ class ArrayStore(Store):
                 yield from (form, image)
 
     def _images(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        for chunk in runs(rows, self.array.shape[1:]):
+        for chunk in row_chunks(rows, self.array.shape[1:]):
             images = checked_pixels(self.array[chunk], self.name)
             yield images.transpose(0, 2, 3, 1) if self.channels_first else images.reshape(len(chunk), *self.size, -1)
 

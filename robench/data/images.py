@@ -26,7 +26,7 @@ class Store(ABC):
 
     size: tuple[int, int]
     channels: int
-    channels_are_loose = False
+    channels_are_convertible = False
     """Whether grey or colour depends only on the file format, so that it may be converted to suit the model."""
 
     @abstractmethod
@@ -105,7 +105,7 @@ class ImageSet:
         # Cards and baselines store this, so what goes into it must never change.
         transform = f"{'x'.join(map(str, self.shape))} {self.transform.method}"
         digest = hashlib.sha256(transform.encode() + self.labels.numpy().tobytes())
-        for rows in runs(self.store_rows, self.shape):
+        for rows in row_chunks(self.store_rows, self.shape):
             for buffer in self.store.contents(rows):
                 digest.update(buffer)
         return digest.hexdigest()
@@ -113,7 +113,7 @@ class ImageSet:
     def verify(self) -> None:
         """Finds an unreadable image before a run starts, not hours into it."""
         with progress.task(f"Checking {self.name}", len(self)) as advance:
-            for rows in runs(self.store_rows, self.shape):
+            for rows in row_chunks(self.store_rows, self.shape):
                 self.store.verify(rows)
                 advance(len(rows))
 
@@ -126,7 +126,7 @@ Parts = dict[str, Callable[[], ImageSet]]
 """A data set's own parts, unopened: any of train, validation and test, or just `all` if it has none."""
 
 
-def runs(rows: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
+def row_chunks(rows: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
     """`rows` in chunks small enough to hold in memory, for images of this shape."""
     length = max(1, VALUES_AT_A_TIME // int(np.prod(shape)))
     return [rows[start : start + length] for start in range(0, len(rows), length)]
@@ -150,7 +150,7 @@ class JoinedStore(Store):
     def __init__(self, sets: Sequence[ImageSet]) -> None:
         self.sets = sets
         self.starts = np.cumsum([0, *map(len, sets)])
-        self.channels_are_loose = sets[0].store.channels_are_loose
+        self.channels_are_convertible = sets[0].store.channels_are_convertible
 
     @cached_property
     def size(self) -> tuple[int, int]:  # type: ignore[override]

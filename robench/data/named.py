@@ -19,7 +19,7 @@ from robench.data.folders import class_folders, class_names
 from robench.data.images import ImageSet, Parts
 from robench.data.labels import labelled
 from robench.data.pictures import FileStore
-from robench.data.sampling import deal
+from robench.data.sampling import stratified_split
 from robench.errors import blaming
 
 DEFAULT = "digits"
@@ -30,8 +30,8 @@ def _digits(root: Path, part: str) -> ImageSet:
     package = Path(str(getattr(find_spec("sklearn"), "origin", ""))).parent
     table = np.loadtxt(package / "datasets/data/digits.csv.gz", np.uint8, delimiter=",")
     images = from_arrays((table[:, :64] * (255 / 16)).round().astype(np.uint8).reshape(-1, 8, 8), table[:, 64])
-    images.store.channels_are_loose = True
-    test, train = deal(images.labels, [len(images) // 5])
+    images.store.channels_are_convertible = True
+    test, train = stratified_split(images.labels, [len(images) // 5])
     return images.subset(train if part == "train" else test)
 
 
@@ -126,7 +126,7 @@ def named_parts(name: str, root: Path) -> Parts:
     return {part: partial(_open, name, part, root) for part in parts}
 
 
-def is_at_hand(name: str, root: Path) -> bool:
+def is_downloaded(name: str, root: Path) -> bool:
     """Whether it opens without a download."""
     with blaming(f"cannot read {name} in {root}"):
         try:

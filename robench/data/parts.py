@@ -62,7 +62,7 @@ def is_plain(name: str) -> bool:
     return all(word in FILLERS or word.isdigit() for word in other_words(name))
 
 
-def names_training(path: Path) -> bool:
+def is_training_path(path: Path) -> bool:
     """Whether whoever gives this path has asked for training images."""
     if path.is_dir():
         return part_in(path.name) == "train" and is_plain(path.name)
@@ -162,7 +162,7 @@ def arranged(path: Path, found: Parts, unlabelled: Sequence[str] = (), unnamed: 
     if len(parts) != 1:
         return parts
     ((part, opener),) = parts.items()
-    if part != "train" or (names_training(path) and not unlabelled):
+    if part != "train" or (is_training_path(path) and not unlabelled):
         return {"all": opener}
     if unlabelled:
         cause = f"there are no labels for {unlabelled[0]} in {path}, which leaves only training images: add the labels"

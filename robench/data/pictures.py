@@ -31,7 +31,7 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000
 
 
 class PictureStore(Store):
-    channels_are_loose = True
+    channels_are_convertible = True
 
     def __init__(self, name: str, count: int) -> None:
         self.name, self.count = name, count

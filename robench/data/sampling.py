@@ -20,7 +20,7 @@ def spread_order(labels: Tensor) -> np.ndarray:
     return shuffled[np.argsort((ranks + random.rand(len(counts))[classes]) / counts[classes], kind="stable")]
 
 
-def deal(labels: Tensor, sizes: Sequence[int]) -> list[np.ndarray]:
+def stratified_split(labels: Tensor, sizes: Sequence[int]) -> list[np.ndarray]:
     """Disjoint sets of rows of these sizes, and then the rest."""
     return [np.sort(rows) for rows in np.split(spread_order(labels), np.cumsum(sizes))]
 

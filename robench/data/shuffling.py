@@ -83,7 +83,9 @@ def _pixels_drift(images: ImageSet) -> bool:
     starts = np.linspace(0, max(len(images) - BLOCK_LENGTH, 0), BLOCKS).astype(int)
     rows = np.unique((starts[:, None] + np.arange(BLOCK_LENGTH)).clip(max=len(images) - 1))
     # The model's own resizing must not count, or two models would get different images.
-    thumbnails = replace(images, transform=ImageTransform(THUMBNAIL, 3 if images.store.channels_are_loose else None))
+    thumbnails = replace(
+        images, transform=ImageTransform(THUMBNAIL, 3 if images.store.channels_are_convertible else None)
+    )
     with suppress(InputError):  # a bad image is reported if it is among those tested
         x = thumbnails.read(rows)
         measures = torch.stack([x.mean((1, 2, 3)), x.std((1, 2, 3)), x.diff().abs().mean((1, 2, 3))]).numpy()

@@ -1,12 +1,12 @@
 """Fixed divisions of any data set into training, validation and test images."""
 
 from robench.data.images import ImageSet, Parts
-from robench.data.sampling import deal
+from robench.data.sampling import stratified_split
 from robench.data.sources import own_part
 from robench.errors import InputError, unknown_name
 
 SCHEMES = ("official", "80/10/10")
-DEALT = ("test", "validation", "train")
+SPLIT_PARTS = ("test", "validation", "train")
 MAX_HELD_OUT = 1000
 
 
@@ -18,13 +18,13 @@ def divide(parts: Parts, scheme: str, part: str) -> ImageSet:
     """
     if scheme not in SCHEMES:
         raise unknown_name("split", scheme, SCHEMES)
-    if part not in DEALT:
-        raise unknown_name("part", part, DEALT)
+    if part not in SPLIT_PARTS:
+        raise unknown_name("part", part, SPLIT_PARTS)
     if scheme == "80/10/10" or "all" in parts:
-        return _split_off(own_part(parts, "all"), DEALT, part, None)
-    if part == "test" or parts.keys() == set(DEALT):
+        return _split_off(own_part(parts, "all"), SPLIT_PARTS, part, None)
+    if part == "test" or parts.keys() == set(SPLIT_PARTS):
         return own_part(parts, part)
-    return _split_off(own_part(parts, "train"), DEALT[1:], part, MAX_HELD_OUT)
+    return _split_off(own_part(parts, "train"), SPLIT_PARTS[1:], part, MAX_HELD_OUT)
 
 
 def _split_off(images: ImageSet, names: tuple[str, ...], wanted: str, at_most: int | None) -> ImageSet:
@@ -32,4 +32,4 @@ def _split_off(images: ImageSet, names: tuple[str, ...], wanted: str, at_most: i
     if len(images) < len(names):
         raise InputError(f"{images.name} has too few images ({len(images)}) to divide into {' and '.join(names)}")
     tenth = max(1, min(len(images) // 10, at_most or len(images)))
-    return images.subset(deal(images.labels, [tenth] * (len(names) - 1))[names.index(wanted)])
+    return images.subset(stratified_split(images.labels, [tenth] * (len(names) - 1))[names.index(wanted)])

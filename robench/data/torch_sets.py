@@ -27,7 +27,7 @@ WHOLE_SET_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.WeightedR
 class DatasetStore(Store):
     def __init__(self, name: str, dataset: Any) -> None:
         self.name, self.dataset = name, dataset
-        self.channels_are_loose = isinstance(_item(dataset, 0)[0], Image.Image)
+        self.channels_are_convertible = isinstance(_item(dataset, 0)[0], Image.Image)
         first = self._one(0)
         self.size, self.channels = first.size, first.channels
         if not all(np.array_equal(first.array, self._one(0).array) for _ in range(REPEATS)):

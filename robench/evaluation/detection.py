@@ -9,7 +9,7 @@ from robench.analysis.detector import Detector, flagged, histograms
 from robench.analysis.frequency import jpeg_coefficients
 from robench.attacks.base import Attack, Problem
 from robench.attacks.threats import Threat, searchable
-from robench.data.sampling import deal
+from robench.data.sampling import stratified_split
 from robench.evaluation.eight_bits import to_eight_bits
 from robench.evaluation.measurement import analysis_fields, measure, scores
 from robench.evaluation.task import Run
@@ -32,7 +32,7 @@ def fit_and_test(
     roc_auc_score = import_quickly("sklearn.metrics").roc_auc_score
     loaded, images = run.task.loaded, run.runner.images
     # The split is of images, not of their versions, so an image and its attacked twin land on the same side.
-    fitting, held_out = deal(images.labels, [len(images) // 2])
+    fitting, held_out = stratified_split(images.labels, [len(images) // 2])
     measured = measure(run, attack, threat, [scores, _all_versions])
     features = {version: measured.columns[version].numpy() for version in TESTED}
     detector = Detector.fit(

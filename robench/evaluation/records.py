@@ -60,8 +60,8 @@ def common_fields(
 def accuracy_fields(run: Run, clean: Columns, attacked: Columns, cost: Cost) -> dict[str, Any]:
     """Those that the records of `attack` and `transfer_matrix` add."""
     loaded = run.task.loaded
-    if loaded.held_to:
-        require_cards_accuracy(loaded.held_to, clean["correct"], loaded.images.name)
+    if loaded.expected_card:
+        require_cards_accuracy(loaded.expected_card, clean["correct"], loaded.images.name)
     count, correct, robust = len(loaded.images), _total(clean["correct"]), _total(attacked["correct"])
     distances = attacked["distance"][attacked["success"] > clean["success"]]
     return {

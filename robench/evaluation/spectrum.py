@@ -99,7 +99,9 @@ class Features(View):
         clean, attacked = self.spectrum, Spectrum.of(features)
         alignment = attacked.alignment(clean.eigenvectors)
         if fields["samples"] < IMAGES_PER_FEATURE * self.spooled_width:
-            warning = f"So few images for {self.spooled_width:,} features distort the variation of the last components."
+            warning = (
+                f"With so few images for {self.spooled_width:,} features, the last components' variation is noisy."
+            )
             fields["findings"].append(warning)
         return [
             FeatureSpectrum(

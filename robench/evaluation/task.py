@@ -29,6 +29,11 @@ class EvalTask:
     def __init__(self, loaded: ModelAndData, config: EvalConfig) -> None:
         config.threats[0].check(loaded.images.shape)
         for attack in config.attacks:
+            if attack.needs > loaded.access and "surrogate" not in loaded.origin:
+                needs, offers = attack.needs.name.lower(), loaded.access.name.lower()
+                raise InputError(
+                    f"{attack.name} needs {needs}, and {loaded.name} offers only {offers}: see --surrogate"
+                )
             if loaded.reject_class is not None and not attack.knows_reject_class:
                 raise InputError(f"{attack.name} would stop at the reject class and overstate robustness: use sieve")
         self.loaded, self.config = loaded, config

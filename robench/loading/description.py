@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from robench.attacks.names import parse_attacks
 from robench.attacks.threats import Threat, parse_threat
 from robench.data.named import known_name
 from robench.documents import D, Document, Keys, MayBeEmpty, Parsed, anywhere, parse_document, unless_blank
@@ -114,10 +113,6 @@ class ThreatEntry(AttackTuning):
         if not (radii := listed(self.eps)):
             raise InputError("it needs an eps, such as 8/255")
         return [parse_threat(self.norm or "linf", eps) for eps in radii]
-
-
-def check_attack(spec: str, threat: Threat, **tuning: Any) -> None:
-    parse_attacks([spec], **tuning)[0].check(threat, False)
 
 
 class ParsedDescription(Parsed):

@@ -51,7 +51,7 @@ class ModelGroup:
                 resized = nn.Sequential(_Resize(member.images.shape), member.classifier)
                 member.classifier = Classifier(resized, classes=member.classifier.classes)
             if member.images.transform != images.full_transform():
-                member.held_to = None
+                member.expected_card = None
             member.name, member.images = name, images
 
     @contextmanager

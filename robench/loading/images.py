@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from robench import progress
-from robench.data.images import ImageSet, Parts, runs
-from robench.data.named import DEFAULT, READERS, is_at_hand
-from robench.data.parts import names_training
+from robench.data.images import ImageSet, Parts, row_chunks
+from robench.data.named import DEFAULT, READERS, is_downloaded
+from robench.data.parts import is_training_path
 from robench.data.sampling import spread_order
 from robench.data.sources import Data, open_parts, own_part
-from robench.data.splits import DEALT, divide
+from robench.data.splits import SPLIT_PARTS, divide
 from robench.data.transform import ImageTransform
 from robench.errors import InputError
 from robench.registry import Card
@@ -32,7 +32,7 @@ def choose_images(given: dict[str, Any], transform: ImageTransform, card: Card |
     """The images, transformed for the model, and whether the card's accuracy was measured on them."""
     dataset, part = dataset_of(given, card), given.get("part", "test")
     parts = _parts(dataset, given["data_root"], given.get("labels"))
-    if card and part in DEALT and (own := _own_data(card, dataset, parts)):
+    if card and part in SPLIT_PARTS and (own := _own_data(card, dataset, parts)):
         parts, trained_here = own, card.recipe is not None or card.split != "official"
         images = divide(parts, card.split, part) if trained_here else _as_asked(parts, given)
         as_on_card = part == "test" and not given.keys() & {"image_size", "crop", "weights"}
@@ -54,7 +54,7 @@ def _as_asked(parts: Parts, given: dict[str, Any]) -> ImageSet:
     if "all" not in parts:
         if part in (None, "test") and "test" not in parts:
             progress.say(f"{images.name} has no labelled test part, so its validation part is used.")
-    elif images.path and names_training(images.path):
+    elif images.path and is_training_path(images.path):
         if part in ("test", "validation"):
             raise InputError(
                 f"{images.path} is named as training images, so it has no {part} part: "
@@ -67,7 +67,7 @@ def _as_asked(parts: Parts, given: dict[str, Any]) -> ImageSet:
 
 def _require_unseen(card: Card, images: ImageSet, data_root: str) -> None:
     """A model that was trained on 80% of a whole data set has seen most of any copy of its official test part."""
-    if not (is_at_hand(card.dataset, Path(data_root)) if card.dataset in READERS else Path(card.dataset).exists()):
+    if not (is_downloaded(card.dataset, Path(data_root)) if card.dataset in READERS else Path(card.dataset).exists()):
         progress.say(f"{card.name} was trained on 80% of {card.dataset}, which is not here to compare with.")
         return
     sample = _thumbnails(images.subset(spread_order(images.labels)[:COMPARED]))
@@ -83,7 +83,7 @@ def _require_unseen(card: Card, images: ImageSet, data_root: str) -> None:
 
 def _thumbnails(images: ImageSet) -> set[bytes]:
     small = replace(images, transform=ImageTransform(THUMBNAIL, 1))
-    pixels = ((small.read(rows) * 255).round().byte() for rows in runs(np.arange(len(small)), small.shape))
+    pixels = ((small.read(rows) * 255).round().byte() for rows in row_chunks(np.arange(len(small)), small.shape))
     return {one.tobytes() for batch in pixels for one in batch.numpy()}
 
 
@@ -98,7 +98,7 @@ def _own_data(card: Card, dataset: Data, parts: Parts) -> Parts | None:
     for name in ("all", "train") if same_name or "all" in parts else ():
         if name == "all" or name in parts:
             pool: Parts = {"all": cache(partial(own_part, parts, name))}
-            enough = len(pool["all"]()) >= len(DEALT)
+            enough = len(pool["all"]()) >= len(SPLIT_PARTS)
             if (
                 enough
                 and divide(pool, card.split, "test").transformed(card.size, card.channels).fingerprint == card.held_out

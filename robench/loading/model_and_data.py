@@ -50,7 +50,7 @@ class ModelAndData:
     """How many images the checks passed through the model."""
     card: Card | None = None
     weights_digest: str | None = None
-    held_to: Card | None = None
+    expected_card: Card | None = None
     """The card, if its clean accuracy is what these images should give."""
     adaptive: nn.Module | None = None
     """The classifier with the user's own gradients and EOT samples, if any were given."""
@@ -121,5 +121,5 @@ def load_model_and_data(
         check_passes=check.passes,
         card=card,
         weights_digest=weights_digest(origin, card),
-        held_to=expected,
+        expected_card=expected,
     )

@@ -135,7 +135,7 @@ def checking_model(classifier: Classifier, images: ImageSet, device: torch.devic
 
 
 def _channel_choices(images: ImageSet) -> list[ImageSet]:
-    if images.store.channels_are_loose and not images.transform.channels:
+    if images.store.channels_are_convertible and not images.transform.channels:
         return [images, images.transformed(channels=4 - images.shape[0])]
     return [images]
 

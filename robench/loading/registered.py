@@ -75,7 +75,7 @@ def choose_entry(name: str, dataset: Data = None, *, data_root: PathLike | None 
     key = dataset if known else dataset_key(dataset, data_root)
     if exact := [entry for entry in entries if entry.card.dataset == key]:
         return exact[0]
-    own = [entry for entry in entries if entry.shelf == "user"]
+    own = [entry for entry in entries if entry.location == "user"]
     if pinned or (key in READERS and len(own) != 1):
         raise store.no_entry(name, key, entries)
     candidates = own or [entry for entry in entries if entry.usable] or entries
@@ -129,4 +129,4 @@ def _built(card: Card, data_root: PathLike | None, device: torch.device) -> Entr
                 trainer.train_epoch(advance)
         weights = trainer.weights()
         built = plan.measured_card(weights, recipe.epochs, device).model_copy(update={"description": card.description})
-        return store.save_entry(built, weights, shelf="built")
+        return store.save_entry(built, weights, location="built")

@@ -25,7 +25,7 @@ class Access(IntEnum):
 
 
 class Classifier(nn.Module):
-    """Maps pixels in [0, 1] to one score a class, for two classes or more. Preprocessing happens inside."""
+    """Maps pixels in [0, 1] to one score per class, for two classes or more. Preprocessing happens inside."""
 
     mean: Tensor | None
     std: Tensor | None

@@ -24,7 +24,7 @@ Location = Literal["user", "built", "zoo"]
 @dataclass(frozen=True)
 class Entry:
     card: Card
-    shelf: Location
+    location: Location
     path: Path
     """Of the card."""
 
@@ -47,8 +47,8 @@ def _roots() -> dict[Location, Path]:
     }
 
 
-def card_path(name: str, dataset: str, shelf: Location = "user") -> Path:
-    return _roots()[shelf] / check_name(name) / f"{dataset_key(dataset)}.yaml"
+def card_path(name: str, dataset: str, location: Location = "user") -> Path:
+    return _roots()[location] / check_name(name) / f"{dataset_key(dataset)}.yaml"
 
 
 def names() -> list[str]:
@@ -57,7 +57,7 @@ def names() -> list[str]:
 
 def entries_named(name: str) -> list[Entry]:
     """One entry per data set, the user's own first."""
-    found = [_read(path, shelf) for shelf, path in _cards(name)] if is_name(name) else []
+    found = [_read(path, location) for location, path in _cards(name)] if is_name(name) else []
     if not found:
         raise unknown_name("model", name, names())
     return found
@@ -70,37 +70,37 @@ def no_entry(name: str, dataset: object, entries: list[Entry]) -> InputError:
 
 def all_entries() -> Iterator[Entry]:
     """A card that cannot be read is reported, and does not hide the others."""
-    for shelf, path in _cards("*"):
+    for location, path in _cards("*"):
         try:
-            yield _read(path, shelf)
+            yield _read(path, location)
         except InputError as error:
             progress.say(f"Left out: {error}")
 
 
 def _cards(pattern: str) -> list[tuple[Location, Path]]:
     first: dict[Path, tuple[Location, Path]] = {}
-    for shelf, root in _roots().items():
+    for location, root in _roots().items():
         for path in sorted(root.glob(f"{pattern}/*.yaml")):
-            first.setdefault(path.relative_to(root), (shelf, path))
+            first.setdefault(path.relative_to(root), (location, path))
     return list(first.values())
 
 
-def _read(path: Path, shelf: Location) -> Entry:
+def _read(path: Path, location: Location) -> Entry:
     parsed = parse_document(path, anywhere)
     # The version alone first: a later format may have keys that this release would call mistakes.
     if parsed.values.get("format", FORMAT) != FORMAT:
         raise parsed.mistake(("format",), f"this release reads cards of format {FORMAT} only: upgrade robench")
-    return Entry(parsed.validate(Card), shelf, path)
+    return Entry(parsed.validate(Card), location, path)
 
 
 def read_weights(entry: Entry) -> tuple[Entry, bytes]:
     """The weights file, provided that it is the one that its card describes. The entry may have just been replaced."""
     assert entry.weights
-    advice = "reinstall robench" if entry.shelf == "zoo" else f"`robench models remove {entry.card.name}` clears it"
+    advice = "reinstall robench" if entry.location == "zoo" else f"`robench models remove {entry.card.name}` clears it"
     try:
         content = entry.weights.read_bytes()
     except OSError as error:
-        if (newer := _read(entry.path, entry.shelf)).weights not in (entry.weights, None):
+        if (newer := _read(entry.path, entry.location)).weights not in (entry.weights, None):
             return read_weights(newer)
         raise InputError(f"cannot read {entry.weights}: {error.strerror}; {advice}") from error
     if hashlib.sha256(content).hexdigest() != entry.card.checksum:
@@ -116,17 +116,17 @@ def check_free(name: str, dataset: str, *, replace: bool, run: str | None = None
     check_writable(_roots()["user"] / ".lock")
 
 
-def work_lock(name: str, dataset: str, shelf: Location = "user") -> Path:
+def work_lock(name: str, dataset: str, location: Location = "user") -> Path:
     """What a command holds while it trains this entry, so that a second one waits rather than trains it too."""
-    return _roots()[shelf] / ".locks" / f"{check_name(name)}@{dataset_key(dataset)}"
+    return _roots()[location] / ".locks" / f"{check_name(name)}@{dataset_key(dataset)}"
 
 
-def save_entry(card: Card, weights: bytes, *, shelf: Location = "user", replace: bool = False) -> Entry:
+def save_entry(card: Card, weights: bytes, *, location: Location = "user", replace: bool = False) -> Entry:
     card = card.model_copy(update={"checksum": hashlib.sha256(weights).hexdigest()})
-    entry = Entry(card, shelf, card_path(card.name, card.dataset, shelf))
+    entry = Entry(card, location, card_path(card.name, card.dataset, location))
     assert entry.weights
-    with writing(f"{card.name} to {entry.path.parent}"), locked(_roots()[shelf] / ".lock"):
-        if shelf == "user":
+    with writing(f"{card.name} to {entry.path.parent}"), locked(_roots()[location] / ".lock"):
+        if location == "user":
             check_free(card.name, card.dataset, replace=replace, run=card.run)
         obsolete = set() if entry.weights.exists() else {entry.weights}
         try:
@@ -146,7 +146,7 @@ def card_text(card: Card) -> str:
 
 def removable(name: str) -> list[Path]:
     """The cards of this name under ROBENCH_HOME. They are not read, so that a damaged one can be removed."""
-    return [path for shelf, path in _cards(name) if shelf != "zoo"] if is_name(name) else []
+    return [path for location, path in _cards(name) if location != "zoo"] if is_name(name) else []
 
 
 def remove_entry(path: Path) -> None:

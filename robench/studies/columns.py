@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
-from robench.api.detect import FEWEST_IMAGES
 from robench.attacks.threats import parse_threat
 from robench.errors import InputError
-from robench.evaluation.measurement import Inquiry
-from robench.loading.description import ParsedDescription, check_attack
+from robench.evaluation.config import EvalConfig
+from robench.evaluation.detection import FEWEST_IMAGES
+from robench.loading.description import ParsedDescription
 from robench.studies.file import CLEAN, ROBUST, MeasureEntry
 from robench.studies.work import AttackSettings
 
@@ -47,12 +47,8 @@ class Column:
             raise InputError(f"{section} needs an attack with an eps above 0")
         if command == "detect" and (settings.samples or FEWEST_IMAGES) < FEWEST_IMAGES:
             raise InputError(f"the detector needs at least {FEWEST_IMAGES} samples")
-        if command == "attack":
-            check_attack(settings.attack, parse_threat(settings.norm, settings.eps), **settings.tuning)
-        elif settings.restarts:
-            raise InputError("restarts are only for a table's robust accuracy under a white-box attack")
-        else:
-            Inquiry.plan(settings.attack, settings.eps, settings.tuning | {"norm": settings.norm, "device": "cpu"})
+        threats = [parse_threat(settings.norm, settings.eps)]
+        EvalConfig(threats, [settings.attack], settings.tuning, full_strength=command != "attack")
 
 
 def columns_of(measure: str, entry: MeasureEntry, most_samples: int | None, parsed: ParsedDescription) -> list[Column]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import robench
 from robench import progress
-from robench.data.named import READERS, is_at_hand
+from robench.data.named import READERS, is_downloaded
 from robench.data.sources import open_parts
 from robench.errors import InputError, writing
 from robench.execution.executor import Devices, Executor
@@ -46,7 +46,7 @@ class StudyRunner:
         """Of each part of each data set. Without `download`, data sets that would need one are left out."""
         for dataset, keys in plan.datasets.items():
             with plan.parsed.blaming(keys):
-                if download or dataset not in READERS or is_at_hand(dataset, data_folder()):
+                if download or dataset not in READERS or is_downloaded(dataset, data_folder()):
                     # The images may be of many sizes. Any one will do, since a fingerprint is of the files' contents.
                     parts = {part: opener().transformed(1, 1) for part, opener in open_parts(dataset).items()}
                     self._fingerprints[dataset] = {part: images.fingerprint for part, images in parts.items()}
@@ -74,17 +74,19 @@ class StudyRunner:
             return entry.card
         return load_entry(model.registered or "", model.dataset, device=self.device)[0]
 
-    def _ending(self, model: StudyModel) -> str:
+    def _ending(self, model: StudyModel, version_1: bool = False) -> str:
         """The end of its name: a digest of all that decides its weights, so that a stale model is never reused."""
-        settings = model.recipe.model_dump(exclude_defaults=True)
+        settings = model.recipe.model_dump(exclude_defaults=True, exclude={"adapt"})
+        if not version_1:  # its recipes had no `adapt`
+            settings["adapt"] = model.recipe.adapt
         identity = digest(model.arch + model.own_code, settings, model.samples, self._fingerprints[model.dataset])
         return f".s{model.seed}.{identity[:8]}"
 
     def _card(self, model: StudyModel, last: bool = False) -> Card | None:
         """None if it is yet to be trained."""
         if (model, last) not in self._cards and model.dataset in self._fingerprints:
-            names, ending = set(store.names()), self._ending(model)
-            if finished := [name for name in names if name.endswith(ending) and name + LAST in names]:
+            names, endings = set(store.names()), (self._ending(model), self._ending(model, version_1=True))
+            if finished := [name for name in names if name.endswith(endings) and name + LAST in names]:
                 name = min(finished) + LAST if last else min(finished)
                 self._cards[model, last] = store.entries_named(name)[0].card
         return self._cards.get((model, last))

@@ -33,7 +33,7 @@ class Baseline:
             if {len(row.clean_bits), len(row.robust_bits)} != {4 * math.ceil(row.samples / 24)}:
                 raise InputError(f"{path} is damaged: it does not have a result for each image")
 
-    def figure(self, task: EvalTask, threat: Threat, accuracy: Accuracy) -> AttackResult:
+    def result_for(self, task: EvalTask, threat: Threat, accuracy: Accuracy) -> AttackResult:
         images, attacks = task.loaded.images, task.config.attacks
         rows = self._of_model(task.loaded.name)
         if not (same_images := [row for row in rows if row.data_fingerprint == images.fingerprint]):

@@ -10,10 +10,11 @@ import torch
 
 from robench.attacks.threats import Threat
 from robench.documents import Keys
-from robench.evaluation.task import EvalConfig, EvalTask
+from robench.evaluation.config import EvalConfig
+from robench.evaluation.task import EvalTask
 from robench.files import PathLike
 from robench.loading.adaptive import AdaptiveOptions, adapted
-from robench.loading.description import check_attack, read_description
+from robench.loading.description import read_description
 from robench.loading.model_and_data import ModelAndData, load_model_and_data
 from robench.quantities import format_eps
 from robench.results.attack import AttackResult
@@ -59,8 +60,8 @@ class SuitePlan:
             loaded = self._load(model, data, device)
             for index, config in enumerate(self._configs):
                 with self._parsed.blaming(("threats", index)):
-                    task = EvalTask(loaded, config, device)
-                yield task, list(self._checks(task, config.threats, loaded.name, self.suite.data[data].label))
+                    task = EvalTask(loaded, config)
+                yield task, list(self._checks(task, self.suite.data[data].label))
 
     def _load(self, model: int, data: int, device: torch.device) -> ModelAndData:
         options = self._data_options[data] | self._model_options[model]
@@ -75,16 +76,16 @@ class SuitePlan:
             loaded.images.name = entry.label or loaded.images.name
         return replace(loaded, name=self.suite.models[model].label)
 
-    def _checks(self, task: EvalTask, threats: list[Threat], model: str, data: str) -> Iterator[GateCheck]:
+    def _checks(self, task: EvalTask, data: str) -> Iterator[GateCheck]:
         for keys, gate, baseline in self._gates:
-            if not (_admits(gate.model, model) and _admits(gate.data, data)):
+            if not (_admits(gate.model, task.loaded.name) and _admits(gate.data, data)):
                 continue
             covered = self._covered_by(gate)
             # Clean accuracy is the same under every threat model, so it is judged once.
             for threat in covered[:1] if gate.accuracy == "clean" else covered:
-                if threat in threats:
+                if threat in task.config.threats:
                     with self._parsed.blaming((*keys, "baseline")):
-                        stored = baseline.figure(task, threat, gate.accuracy) if baseline else None
+                        stored = baseline.result_for(task, threat, gate.accuracy) if baseline else None
                     yield GateCheck(gate, threat, stored)
 
     def _covered_by(self, gate: GateEntry) -> list[Threat]:
@@ -111,7 +112,7 @@ class SuitePlan:
                     raise self._parsed.mistake((section, index), f"another entry is called {label!r}: give each a name")
         seen: set[Threat] = set()
         for index, config in enumerate(self._configs):
-            if repeated := [f"{one.norm} at {format_eps(one.eps)}" for one in config.threats if one in seen]:
+            if repeated := [one.key for one in config.threats if one in seen]:
                 raise self._parsed.mistake(("threats", index), f"{repeated[0]} is listed already")
             seen.update(config.threats)
 
@@ -122,7 +123,7 @@ class SuitePlan:
         listed_at = (*keys, "attacks") if entry.attacks or "attacks" not in suite.model_fields_set else ("attacks",)
         for place, spec in enumerate(attacks):
             with self._parsed.blaming((*listed_at, place)):
-                check_attack(spec, threats[0])
+                EvalConfig(threats, [spec])
         options = suite.model_dump(include={"per_class", "calibration", "batch_size", "seed"})
         with self._parsed.blaming(keys):
             return EvalConfig(threats, attacks, entry.tuning, **options)

@@ -7,11 +7,11 @@ from typing import Any
 
 from robench import progress
 from robench.errors import InputError, writing
-from robench.evaluation.task import session
-from robench.execution.executor import Devices
+from robench.evaluation.robustness import evaluate
+from robench.execution.executor import Devices, Executor
 from robench.files import PathLike, check_writable, write_text
 from robench.outputs import RESULTS, reserved
-from robench.quantities import format_eps, listed
+from robench.quantities import listed
 from robench.results.attack import AttackResult, headline_rows
 from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult, attacks_of
 from robench.results.record import to_json
@@ -48,16 +48,16 @@ def run(
     if update_baselines and not plan.baseline_paths:
         raise InputError(f"--update-baselines has nothing to write: no gate of {suite} has a baseline")
     to_update = [check_writable(path) for path in plan.baseline_paths if update_baselines]
-    with ExitStack() as guards, session(device, ray, store) as work:
+    with ExitStack() as guards, Executor(device, ray, store) as executor:
         for path in to_update:
             guards.enter_context(reserved("--update-baselines", path, RESULTS))
-        tasks = list(plan.tasks(work.site.device))
+        tasks = list(plan.tasks(executor.device))
         if dry_run:
-            evaluations = sum(len(task.settings.threats) for task, _ in tasks)
+            evaluations = sum(len(task.config.threats) for task, _ in tasks)
             gate_checks = sum(len(checks) for _, checks in tasks)
             progress.say(f"{suite} is valid. Evaluations: {evaluations}. Gate checks: {gate_checks}.")
             return SuiteResult(name=plan.name, results=[])
-        rows = [row for task, checks in tasks for row in _gated(work.run(task), checks, allow_suspect)]
+        rows = [row for task, checks in tasks for row in _gated(evaluate(task, executor), checks, allow_suspect)]
         result = SuiteResult(name=plan.name, results=rows)
         for path in to_update:
             _update(path, result)
@@ -66,9 +66,9 @@ def run(
 
 def _gated(rows: list[AttackResult], checks: list[GateCheck], allow_suspect: bool) -> Iterator[GatedResult]:
     """Gates judge the worst case over the attacks."""
-    headline = {row.eps: row for row in headline_rows(rows)}
+    headline = {row.threat: row for row in headline_rows(rows)}
     for row in rows:
-        own = [check for check in checks if headline[check.threat.eps] is row]
+        own = [check for check in checks if headline[check.threat.key] is row]
         yield GatedResult(**dict(row), gates=[_gate_result(check, row, allow_suspect) for check in own])
 
 
@@ -80,7 +80,7 @@ def _gate_result(check: GateCheck, row: AttackResult, allow_suspect: bool) -> Ga
     else:
         assert entry.floor is not None
         decision = gate.floor(row, entry.floor, entry.bound)
-    threat = f", {row.norm} {format_eps(row.eps)}" if entry.accuracy == "robust" else ""
+    threat = f", {row.threat}" if entry.accuracy == "robust" else ""
     # CI shows only the name of a test that passed.
     weak = f" ({attacks_of(row)} alone)" if entry.accuracy == "robust" and row.weak else ""
     return GateResult(gate=entry.label + weak, subject=f"{row.model} on {row.dataset}{threat}", **asdict(decision))

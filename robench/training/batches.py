@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from robench import progress
-from robench.data.images import ImageSet, runs
+from robench.data.images import ImageSet, row_chunks
 
 HOST_BYTES = 2 << 30
 """How much may be cached when the device shares the machine's memory."""
@@ -46,7 +46,7 @@ def _cached_on(device: torch.device, images: ImageSet) -> Tensor | None:
 
 def _fill(cached: Tensor, images: ImageSet) -> bool:
     with progress.task(f"Reading {images.name}", len(images)) as advance:
-        for rows in runs(np.arange(len(images)), images.shape):
+        for rows in row_chunks(np.arange(len(images)), images.shape):
             pixels = images.read(rows)
             if cached.dtype == torch.uint8:
                 levels = (pixels * 255).round_()

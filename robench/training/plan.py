@@ -72,7 +72,7 @@ def make_plan(
     key = dataset_key(dataset, data_root) or IN_MEMORY
     parts = open_parts(dataset, data_root, labels)
     whole = [divide(parts, recipe.split, part) for part in ("train", "validation", "test")]
-    size = recipe.image_size or usual_size(architecture, key, lambda: whole[0].shape)
+    size = recipe.image_size or default_size(architecture, key, lambda: whole[0].shape)
     channels = recipe.channels or (3 if key == "digits" else whole[0].transformed(size).shape[0])
     train, validation, test = (_at_most(samples, part).transformed(size, channels) for part in whole)
     if takes_raw_pixels(architecture):
@@ -106,7 +106,7 @@ def make_plan(
     return TrainingPlan(card, recipe, seed, train, _at_most(recipe.validation_samples, validation), test)
 
 
-def usual_size(architecture: str, dataset: str, own_shape: Callable[[], tuple[int, ...]]) -> int | tuple[int, ...]:
+def default_size(architecture: str, dataset: str, own_shape: Callable[[], tuple[int, ...]]) -> int | tuple[int, ...]:
     """`own_shape` is only asked when needed, since photographs of many sizes have none."""
     if dataset == "digits":
         return DIGITS_SIZE

@@ -14,8 +14,8 @@ import torch
 from linear import Linear, Rounding, as_dataset, mid_grey, saved
 
 import robench
-from robench.attacks.findings import Finding
-from robench.results.attack import pack_bits
+from robench.attacks.findings import Finding, codes
+from robench.results.attack import pack_bits, threat_key
 from robench.results.store import store_run
 
 X, Y = mid_grey(100)
@@ -29,18 +29,19 @@ def real():
 
 @pytest.fixture
 def stored(real):
-    """Stores a result in which the images of `stood` are the ones left right."""
+    """Stores a result in which the images of `robust` are the ones left right."""
 
-    def store(model, stood, **changes):
-        bits = np.isin(np.arange(100), stood)
-        figures = {"robust_bits": pack_bits(bits), "robust_correct": int(bits.sum()), "robust_accuracy": bits.mean()}
+    def store(model, robust, **changes):
+        bits = np.isin(np.arange(100), robust)
+        values = {"robust_bits": pack_bits(bits), "robust_correct": int(bits.sum()), "robust_accuracy": bits.mean()}
         names = {"model": model, "model_checksum": model, "attack": "sieve", "weak": False}
-        store_run("attack", [real.model_copy(update=figures | names | changes)])
+        row = real.model_copy(update=values | names | changes)
+        store_run("attack", [row.model_copy(update={"threat": threat_key(row.norm, row.eps)})])
 
     return store
 
 
-def test_models_rank_by_the_images_that_stood_every_attack(stored):
+def test_models_rank_by_the_images_that_survived_every_attack(stored):
     stored("a", range(60))
     stored("a", range(30, 100), attack="pgd", weak=True)
     stored("b", range(50), attack="fgsm", weak=True)
@@ -63,7 +64,7 @@ def test_the_same_weights_under_two_names_share_their_worst_case(stored):
 
 def test_a_random_model_does_not_lose_its_chance_errors_run_after_run(stored):
     for start in (0, 20):
-        stored("noisy", range(start, start + 70), findings=[Finding.RANDOM.value])
+        stored("noisy", range(start, start + 70), finding_codes=codes({Finding.RANDOM}))
     assert robench.leaderboard()[0].robust_correct == 70
 
 

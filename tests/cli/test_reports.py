@@ -15,7 +15,7 @@ from PIL import Image
 
 import robench
 from robench.cli import main
-from robench.execution import runner
+from robench.execution.chunk import Chunk
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -40,7 +40,7 @@ def refused(cli, monkeypatch):
     def run(*command):
         before = contents()
         with monkeypatch.context() as patch:
-            patch.setattr(runner, "attack_chunk", lambda *_: pytest.fail("work began"))
+            patch.setattr(Chunk, "run", lambda *_: pytest.fail("work began"))
             ran = cli(*command)
         assert ran.status == 2 and contents() == before, ran.err
         return ran.err
@@ -121,11 +121,11 @@ def test_a_stored_result_is_kept(cli, refused, home):
 
 
 def test_a_file_that_appears_during_the_run_is_kept_and_so_is_the_result(cli, monkeypatch):
-    def attack_chunk(*arguments, real=runner.attack_chunk):
+    def run_chunk(*arguments, real=Chunk.run):
         Path("out.json").write_text("mine")
         return real(*arguments)
 
-    monkeypatch.setattr(runner, "attack_chunk", attack_chunk)
+    monkeypatch.setattr(Chunk, "run", run_chunk)
     ran = cli(*ATTACK, "--output", "out.json")
     assert (ran.status, ran.rows[0]["samples"], Path("out.json").read_text()) == (4, 120, "mine")
 
@@ -180,7 +180,7 @@ def test_earlier_reports_are_gone_before_the_work_starts(cli, monkeypatch):
     assert cli(*command).status == 0
     assert cli(*command, "--help").status == 0 and Path("out.md").exists()
     left = []  # what a SIGKILL would leave
-    monkeypatch.setattr(runner, "attack_chunk", lambda *_: left.append([*Path().glob("out.*")]))
+    monkeypatch.setattr(Chunk, "run", lambda *_: left.append([*Path().glob("out.*")]))
     assert cli(*command).status == 4 and left == [[]]
 
 

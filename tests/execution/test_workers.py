@@ -200,7 +200,7 @@ def test_what_one_chunk_finds_escalates_the_others_on_workers_too(nearby, monkey
     escalated = []
 
     def fails_at_first(state, count, rank):
-        return Recheck(state.all_images[:0], held=bool(rank) or not count, search_competes=False)
+        return Recheck(state.all_images[:0], passed=bool(rank) or not count, search_competes=False)
 
     monkeypatch.setattr(robustness, "RECHECKED_AMONG", 40)
     monkeypatch.setattr(sieve, "descend_again", lambda state, attempt: escalated.append(attempt))

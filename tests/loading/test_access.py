@@ -40,13 +40,14 @@ def test_scores_alone_give_the_exact_answer_by_random_search():
     assert Finding.NO_GRADIENT.value in row.findings
 
 
-def test_labels_alone_are_suspect_and_the_same_from_indices_as_from_scores():
+def test_labels_and_a_surrogate_give_the_exact_answer_from_indices_as_from_scores():
     model, data = small()
     networks = model, wrapped(model, without_gradients, lambda scores: scores.argmax(1))
-    row, other = (attack(Classifier(one, classes=["a", "b"], access="labels"), data, EPS) for one in networks)
+    given = {"surrogate": model}
+    row, other = (attack(Classifier(one, classes=["a", "b"], access="labels"), data, EPS, **given) for one in networks)
     assert row.robust_bits == other.robust_bits
-    assert standing(row)[lowest_linear_margins(model, data, EPS) > 0].all()
-    assert (row.clean_correct, row.backward_passes, row.verdict) == (20, 0, "suspect")
+    assert torch.equal(standing(row), lowest_linear_margins(model, data, EPS) > 0)
+    assert (row.clean_correct, row.verdict) == (20, "suspect")
 
 
 @pytest.mark.parametrize("after", [lambda z: z, lambda z: z.diff(), lambda z: z.argmax(1), lambda z: z.diff() > 0])
@@ -84,9 +85,16 @@ def test_access_survives_options_and_the_registry(tmp_path):
         ({"access": "labels"}, {}, "needs `classes`"),
         ({"access": "labels", "classes": ["a", "b"]}, {}, "outside 0 to 1"),
         ({"access": "labels", "classes": ["a", "b", "c"]}, {"bpda": "0"}, "offers only labels"),
+        ({"access": "labels", "classes": ["a", "b", "c"]}, {"allow_low_accuracy": True}, "sieve needs scores"),
     ],
 )
 def test_mistakes_are_named(settings, options, cause):
     model, data = small()
     with pytest.raises(InputError, match=cause):
         attack(Classifier(wrapped(model, after=lambda z: 2 * z.argmax(1)), **settings), data, EPS, **options)
+
+
+def test_an_attack_that_needs_gradients_is_refused():
+    model, data = small()
+    with pytest.raises(InputError, match="pgd needs gradients"):
+        attack(Classifier(model, access="scores"), data, EPS, attack="pgd")

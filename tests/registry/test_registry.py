@@ -184,7 +184,7 @@ def test_a_reader_follows_an_entry_that_is_replaced_under_it():
 def test_which_entry_a_name_means(cli, tmp_path):
     def chosen(*arguments):
         entry = choose_entry(*arguments)
-        return entry.shelf, entry.card.dataset
+        return entry.location, entry.card.dataset
 
     assert chosen("sf-resnet18") == ("zoo", "digits")
     assert chosen("sf-resnet18", "Imagenette") == chosen("sf-resnet18@imagenette") == ("zoo", "imagenette")
@@ -205,7 +205,7 @@ def test_which_entry_a_name_means(cli, tmp_path):
 def test_a_card_builds_its_model_with_flags_overriding():
     result = robench.train(model="small-cnn", dataset="digits", epochs=1, samples=64)
     assert (result.model, result.recipe["batch_size"], len(result.history)) == ("small-cnn", 64, 1)
-    assert choose_entry("small-cnn").shelf == "user"
+    assert choose_entry("small-cnn").location == "user"
 
 
 def test_a_card_without_weights_says_how_to_build_them_and_at_what_cost():

@@ -11,7 +11,7 @@ import yaml
 from long_runs import A_CHUNK_IS_KEPT, linear_images, project, weights, without, write_images  # noqa: F401
 
 import robench
-from robench.execution import runner
+from robench.execution.chunk import Chunk
 from robench.suites.plan import SuitePlan
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -41,7 +41,7 @@ def junit():
 @pytest.fixture
 def no_work(monkeypatch):
     def forbid():
-        monkeypatch.setattr(runner, "attack_chunk", lambda *_: pytest.fail("work began"))
+        monkeypatch.setattr(Chunk, "run", lambda *_: pytest.fail("work began"))
 
     return forbid
 
@@ -256,24 +256,24 @@ def test_no_earlier_pass_outlives_the_start_of_a_run(cli, monkeypatch):
         assert junit().get("errors") == "1" and "did not finish" in Path("summary.md").read_text()
         raise RuntimeError("the device fell off the bus")
 
-    monkeypatch.setattr(runner, "attack_chunk", crash)
+    monkeypatch.setattr(Chunk, "run", crash)
     assert cli("run", "suite.yaml", *REPORTS).status == 4
     assert "fell off the bus" in junit().find(".//error").get("message")
 
 
 def test_a_suite_resumes_as_a_whole_and_a_finished_one_is_measured_again(cli, monkeypatch):
     command = ["run", suite("{floor: 1%}", HEAD.replace("eps: 0.02", "0.02\n  - 0.03")), "--format", "json", *REPORTS]
-    chunks, attack_chunk = [], runner.attack_chunk
+    chunks, run_chunk = [], Chunk.run
 
     def counting(*arguments):
-        if not arguments[1].threats[0].eps:  # kept work is only being checked
-            return attack_chunk(*arguments)
+        if not arguments[0].threats[0].eps:  # kept work is only being checked
+            return run_chunk(*arguments)
         chunks.append(arguments)
         if len(chunks) == 5:
             signal.raise_signal(signal.SIGTERM)
-        return attack_chunk(*arguments)
+        return run_chunk(*arguments)
 
-    monkeypatch.setattr(runner, "attack_chunk", counting)
+    monkeypatch.setattr(Chunk, "run", counting)
     assert cli(*command).status == 143 and junit().get("errors") == "1"
     resumed = cli(*command)
     assert len(chunks) == 5 + 2 and not list(Path().glob(A_CHUNK_IS_KEPT))

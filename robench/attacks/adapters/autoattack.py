@@ -11,6 +11,7 @@ from robench.attacks.base import Attack, Problem
 from robench.attacks.findings import Finding
 from robench.attacks.threats import Threat
 from robench.errors import InputError
+from robench.models.classifier import Access
 from robench.runtime.device import true_float32
 
 NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
@@ -48,6 +49,10 @@ class AutoAttack(Attack):
         return TUNABLE.get(self.part or "", ())
 
     @property
+    def needs(self) -> Access:  # type: ignore[override]
+        return Access.SCORES if self.part == "square" else Access.GRADIENTS
+
+    @property
     def weak(self) -> bool:  # type: ignore[override]
         return self.part is not None
 
@@ -63,7 +68,11 @@ class AutoAttack(Attack):
 
     def run(self, problem: Problem) -> Tensor:
         model, classes = problem.model, problem.clean_scores.shape[1]
-        if Finding.NO_GRADIENT in problem.log.findings and not model.follows_user and self.part != "square":
+        if (
+            Finding.NO_GRADIENT in problem.log.findings
+            and not model.has_user_gradient
+            and self.needs == Access.GRADIENTS
+        ):
             raise InputError(
                 f"{self.name} needs gradients, and this model cannot be differentiated: use sieve or --bpda"
             )

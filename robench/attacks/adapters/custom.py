@@ -13,6 +13,7 @@ from torch import Tensor
 from robench.attacks.base import Attack, Problem
 from robench.attacks.threats import Threat
 from robench.errors import InputError, first_line, unknown_name
+from robench.models.classifier import Access
 from robench.models.factories import absolute_spec, use_own_code
 from robench.runtime.batching import is_out_of_memory
 from robench.runtime.device import true_float32
@@ -43,6 +44,7 @@ class CustomAttack(Attack):
     parameters: Mapping[str, Any]
     chunk_limit = 250
     returns_failures = True
+    needs = Access.LABELS
 
     @classmethod
     def named(cls, spec: str, given: Mapping[str, Any], shared: Mapping[str, Any]) -> Self:

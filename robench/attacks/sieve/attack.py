@@ -12,6 +12,7 @@ from robench.attacks.sieve.escalation import descend_again, search_all
 from robench.attacks.sieve.recheck import RECHECKS, recheck, survives_unbounded_attack
 from robench.attacks.sieve.rounds import WIDENING, GradientRound, Rounds
 from robench.attacks.state import AttackState
+from robench.models.classifier import Access
 
 GRADIENT_ROUNDS = (
     GradientRound(steps=3, cutoff=1.3),
@@ -43,6 +44,7 @@ class Sieve(Attack):
     nested = True
     escalates = True
     knows_reject_class = True
+    needs = Access.SCORES
     columns = ("out_of_reach",)
 
     def run(self, problem: Problem) -> Tensor:
@@ -72,7 +74,7 @@ def _per_surrogate(state: AttackState) -> Iterator[tuple[AttackState, Tensor]]:
         if not index:
             yield state, state.all_images
         elif len(images := state.survivors()):
-            other = AttackState(replace(state.problem.subset(images), model=model.through(surrogate)))
+            other = AttackState(replace(state.problem.subset(images), model=model.with_surrogate(surrogate)))
             yield other, images
             state.adopt(other, images)
 
@@ -113,8 +115,8 @@ def _recheck_and_escalate(state: AttackState) -> Tensor:
     for attempt in range(MAX_ATTEMPTS):
         in_doubt = bool(log.findings & ESCALATING)
         outcome = recheck(state, RECHECKS if in_doubt else log.rechecks, 2 * attempt)
-        rechecked[outcome.dismissed] = True
-        if not outcome.held:
+        rechecked[outcome.pruned] = True
+        if not outcome.passed:
             log.findings.add(Finding.RECHECK_FAILED)
         elif attempt or not in_doubt:
             return rechecked

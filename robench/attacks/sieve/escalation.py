@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from robench.attacks.sieve.boundary import attack_from_boundary
 from robench.attacks.sieve.rounds import GradientRound, Rounds, SearchRound
-from robench.attacks.state import FAR, AttackState
+from robench.attacks.state import MAX_RELATIVE_GAP, AttackState
 
 FROM_BOUNDARY = ((1, 20), (1 / 2, 50), (1 / 8, 100))
 SOFTNESS = (2.0, 0.3, 1.0)
@@ -15,7 +15,7 @@ GRADIENT_ROUNDS = (
     GradientRound(steps=40, cutoff=0.15, restarts=2, soft_steps=25),
 )
 SEARCH_ROUNDS = (
-    SearchRound(queries=80, cutoff=FAR, patch_sides=(0.8, 0.25), from_stripes=True),
+    SearchRound(queries=80, cutoff=MAX_RELATIVE_GAP, patch_sides=(0.8, 0.25), from_stripes=True),
     SearchRound(queries=300, cutoff=0.4, patch_sides=(0.4, 0.1)),
     SearchRound(queries=1000, cutoff=0.1, patch_sides=(0.3, 0.06)),
     SearchRound(queries=4000, cutoff=0.04, patch_sides=(0.8, 0.07), from_stripes=True),

@@ -30,9 +30,9 @@ UNBOUNDED_IMAGES = 6
 
 @dataclass(frozen=True)
 class Recheck:
-    dismissed: Tensor
+    pruned: Tensor
     """The images of the sample that the rounds had pruned."""
-    held: bool
+    passed: bool
     """None of those broke."""
     search_competes: bool
     """Random search broke an image, or got further than gradients did on many."""
@@ -42,12 +42,12 @@ def recheck(state: AttackState, count: int, rank: int) -> Recheck:
     """Examples that it finds are kept in `state`. Each `rank` gives different starting points."""
     survivors = state.survivors()
     sample = survivors[torch.randperm(len(survivors), device=survivors.device)[:count]]
-    dismissed = sample[state.nearest_classes()[0][sample, 0] > NEAR_MISS]
+    pruned = sample[state.nearest_classes()[0][sample, 0] > NEAR_MISS]
     # The search comes first: it is compared with the rounds' gains, which the boundary attack changes.
     competes = _search_competes(state, _for_search(state, sample, math.ceil(SEARCHED_SHARE * count)))
     if state.model.has_gradients:
         attack_from_boundary(state, sample[~state.broken[sample]], rank, FROM_BOUNDARY, SOFTNESS)
-    return Recheck(dismissed, not state.broken[dismissed].any(), competes)
+    return Recheck(pruned, not state.broken[pruned].any(), competes)
 
 
 def _for_search(state: AttackState, sample: Tensor, count: int) -> Tensor:

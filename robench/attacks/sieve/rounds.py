@@ -8,7 +8,7 @@ from torch import Tensor
 
 from robench.attacks.descent import cosine_sizes
 from robench.attacks.sieve import random_search
-from robench.attacks.state import FAR, AttackState, CandidateBatch, StepSchedule
+from robench.attacks.state import MAX_RELATIVE_GAP, AttackState, CandidateBatch, StepSchedule
 
 WARM_UP_STEPS = 4
 MOMENTUM = 0.5
@@ -76,7 +76,7 @@ class Rounds:
             if state.broken[entered].sum() > max(1, len(entered) / 3):
                 # So many that the earlier rounds must have misjudged this model.
                 wanted = 2 * WIDENING * cutoff
-            if wanted <= cutoff or cutoff >= FAR:
+            if wanted <= cutoff or cutoff >= MAX_RELATIVE_GAP:
                 return
             done, cutoff = cutoff, max(wanted, 1.2 * cutoff)
 
