@@ -85,7 +85,7 @@ def test_access_survives_options_and_the_registry(tmp_path):
         ({"access": "labels"}, {}, "needs `classes`"),
         ({"access": "labels", "classes": ["a", "b"]}, {}, "outside 0 to 1"),
         ({"access": "labels", "classes": ["a", "b", "c"]}, {"bpda": "0"}, "offers only labels"),
-        ({"access": "labels", "classes": ["a", "b", "c"]}, {"allow_low_accuracy": True}, "sieve needs scores"),
+        ({"access": "labels", "classes": ["a", "b", "c"]}, {}, "sieve needs scores"),
     ],
 )
 def test_mistakes_are_named(settings, options, cause):

@@ -207,7 +207,7 @@ MISTAKES = [
     ("data:", "  - {name: net, model: small-cnn}\ndata:", "line 4: models[1]: another entry is called 'net'"),
     ("eps: 0.02", "eps: 8", "line 7: threats[0].eps: --eps 8 allows any image"),
     ("eps: 0.02", "{eps: 0.02, norm: l3}", "line 7: threats[0].norm: unknown norm 'l3'"),
-    ("eps: 0.02", "eps: 0.02\n  - 2/100", "line 8: threats[1]: linf at 0.02 is listed already"),
+    ("eps: 0.02", "eps: 0.02\n  - 2/100", "line 8: threats[1]: linf 0.02 is listed already"),
     ("eps: 0.02", "{eps: 0.02, attacks: sieve, steps: 5}", "line 7: threats[0]: --steps has no effect on sieve"),
     ("eps: 0.02", 'eps: [","]', "line 7: threats[0].eps: it needs an eps"),
     ("steps=3]", "steps=3,\n  sive]", "line 9: attacks[1]: unknown attack 'sive'"),
