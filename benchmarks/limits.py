@@ -21,6 +21,7 @@ from robench.attacks.descent import make_grad_fn
 from robench.data.arrays import from_arrays
 from robench.models.architectures import build_architecture
 from robench.runtime import tuning
+from robench.runtime.allocator import keep_freed_memory
 from robench.runtime.device import half_precision, pick_device
 from robench.training.optimizers import Optimizer
 from robench.training.recipe import load_recipe
@@ -101,6 +102,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device")
     where = pick_device(parser.parse_args().device)
-    tuning.keep_freed_memory()
+    keep_freed_memory()
     for measure in (imports, passes, training_step):
         measure(where)

@@ -82,3 +82,9 @@ def test_light_commands_import_nothing_heavy(command):
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert ran.returncode == 0
     assert not imported & {"torch", "numpy", "matplotlib", "sklearn"}
+
+
+def test_only_processes_that_robench_owns_tune_the_allocator():
+    """`mallopt` cannot be undone, so a library call must never reach it."""
+    users = {module for module, names in MODULES.items() if "runtime.allocator.keep_freed_memory" in names}
+    assert users == {"cli.__init__", "execution.worker"}
