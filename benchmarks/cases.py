@@ -15,9 +15,9 @@ PACKAGES = ("torchattacks", "foolbox", "adv-lib")
 @dataclass(frozen=True)
 class Case:
     function: str
-    """Of the API. peers.py has one of the same name."""
+    """The API function to time. peers.py has a function of the same name."""
     options: dict[str, Any]
-    """Its arguments. `samples` is the size of the input, which repeats the data set if that has too few images."""
+    """Its arguments. `samples` is the number of images. The data set is repeated if it has too few."""
     peers: tuple[str, ...] = ("torchattacks",)
     folder: bool = field(default=False, kw_only=True)
     """Whether the images are a folder of 500×375 JPEGs, not one .npz file."""
@@ -35,7 +35,7 @@ CURVE = "0.25/255,0.5/255,1/255,2/255"
 CW = {"attack": "cw-l2", "norm": "l2", "eps": "0.2"}
 PAIR = RESNET | {"model": f"{RESNET['model']},{VIT['model']}"}
 
-# The three packages run their attacks at much the same speed, so only a few small cases have them all.
+# The three packages run their attacks at about the same speed, so only a few small cases time all three.
 CASES = {
     "sieve": Case("attack", sized(HUNDRED, 100, eps="1/255"), ("autoattack",)),
     "sieve-large": Case("attack", sized(HUNDRED, 10_000, eps="1/255"), ()),

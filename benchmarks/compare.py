@@ -1,10 +1,10 @@
-"""Times commands and their API calls beside their peers, each as a whole process.
+"""Times each command and its API call against the same job done with other packages (peers), as whole processes.
 
     python benchmarks/compare.py                        every case in cases.py
     python benchmarks/compare.py pgd train-large        some of them
     python benchmarks/compare.py sieve --model nets.py:build --dataset cifar10 --eps 8/255 --samples 1000
 
-Any other option replaces the case's own. Foolbox and adv-lib are left out unless they are installed.
+Options such as --model override the case's settings. Foolbox and adv-lib are skipped unless they are installed.
 """
 
 import argparse
@@ -31,9 +31,9 @@ OPTIONAL = {"foolbox": "foolbox", "adv-lib": "adv_lib"}
 COPIES = ("cifar100", "imagenette")
 REPLACEABLE = dict.fromkeys(("model", "dataset", "eps", "norm", "arch", "recipe", "device"), str) | {"samples": int}
 USUAL_HOME = home().absolute()
-"""Only its registered models are used. What a case stores goes to a scratch folder."""
+"""Used only to find registered models. Anything that a case writes goes to a temporary folder."""
 SEPARATE = "one at a time"
-"""Not a peer: robench itself, at each ε of a curve in turn."""
+"""Not another package, but robench itself with a separate run for each ε of a curve."""
 
 
 @dataclass
@@ -45,16 +45,16 @@ class Timing:
     def __str__(self) -> str:
         report, parts = self.report, [f"{self.seconds:.2f} s", f"{self.megabytes:.0f} MB"]
         if "outcome" in report:
-            parts.append(f"outcome {[round(figure, 3) for figure in report['outcome']]} {report.get('verdict', '')}")
+            parts.append(f"outcome {[round(value, 3) for value in report['outcome']]} {report.get('verdict', '')}")
         if "passes" in report:
-            forward, backward = (count / len(report["standing"]) for count in report["passes"])
-            parts.append(f"attack {report['attack_seconds']:.2f} s, {forward:.0f} + {backward:.0f} passes an image")
+            forward, backward = (count / len(report["robust"]) for count in report["passes"])
+            parts.append(f"attack {report['attack_seconds']:.2f} s, {forward:.0f} + {backward:.0f} passes per image")
             parts.append(f"median distance {report['median_distance'] or 0:.4f}")
         return ", ".join(part.strip() for part in parts)
 
 
 def timed(arguments: list[str], has_report: bool) -> Timing:
-    """A child's peak memory starts from its parent's, which is why this process never imports torch."""
+    """A child process inherits its parent's peak memory, so this process never imports torch."""
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
         started = time.perf_counter()
         child = subprocess.Popen([sys.executable, *arguments], stdout=out, stderr=errors)
@@ -71,7 +71,7 @@ def timed(arguments: list[str], has_report: bool) -> Timing:
 def robench_arguments(function: str, options: dict[str, Any]) -> dict[str, Any]:
     if function == "run":
         return {key: options[key] for key in ("suite", "device") if key in options}
-    if function == "train":  # with the plain loop's settings
+    if function == "train":  # use the same settings as the plain training loop
         return options | {"adapt": "false"}
     return {"models" if (function, key) == ("transfer_matrix", "model") else key: one for key, one in options.items()}
 
@@ -92,7 +92,7 @@ def prepared(case: Case, scratch: Path) -> dict[str, Any]:
 
 
 def measure(case: Case, sides: list[str], repeats: int) -> dict[str, Timing]:
-    """The best of `repeats` for each side. The sides take turns."""
+    """The fastest of `repeats` runs for each side (the command, the API or a peer). The runs are interleaved."""
     best: dict[str, Timing] = {}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["ROBENCH_HOME"] = scratch
@@ -128,11 +128,11 @@ def summary(name: str, timings: dict[str, Timing]) -> dict[str, Any]:
         ratios = ", ".join(f"{peer.seconds / one.seconds:.1f}x" for one in ours.values())
         row |= {"Fastest peer": side, "Peer s": f"{peer.seconds:.2f}", "Ratio": ratios}
         memory += f", {peer.megabytes:.0f}"
-        if "standing" in api:
-            pairs = list(zip(api["standing"], peer.report["standing"], strict=True))
+        if "robust" in api:
+            pairs = list(zip(api["robust"], peer.report["robust"], strict=True))
             print(
                 f"{name}: only robench broke {pairs.count((False, True))}, only {side} {pairs.count((True, False))}; "
-                f"the attack alone is {peer.report['attack_seconds'] / api['attack_seconds']:.1f}x sooner"
+                f"the attack alone is {peer.report['attack_seconds'] / api['attack_seconds']:.1f}x faster"
             )
     in_model = f"{api['in_model'] / ours['API'].seconds:.0%}" if api.get("in_model") else ""
     return row | {"Peak MB": memory, "In the model": in_model}
@@ -141,16 +141,16 @@ def summary(name: str, timings: dict[str, Timing]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE")
-    parser.add_argument("--sides", help="of command, API and the peers; by default both and the case's peers")
+    parser.add_argument("--sides", help="what to time, with commas: command, API or a peer (default: all)")
     parser.add_argument("--repeats", type=int, default=1)
     for name in COPIES:
-        parser.add_argument(f"--{name}", default=name, metavar="PATH", help="a copy to use in place of the named set")
+        parser.add_argument(f"--{name}", default=name, metavar="PATH", help="a local copy of the named data set")
     for name, kind in REPLACEABLE.items():
         parser.add_argument(f"--{name}", type=kind)
     given, rows = vars(parser.parse_args()), []
     if unknown := set(given["cases"]) - CASES.keys():
         parser.error(f"no case {', '.join(unknown)}: choose from {', '.join(CASES)}")
-    # An installed package has its bytecode.
+    # Time with cached bytecode, as an installed package would have.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for name in given["cases"] or CASES:
         case = CASES[name]

@@ -1,4 +1,4 @@
-"""Decode rate beside a torchvision DataLoader, and peak memory against the number of images.
+"""Measures decoding speed against a torchvision DataLoader, and peak memory by the number of images.
 
     python benchmarks/data.py rate [--dataset FOLDER]
     python benchmarks/data.py memory [--counts 5000,50000] [--forms folder,npz,parquet]
@@ -56,7 +56,7 @@ WRITERS = {"folder": partial(write_folder, size=(SIDE, SIDE)), "npz": write_npz,
 
 
 def opened(dataset: Path) -> ImageSet:
-    """Through the checks that every command makes, which include one pass over the files."""
+    """Loads the data set with the checks that every command makes, including one pass over the files."""
     model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 1000))
     return load_model_and_data(model, dataset=dataset, image_size=SIDE, crop=CROP, allow_low_accuracy=True).images
 
@@ -97,7 +97,7 @@ def rate(dataset: Path) -> None:
     for name, read in list(readers.items()) * 3:
         started = time.perf_counter()
         best[name] = max(best[name], read() / (time.perf_counter() - started))
-    print(tabulate(best.items(), ["Reader", "Images a second, best of 3"], floatfmt=",.0f"))
+    print(tabulate(best.items(), ["Reader", "Images per second, best of 3"], floatfmt=",.0f"))
 
 
 def memory(scratch: Path, forms: list[str], counts: list[int]) -> None:
@@ -114,7 +114,7 @@ def memory(scratch: Path, forms: list[str], counts: list[int]) -> None:
 
 def peak(dataset: Path) -> None:
     read_all(opened(dataset))
-    if sys.platform == "linux":  # there ru_maxrss starts from the parent's
+    if sys.platform == "linux":  # on Linux, ru_maxrss includes the parent's peak
         print(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) // 1024)
     else:
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 2**20)

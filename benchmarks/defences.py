@@ -1,10 +1,10 @@
-"""Sieve against defences from the literature, each put round one undefended or adversarially trained network.
+"""Runs sieve against published defences, each applied to one undefended or adversarially trained network.
 
     python benchmarks/defences.py MODEL DATA --eps 4/255 [--samples 100] [NAME ...]
 
 MODEL is file.py:function, for a ReLU network on pixels in [0, 1]. DATA is an .npz with uint8 images `x`, channels last,
-and labels `y`. The yardstick for each defence is transfer: the worse of sieve's and PGD's examples for the bare
-network, scored on the defended one.
+and labels `y`. The baseline for each defence is a transfer attack: sieve's and PGD's examples for the network without
+the defence are scored with the defence, and the worst case per image counts.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def after(function: Callable[[Tensor], Tensor]) -> Callable[[nn.Module], nn.Modu
 
 
 def hidden(function: Callable[[Tensor], Tensor]) -> Callable[[nn.Module], nn.Module]:
-    """Applied to the input of the last linear layer."""
+    """A defence that applies `function` to the input of the last linear layer."""
 
     def defend(model: nn.Module) -> nn.Module:
         model = copy.deepcopy(model)
@@ -87,7 +87,7 @@ def stochastic_pruning(h: Tensor) -> Tensor:
 
 
 def reversed_margin(z: Tensor) -> Tensor:
-    """The margin falls where the true one rises, piece by piece."""
+    """Keeps the prediction, but makes the margin piecewise decreasing in the true margin."""
     (best, second), top = z.topk(2).values.unbind(1), functional.one_hot(z.argmax(1), z.shape[1])
     lead = best - second
     return z + top * (2 * (lead / 2).floor() + 2 - lead % 2 - lead)[:, None]
@@ -148,8 +148,8 @@ def main() -> None:
     for name in arguments.names or DEFENCES:
         defended = DEFENCES[name](model)
         (row,) = robench.attack(defended, **options)
-        draws = 32 if Finding.RANDOM.value in row.findings else 1
-        right = [torch.stack([defended(x).argmax(1) == labels for _ in range(draws)]).float().mean(0) for x in images]
+        repeats = 32 if Finding.RANDOM.value in row.findings else 1
+        right = [torch.stack([defended(x).argmax(1) == labels for _ in range(repeats)]).float().mean(0) for x in images]
         transfer = float(torch.stack(right).amin(0).sum())
         print(
             f"{name:24} transfer {transfer:3.0f}  sieve {row.robust_correct:3} {row.verdict:8}",

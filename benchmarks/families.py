@@ -1,4 +1,4 @@
-"""Whether sieve's checks raise a false alarm on any family of ordinary networks.
+"""Tests whether sieve's gradient-masking checks raise a false alarm on any family of ordinary networks.
 
     python benchmarks/families.py torchvision|timm [NAME ...]
 
@@ -20,7 +20,7 @@ MOST_PARAMETERS = 100e6
 
 
 def create(library: str, name: str) -> tuple[nn.Module, int]:
-    """The model, and the side of its images."""
+    """The model and its input size."""
     if library == "torchvision":
         import torchvision
 
@@ -58,7 +58,7 @@ def smallest_of_each_family(library: str) -> Iterator[str]:
 
 @torch.no_grad()
 def as_if_trained(model: nn.Module, x: torch.Tensor) -> nn.Module:
-    """New models have heads of zeros and no batch-norm statistics, and would be rightly suspect."""
+    """Fills in all-zero weights and batch norm statistics. Without them, a new model would rightly be suspect."""
     for parameter in model.parameters():
         if parameter.ndim > 1 and not parameter.any():
             parameter.normal_(0, 0.02)

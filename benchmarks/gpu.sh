@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every check and timing that needs a GPU, in one go: benchmarks/gpu.sh DATA_ROOT [STEP ...]
+# Runs every test and benchmark that needs a GPU: benchmarks/gpu.sh DATA_ROOT [STEP ...]
 # DATA_ROOT holds CIFAR-10, CIFAR-100 and Imagenette, or is where they are downloaded to.
 # The steps are tests, train, sieve, reference, pgd, training, transfer, cases, limits, studies and imagenette; by default all.
 set -euo pipefail
@@ -25,7 +25,7 @@ for step in ${*:-tests train sieve reference pgd training transfer cases limits 
         cases) compare ;;
         limits) python benchmarks/limits.py --device cuda ;;
         studies) for study in sf-cnn fsr; do python -m robench run "$study" --size reduced --report "build/$study"; done ;;
-        # The reduced size, with no stand-in for Imagenette, and enough epochs for its fewer images.
+        # The reduced size on Imagenette rather than CIFAR-10, with more epochs since it has fewer images.
         imagenette)
             mkdir -p build
             sed -e 's/^    data: {cifar10: .*/    data: {imagenette: imagenette}/' -e '/^    skip: \[Table 1/d' \

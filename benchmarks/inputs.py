@@ -1,4 +1,4 @@
-"""Makes what a case reads, off the clock. Both sides are given the same files."""
+"""Creates a case's input files before timing starts. robench and its peers read the same files."""
 
 import io
 import json
@@ -28,7 +28,7 @@ SMALLEST_TRAINING_SIDE, LARGEST_TRAINING_SIDE = 32, 224
 
 
 def prepare(case: Case, scratch: Path) -> dict[str, Any]:
-    """The arguments of the case's function, which name files in `scratch`."""
+    """Writes the input files to `scratch`, and returns the arguments of the case's function."""
     options = dict(case.options)
     count, source = options.pop("samples"), options.pop("dataset")
     if case.function == "train":
@@ -41,14 +41,14 @@ def prepare(case: Case, scratch: Path) -> dict[str, Any]:
         if options["model"] == HUNDRED["model"]:
             fit_hundred(source)
         # Every model is loaded, so that none is downloaded or trained while it is timed.
-        subjects = [load_model_and_data(model, dataset=source, samples=count) for model in listed(options["model"])]
-        images = subjects[0].images
+        loaded = [load_model_and_data(model, dataset=source, samples=count) for model in listed(options["model"])]
+        images = loaded[0].images
         if options["model"] == HUNDRED["model"]:
             images = images.subset(slice(FITTED_IMAGES))
     dataset = scratch / ("images" if case.folder else "images.npz")
     (write_folder if case.folder else write_npz)(dataset, images, count)
     options["dataset"] = str(dataset)
-    if case.function == "explain":  # which by default takes only a few
+    if case.function == "explain":  # by default it takes only a few images
         options["samples"] = count
     return ARRANGERS[case.function](options, count) if case.function in ARRANGERS else options
 
@@ -87,7 +87,7 @@ def jpegs(images: ImageSet, count: int, size: tuple[int, int]) -> list[bytes]:
 
 
 def write_folder(path: Path, images: ImageSet, count: int, size: tuple[int, int] = PHOTOGRAPH) -> None:
-    """A class's folder is named by its index. An image that is repeated is linked."""
+    """Class folders are named by class index. Repeated images are hard links."""
     files, labels = jpegs(images, count, size), images.labels.tolist()
     for row in range(count):
         first = row % len(files)
@@ -108,7 +108,7 @@ def suite(options: dict[str, Any], count: int) -> dict[str, Any]:
 
 
 def registry(options: dict[str, Any], count: int) -> dict[str, Any]:
-    """`count` entries."""
+    """Creates `count` registry entries."""
     card = robench.add_model("model", **options, allow_low_accuracy=True)
     first = store.card_path(card.name, card.dataset)
     for number in range(1, count):
@@ -120,11 +120,11 @@ def registry(options: dict[str, Any], count: int) -> dict[str, Any]:
 
 
 def results(options: dict[str, Any], count: int) -> dict[str, Any]:
-    """`count` stored runs: five of each model, in each of which a random tenth of the images broke."""
+    """Stores `count` runs, five per model. In each, the attack succeeds on a random tenth of the images."""
     (row,) = robench.attack(**options, eps="1/255", attack="fgsm", store=False, allow_low_accuracy=True)
-    random, stood = np.random.default_rng(0), unpack_bits(row.clean_bits, row.samples)
+    random, correct = np.random.default_rng(0), unpack_bits(row.clean_bits, row.samples)
     for number in range(count):
-        name, bits = f"model-{number // 5}", pack_bits(stood & (random.random(row.samples) < 0.9))
+        name, bits = f"model-{number // 5}", pack_bits(correct & (random.random(row.samples) < 0.9))
         changes = {"model": name, "model_checksum": name, "robust_bits": bits, "repeat": {"model": None}}
         store_run("attack", [row.model_copy(update=changes)])
     return {}

@@ -1,12 +1,13 @@
-"""Sieve against AutoAttack on the published checkpoints of league.yaml, in both norms and at two radii each.
+"""Compares sieve with AutoAttack on the published checkpoints of league.yaml, at two ε each in L∞ and L2.
 
     python benchmarks/league.py reference WEIGHTS DATA --results FOLDER [NAME ...]
     python benchmarks/league.py sieve WEIGHTS DATA --results FOLDER [--held-out] [NAME ...]
 
 WEIGHTS holds each checkpoint as OWNER/REPOSITORY/PATH. DATA holds mnist-test.npz and cifar10-test.npz, with uint8
-images `x`, channels last, and labels `y`. Tune on the first half only: --held-out is for judging the outcome.
+images `x`, channels last, and labels `y`. Tune sieve without --held-out, which selects the other half of the
+checkpoints for the final evaluation.
 
-The best figure for a case counts the images that survive the reference and every seed of sieve.
+A case's `best` robust accuracy counts the images that survive both AutoAttack (the reference) and every seed of sieve.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from torch import Tensor, nn
 SAMPLES, SEEDS = 100, (0, 1, 2)
 NORMS = {"linf": "Linf", "l2": "L2"}
 SLACK = 1
-"""In points above the best figure."""
+"""How many percentage points above `best` a result may be."""
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Case:
     file: Path
 
     def survivors(self, examples: Tensor) -> Tensor:
-        """An example counts only if it lies in the ball and in [0, 1]."""
+        """An example counts only if it lies in the ε-ball and in [0, 1]."""
         distances = (examples - self.x).flatten(1).norm(2 if self.norm == "L2" else torch.inf, dim=1)
         valid = (distances <= self.eps * 1.0001) & ((examples >= 0) & (examples <= 1)).flatten(1).all(1)
         return (self.model(self.x).argmax(1) == self.y) & ((self.model(examples).argmax(1) == self.y) | ~valid)
@@ -49,7 +50,7 @@ class Case:
 
 @dataclass
 class Outcome:
-    """Figures are in points. Without a stored reference, `apgd` is None and `best` comes from sieve alone."""
+    """Accuracies are in percent. Without a stored reference, `apgd` is None and `best` comes from sieve alone."""
 
     name: str
     runs: list[Any]
@@ -81,17 +82,17 @@ def cases(entries: list[dict[str, Any]], weights: Path, data: Path, results: Pat
 
 
 def reference(case: Case) -> None:
-    """Each part of AutoAttack seeds itself, so stopping after the two APGDs changes nothing in the rest."""
+    """Each attack in AutoAttack seeds itself, so pausing after the two APGDs does not affect the others."""
     from pyautoattack import AutoAttack
 
     started, examples = time.perf_counter(), case.x.clone()
     attack = AutoAttack(case.model, norm=case.norm, eps=case.eps, version="standard", seed=0)
-    parts, standing = attack.attacks_to_run, case.survivors(examples)
-    flags = {"clean": standing}
+    parts, survived = attack.attacks_to_run, case.survivors(examples)
+    flags = {"clean": survived}
     for stage, attack.attacks_to_run in (("apgd", parts[:2]), ("robust", parts[2:])):
-        if standing.any():
-            examples[standing] = attack.run_standard_evaluation(case.x[standing], case.y[standing])[0].detach()
-        flags[stage] = standing = case.survivors(examples)
+        if survived.any():
+            examples[survived] = attack.run_standard_evaluation(case.x[survived], case.y[survived])[0].detach()
+        flags[stage] = survived = case.survivors(examples)
     seconds = round(time.perf_counter() - started, 1)
     record = {stage: bits.int().tolist() for stage, bits in flags.items()} | {"seconds": seconds}
     (partial := case.file.with_suffix(".partial")).write_text(json.dumps(record))
@@ -106,26 +107,26 @@ def sieve(case: Case) -> Outcome:
     options = {"eps": case.eps, "norm": case.norm, "store": False, "device": "cpu", "allow_low_accuracy": True}
     runs = [robench.attack(case.model, dataset=(case.x, case.y), seed=seed, **options)[0] for seed in SEEDS]
     count, apgd, against = len(case.y), None, "NO REFERENCE"
-    standing = np.all([unpack_bits(run.robust_bits, count) for run in runs], axis=0)
+    survived = np.all([unpack_bits(run.robust_bits, count) for run in runs], axis=0)
     if case.file.exists():
         stored = json.loads(case.file.read_text())
         first, robust = (np.array(stored[stage][:count], bool) for stage in ("apgd", "robust"))
-        standing &= robust
+        survived &= robust
         apgd, against = 100 * first.mean(), f"APGD {first.sum():3}, AutoAttack {robust.sum():3}"
     print(
-        f"{case.name:32} best {standing.sum():3}  {against:24}  sieve",
+        f"{case.name:32} best {survived.sum():3}  {against:24}  sieve",
         ", ".join(f"{run.robust_correct:3} {run.verdict:7}" for run in runs),
         f" {passes(runs)}, {np.mean([run.seconds for run in runs]):.1f} s",
         flush=True,
     )
-    return Outcome(case.name, runs, 100 * standing.mean(), apgd)
+    return Outcome(case.name, runs, 100 * survived.mean(), apgd)
 
 
 def passes(runs: list[Any]) -> str:
     forward, backward = np.mean(
         [(run.forward_passes / run.samples, run.backward_passes / run.samples) for run in runs], 0
     )
-    return f"{forward:.0f} + {backward:.0f} passes an image"
+    return f"{forward:.0f} + {backward:.0f} passes per image"
 
 
 def listing(title: str, items: list[str]) -> None:

@@ -51,7 +51,7 @@ checkpoints:
   - {name: sdp-pgd-4, held_out: false, dataset: cifar10, linf: [2/255, 4/255], l2: [0.25, 0.5],
      layers: s2p1 s2p1 fc fc, normalisation: *sdp,
      repository: Verified-Intelligence/alpha-beta-CROWN, path: complete_verifier/models/sdp/cifar_cnn_a_adv4.model}
-  # The only one without ReLU
+  # The only network without ReLU
   - {name: sigmoid, held_out: false, dataset: cifar10, linf: [2/255, 4/255], l2: [0.25, 0.5],
      layers: s2p0 s2p0 fc fc, normalisation: *eran, activation: sigmoid,
      repository: Verified-Intelligence/alpha-beta-CROWN, path: complete_verifier/models/non_relu/cifar_conv_small_sigmoid.pth}

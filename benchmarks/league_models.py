@@ -24,13 +24,13 @@ class Normalise(nn.Module):
 def from_torch(path: Path) -> list[tuple[Tensor, Tensor]]:
     state = torch.load(path, map_location="cpu", weights_only=True)
     state = state.get("state_dict", state)
-    if isinstance(state, list):  # a cascade, whose first network stands alone
+    if isinstance(state, list):  # a cascade of networks, of which only the first is used
         state = state[0]
     return [(state[key], state[key.removesuffix("weight") + "bias"]) for key in state if key.endswith(".weight")]
 
 
 def from_matlab(path: Path) -> list[tuple[Tensor, Tensor]]:
-    """TensorFlow's layout: outputs last, and maps flattened with their channels last."""
+    """Converts from TensorFlow's layout: the output dimension is last, and feature maps are flattened channels last."""
     arrays, pairs = loadmat(path), []
     for name in sorted(key.removeprefix("weights_") for key in arrays if key.startswith("weights_")):
         weight, bias = (torch.tensor(arrays[f"{part}_{name}"]) for part in ("weights", "biases"))

@@ -1,4 +1,4 @@
-"""What no command can go below: the imports that it needs, one pass through a model, and the parts of a training step.
+"""Measures lower bounds on a command's time: its imports, one pass through a model, and the parts of a training step.
 
 python benchmarks/limits.py [--device cuda]
 """
@@ -37,7 +37,7 @@ TRAINING_BATCH = 128
 
 
 def milliseconds(work: Callable[[], object], device: torch.device) -> float:
-    """The best of three."""
+    """The fastest of three runs."""
     times = []
     for _ in range(3):
         started = time.perf_counter()
@@ -48,7 +48,7 @@ def milliseconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def imports(device: torch.device) -> None:
-    """At best, the garbage collector is off and the interpreter is never torn down."""
+    """For the column `At best`, the garbage collector is off and the interpreter exits without cleaning up."""
     rows = []
     for names in IMPORTS:
         scripts = (f"import {names}", f"import gc, os; gc.disable(); import {names}; os._exit(0)")
@@ -69,9 +69,8 @@ def passes(device: torch.device) -> None:
         forms += [tuning.HalfPrecision(forms[1], dtype)] if (dtype := half_precision(device)) else []
         works = [partial(model, x), *(partial(gradient, form, x) for form in forms)]
         rows.append([spec, *(milliseconds(work, device) / len(x) for work in works)])
-    print(
-        tabulate(rows, ["ms an image", "Forward", "Gradient", "Streamlined", "In bfloat16"], floatfmt=".1f"), end="\n\n"
-    )
+    headers = ["ms per image", "Forward", "Gradient", "Streamlined", "In bfloat16"]
+    print(tabulate(rows, headers, floatfmt=".1f"), end="\n\n")
 
 
 def training_step(device: torch.device) -> None:

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 INPUTS = Path(os.environ.get("BENCHMARK_INPUTS", Path(__file__).parents[1] / "build/benchmark-inputs"))
-"""What inputs.py makes once and keeps."""
+"""Where inputs.py caches the files that it creates once."""
 
 
 def example_resnet() -> nn.Module:
-    """The undefended CIFAR-10 ResNet-18 that pyautoattack carries."""
+    """The undefended CIFAR-10 ResNet-18 that comes with pyautoattack."""
     from pyautoattack.examples.resnet import ResNet18
 
     model = ResNet18()
@@ -30,7 +30,7 @@ def untrained_hundred() -> nn.Module:
 
 
 def hundred() -> nn.Module:
-    """A small network of 100 classes, which inputs.py fits to the very images that it is then tested on."""
+    """A small 100-class network, which inputs.py trains on the same images that it is then evaluated on."""
     model = untrained_hundred()
     model.load_state_dict(torch.load(INPUTS / "hundred.pt", weights_only=True))
     return model.eval()

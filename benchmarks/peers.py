@@ -1,6 +1,6 @@
-"""Each command's job as one would write it without robench: float32, a package's attack, and a plain loop round it.
+"""Each command as one would write it without robench: another package's attack in a plain loop, in float32.
 
-robench is imported only for what is its own: a registered model, an architecture or a recipe.
+robench is imported only to load a registered model, an architecture or a recipe.
 """
 
 import io
@@ -25,7 +25,7 @@ STUDY_STEPS, CW_SEARCHES = 20, 7
 
 @dataclass
 class Job:
-    """The package, and robench's arguments."""
+    """The package to attack with, and the arguments that robench gets for the same job."""
 
     package: str
     dataset: str
@@ -53,17 +53,17 @@ class Job:
         return [load_model(spec).to(self.device).eval().requires_grad_(False) for spec in self.model.split(",")]
 
     def batches(self) -> Iterable[tuple[Tensor, Tensor]]:
-        """Of the size at which these loops ran fastest."""
+        """Uses the batch sizes at which these loops ran fastest."""
         large, small = (256, 1000) if self.device != "cpu" else (16, 250)
         if Path(self.dataset).is_dir():
-            batches = DataLoader(_folder(self.dataset, self._framing()), large, num_workers=os.cpu_count() or 1)
+            batches = DataLoader(_folder(self.dataset, self._preprocessing()), large, num_workers=os.cpu_count() or 1)
         else:
             x, y = _arrays(self.dataset)
             size = large if x.shape[2] >= SIDE else small
             batches = zip((part / 255 for part in x.split(size)), y.split(size), strict=True)
         return ((x.to(self.device), y.to(self.device)) for x, y in batches)
 
-    def _framing(self) -> list[Any]:
+    def _preprocessing(self) -> list[Any]:
         import timm
         from torchvision import transforms
 
@@ -106,7 +106,7 @@ def _right(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _examples(package: str, name: str, model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) -> Tensor:
-    """L∞ attacks take steps of ε/4, and cw-l2 searches as often as robench's does."""
+    """L∞ attacks take steps of ε/4, and cw-l2 takes as many binary search steps as robench's."""
     steps, size, random = (1, 1.0, False) if name == "fgsm" else (steps, 0.25, True)
     if package == "torchattacks":
         import torchattacks
@@ -127,12 +127,12 @@ def _examples(package: str, name: str, model: nn.Module, x: Tensor, y: Tensor, e
 
     if name == "cw-l2":
         return attacks.carlini_wagner_l2(model, x, y, binary_search_steps=CW_SEARCHES, max_iterations=steps)
-    # It scores a point only when it takes the next step from it.
+    # adv-lib does not evaluate its final iterate, so it gets one more step.
     return attacks.pgd_linf(model, x, y, eps, steps=steps + 1, random_init=random, relative_step_size=size)
 
 
 def attack(job: Job) -> Report:
-    """Only what is classified correctly is attacked. Beside sieve, a package other than the reference runs its PGD."""
+    """Attacks only correctly classified images. In place of sieve, every package but AutoAttack runs its PGD."""
     (model,), passes = job.models(), [0, 0]
 
     def count(module: nn.Module, inputs: Any, scores: Tensor) -> None:
@@ -149,22 +149,22 @@ def attack(job: Job) -> Report:
         return reference.run_standard_evaluation(x, y, batch_size=len(x))[0]
 
     model.register_forward_hook(count)
-    started, standing, distances = time.perf_counter(), {eps: [] for eps in job.radii}, []
+    started, by_eps, distances = time.perf_counter(), {eps: [] for eps in job.radii}, []
 
     for x, y in job.batches():
         right = _right(model, x, y)
-        for eps, stood in standing.items():
-            stands = right.clone()
+        for eps, robust in by_eps.items():
+            survives = right.clone()
             if right.any():
                 found = attacked(x[right], y[right], eps).detach()
                 distance = (found - x[right]).flatten(1).norm(2 if job.norm == "l2" else torch.inf, 1)
                 broken = ~_right(model, found, y[right]) & (distance <= eps * 1.0001)
-                stands[right] = ~broken
+                survives[right] = ~broken
                 distances += distance[broken].tolist()
-            stood += stands.tolist()
+            robust += survives.tolist()
     return {
-        "outcome": [sum(stood) for stood in standing.values()],
-        "standing": stood,
+        "outcome": [sum(robust) for robust in by_eps.values()],
+        "robust": robust,
         "passes": passes,
         "attack_seconds": time.perf_counter() - started,
         "median_distance": float(np.median(distances)) if distances else None,
@@ -173,7 +173,7 @@ def attack(job: Job) -> Report:
 
 def run(job: Job) -> Report:
     report = attack(job)
-    assert report["outcome"][0] >= 0.01 * len(report["standing"])
+    assert report["outcome"][0] >= 0.01 * len(report["robust"])
     return report
 
 
@@ -196,7 +196,7 @@ def transfer_matrix(job: Job) -> Report:
 
 
 def detect(job: Job) -> Report:
-    """Fits a tree on half of the images. Tests it on the rest, on two unseen attacks, and on harmless changes."""
+    """Fits a decision tree on half of the images. Tests it on the rest, two unseen attacks and harmless changes."""
     from PIL import Image
     from scipy.fft import dctn
     from sklearn.metrics import roc_auc_score

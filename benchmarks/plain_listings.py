@@ -1,4 +1,4 @@
-"""The shortest scripts that list cards and rank results. Unlike robench, they check nothing that they read."""
+"""Minimal scripts that list model cards and rank results. Unlike robench, they do not validate what they read."""
 
 import base64
 import json
@@ -24,13 +24,13 @@ def list_models() -> dict[str, Any]:
 def leaderboard() -> dict[str, Any]:
     from scipy.stats import binomtest
 
-    stood: dict[str, int] = {}
+    robust: dict[str, int] = {}
     for path in HOME.glob("results/attack/*.json"):
         for row in json.loads(path.read_text())["results"]:
-            stood[row["model"]] = stood.get(row["model"], -1) & int.from_bytes(base64.b64decode(row["robust_bits"]))
-    ranked, table = sorted(stood, key=lambda name: -stood[name].bit_count()), []
+            robust[row["model"]] = robust.get(row["model"], -1) & int.from_bytes(base64.b64decode(row["robust_bits"]))
+    ranked, table = sorted(robust, key=lambda name: -robust[name].bit_count()), []
     for name, below in zip(ranked, [*ranked[1:], ranked[-1]], strict=True):
-        ahead, differing = (stood[name] & ~stood[below]).bit_count(), (stood[name] ^ stood[below]).bit_count()
-        table.append([name, stood[name].bit_count(), binomtest(ahead, differing).pvalue if differing else 1])
+        ahead, differing = (robust[name] & ~robust[below]).bit_count(), (robust[name] ^ robust[below]).bit_count()
+        table.append([name, robust[name].bit_count(), binomtest(ahead, differing).pvalue if differing else 1])
     print(tabulate(table, ["model", "robust", "p"]), file=sys.stderr)
     return {"outcome": [len(table)]}

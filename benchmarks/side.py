@@ -1,4 +1,4 @@
-"""One side of a comparison, as a process of its own: `side.py SIDE FUNCTION OPTIONS`. Both ways, it speaks JSON."""
+"""Runs one side of a comparison in its own process: `side.py SIDE FUNCTION OPTIONS`. Its input and output are JSON."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ WITHOUT_TORCH = ("list_models", "leaderboard")
 
 
 class Stopwatch:
-    """The time inside modules' forward passes and autograd's backward ones. On a GPU it sees only their launch."""
+    """Adds up the time spent in forward and backward passes. On a GPU it measures only the kernel launches."""
 
     def __init__(self) -> None:
         self.seconds, self._running = 0.0, False
@@ -49,14 +49,14 @@ def with_robench(function: str, options: dict[str, Any], separately: bool) -> di
 
 
 def outcome(function: str, result: Any) -> dict[str, Any]:
-    """What peers.py reports too, so that a reader can see that both did the same job."""
+    """The same summary that peers.py reports, to show that both sides did the same job."""
     if function in ("attack", "run"):
         from robench.results.attack import unpack_bits
 
         rows = result if function == "attack" else result.results
         return {
             "outcome": [row.robust_correct for row in rows],
-            "standing": unpack_bits(rows[-1].robust_bits, rows[-1].samples).tolist(),
+            "robust": unpack_bits(rows[-1].robust_bits, rows[-1].samples).tolist(),
             "passes": [sum(row.forward_passes for row in rows), sum(row.backward_passes for row in rows)],
             "attack_seconds": sum(row.seconds for row in rows),
             "median_distance": rows[-1].median_distance,
@@ -66,8 +66,8 @@ def outcome(function: str, result: Any) -> dict[str, Any]:
         return {"outcome": [result.clean_accuracy]}
     if function == "explain":
         return {"outcome": [sum(row.correct for row in result)]}
-    figure = {"transfer_matrix": "robust_correct", "detect": "auroc", "spectrum": "attacked_pc_id"}.get(function)
-    return {"outcome": [getattr(row, figure) for row in result] if figure else [len(result)]}
+    field = {"transfer_matrix": "robust_correct", "detect": "auroc", "spectrum": "attacked_pc_id"}.get(function)
+    return {"outcome": [getattr(row, field) for row in result] if field else [len(result)]}
 
 
 def main() -> None:
