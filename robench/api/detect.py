@@ -21,7 +21,7 @@ from robench.evaluation.measurement import load_tasks
 from robench.files import PathLike, check_writable
 from robench.outputs import Kind, matching, reserved
 from robench.quantities import listed
-from robench.results.detection import DetectionResult, FileVerdict
+from robench.results.analysis import DetectionResult, FileVerdict
 
 DETECTOR = Kind("a detector", matching(r'(?s)\s*\{.*"fitted_on":.*"nodes":'))
 

@@ -12,7 +12,7 @@ from robench.loading.group import ModelGroup
 from robench.loading.models import Model
 from robench.loading.options import positive_count
 from robench.quantities import listed
-from robench.results.explanation import Explanation
+from robench.results.analysis import Explanation
 
 USUAL_IMAGES, MOST_IMAGES = 4, 64
 

@@ -8,12 +8,10 @@ from robench.api.models import spellings
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike
 from robench.quantities import listed, parse_number
-from robench.results.attack import AttackResult, threat_key
-from robench.results.leaderboard import LeaderboardEntry
-from robench.results.ranking import Key, ranked
-from robench.results.staleness import Staleness, provenance_of, with_todays_checksums
+from robench.results.attack import AttackResult, TransferResult, threat_key
+from robench.results.leaderboard import Key, LeaderboardEntry, ranked
+from robench.results.provenance import Staleness, provenance_of, with_todays_checksums
 from robench.results.store import load_runs
-from robench.results.transfer import TransferResult
 
 
 def leaderboard(

@@ -8,7 +8,7 @@ from robench.evaluation.config import EvalOptions, Models, Names, Radii, parse_o
 from robench.evaluation.measurement import load_tasks
 from robench.evaluation.spectrum import VIEWS, spectrum_records
 from robench.quantities import listed
-from robench.results.spectrum import SpectrumResult
+from robench.results.analysis import SpectrumResult
 
 
 def spectrum(

@@ -11,7 +11,7 @@ from robench.evaluation.transfer import transfer_cells
 from robench.loading.group import ModelGroup
 from robench.quantities import listed
 from robench.registry.card import IN_MEMORY, LAST
-from robench.results.transfer import TransferResult
+from robench.results.attack import TransferResult
 
 QUICK_ENTRIES = ["small-cnn", "resnet18", "sf-resnet18"]
 

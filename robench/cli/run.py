@@ -14,7 +14,6 @@ from robench.cli.reports import mark_unfinished
 from robench.errors import InputError, first_line, writing
 from robench.files import check_writable, home
 from robench.render import suite as render
-from robench.studies.location import require_study, study_path
 
 if TYPE_CHECKING:
     from robench.results.report import StudyReport
@@ -55,6 +54,8 @@ def run(
     ray: str | None = None,
 ) -> None:
     """Run a suite of CI gates, or a paper's experiments."""
+    from robench.studies.location import require_study, study_path
+
     try:
         junit = junit and check_writable(junit)
         summary = summary and check_writable(summary)
@@ -98,7 +99,7 @@ def run(
 
 def _emit_study(result: "StudyReport", destination: Destination, folder: Path | None, only: str | None) -> None:
     from robench.render.report import Pages, workload_table
-    from robench.studies.references import as_typed
+    from robench.studies.location import as_typed
 
     if result.costs:
         destination.emit(result.costs, [workload_table(result)])

@@ -16,7 +16,7 @@ from robench.evaluation.task import Run
 from robench.execution.chunk import Columns
 from robench.extras import import_quickly
 from robench.quantities import format_eps
-from robench.results.detection import DetectionResult, Histogram, UnseenAttack
+from robench.results.analysis import DetectionResult, Histogram, UnseenAttack
 from robench.results.statistics import wilson_interval
 
 FEWEST_IMAGES = 20

@@ -19,7 +19,7 @@ from robench.evaluation.spectrum import layers_of
 from robench.evaluation.task import EvalTask
 from robench.execution.executor import Executor
 from robench.execution.runner import ModelSetup
-from robench.results.explanation import Explanation
+from robench.results.analysis import Explanation
 from robench.runtime.device import true_float32
 
 

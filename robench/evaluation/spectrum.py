@@ -21,7 +21,7 @@ from robench.evaluation.measurement import Measurement, analysis_fields, measure
 from robench.evaluation.task import Run
 from robench.execution.chunk import Columns
 from robench.loading.model_and_data import ModelAndData
-from robench.results.spectrum import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
+from robench.results.analysis import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
 from robench.runtime.device import true_float32
 from robench.runtime.working_copy import working_copy
 

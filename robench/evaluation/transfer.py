@@ -22,9 +22,8 @@ from robench.execution.chunk import Cost
 from robench.execution.executor import Executor
 from robench.loading.group import ModelGroup
 from robench.loading.model_and_data import ModelAndData
-from robench.results.provenance import Provenance
+from robench.results.attack import Provenance, TransferResult
 from robench.results.statistics import CHANCE, paired_p_value
-from robench.results.transfer import TransferResult
 
 CONTROL = Pgd(steps=50)
 """The white-box attack on a target that is not a source."""

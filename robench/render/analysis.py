@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from robench.quantities import format_eps
 from robench.render.attack import norm_name
 from robench.results.analysis import AnalysisRecord
-from robench.results.transfer import TransferResult
+from robench.results.attack import TransferResult
 
 Row = AnalysisRecord | TransferResult
 

@@ -7,7 +7,7 @@ from robench.quantities import format_eps
 from robench.render.analysis import attack_title, caveats
 from robench.render.plots import literal, new_figure
 from robench.render.table import Cell, Table, percent, percent_range
-from robench.results.detection import DetectionResult, FileVerdict
+from robench.results.analysis import DetectionResult, FileVerdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

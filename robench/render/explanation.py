@@ -10,7 +10,7 @@ from robench.render.analysis import attack_text, caveats, eps_text
 from robench.render.attack import norm_name
 from robench.render.plots import literal, new_figure
 from robench.render.table import Cell, Table, grouped
-from robench.results.explanation import Explanation
+from robench.results.analysis import Explanation
 
 if TYPE_CHECKING:
     import numpy as np

@@ -9,8 +9,8 @@ from robench.render.page import illustrated_page
 from robench.render.plots import literal, new_figure
 from robench.render.table import Cell, Table, grouped, percent, percent_range
 from robench.render.transfer import heat_maps, transfer_tables
+from robench.results.attack import TransferResult
 from robench.results.leaderboard import LeaderboardEntry
-from robench.results.transfer import TransferResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,7 +26,7 @@ NOTHING = "No current results are stored. Run `robench attack` or `robench trans
 
 
 def _boards(entries: Sequence[LeaderboardEntry]) -> list[list[LeaderboardEntry]]:
-    return list(grouped(entries, lambda row: row.board).values())
+    return list(grouped(entries, lambda row: (row.data_fingerprint, row.threat)).values())
 
 
 def _title(board: list[LeaderboardEntry]) -> str:

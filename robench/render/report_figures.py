@@ -11,7 +11,7 @@ from robench.render.explanation import explanation_tables, picture_grid, tile
 from robench.render.plots import literal, new_figure
 from robench.render.spectrum import draw_eigenvalues, spectrum_plots, spectrum_tables
 from robench.render.table import Table, grouped, percent
-from robench.results.explanation import Explanation
+from robench.results.analysis import Explanation
 from robench.results.report import StudyFigure
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from robench.render.analysis import attack_text, caveats, eps_text
 from robench.render.attack import norm_name
 from robench.render.plots import literal, new_figure
 from robench.render.table import Table, grouped, percent
-from robench.results.spectrum import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
+from robench.results.analysis import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from robench.render.analysis import attack_title, caveats
 from robench.render.plots import literal, new_figure
 from robench.render.table import Cell, Table, grouped, percent
-from robench.results.transfer import TransferResult
+from robench.results.attack import TransferResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

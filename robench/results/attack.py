@@ -1,4 +1,4 @@
-"""The record of one model under one attack and threat model."""
+"""The record of one model under one attack and threat model, whether white-box or transferred."""
 
 import base64
 from typing import Any, ClassVar, Literal
@@ -19,6 +19,16 @@ def threat_key(norm: str, eps: float) -> str:
     eps, levels = round(eps, 12), round(eps * 255, 4)
     is_fraction = round(levels / 255, 12) == eps != round(eps, 8)
     return f"{norm} {levels:.12g}/255" if is_fraction else f"{norm} {eps:.12g}"
+
+
+class Provenance(Record):
+    """Which weights a result was measured on, in a form that can be checked later without loading the model."""
+
+    name: str
+    origin: dict[str, Any]
+    """The arguments that load the model and its images. A model or data set given in memory is None."""
+    checksum: str
+    weights_digest: str | None
 
 
 class ClassResult(Record):
@@ -107,6 +117,27 @@ class AttackResult(Record):
     def _decodes(cls, text: str) -> str:
         base64.b64decode(text, validate=True)
         return text
+
+
+class TransferResult(AttackResult):
+    """One cell of a transfer matrix, whose target is `model`. An image is robust if correct both before and after."""
+
+    source: str
+    white_box: bool
+    """The target is the source, or a member of the source ensemble."""
+    success_rate: float | None
+    """The share broken among the images that the target got right."""
+    success_rate_over_all: float
+    """The share misclassified among all images, those that were wrong to begin with included."""
+    beats_white_box: bool = False
+    """This transfer broke more than the target's own gradients did, beyond chance: a sign of masking."""
+    suspects: list[str]
+    """Which of the target and the source make the verdict suspect."""
+    steps: int | None
+    pixel_space: tuple[int, int, int]
+    """Channels, height and width of the images in which ε applies, for every model alike."""
+    target_provenance: Provenance
+    source_provenance: list[Provenance]
 
 
 def pack_bits(flags: np.ndarray) -> str:

@@ -1,9 +1,17 @@
-"""A model's place on a leaderboard."""
+"""Ranking the models that were tested on the same images under the same threat model."""
 
+from collections import Counter
 from typing import ClassVar, Literal
 
+import numpy as np
+
+from robench.results.attack import RANDOM_MODEL, WORST_CASE, AttackResult, Provenance, TransferResult, unpack_bits
+from robench.results.provenance import Staleness
 from robench.results.record import Record
-from robench.results.transfer import TransferResult
+from robench.results.statistics import CHANCE, paired_p_value, wilson_interval
+
+Key = tuple[str, str]
+"""A model's name and checksum."""
 
 
 class LeaderboardEntry(Record):
@@ -42,6 +50,79 @@ class LeaderboardEntry(Record):
 
     not_in_csv: ClassVar[set[str]] = {"transfers", "threat"}
 
-    @property
-    def board(self) -> tuple[str, str]:
-        return self.data_fingerprint, self.threat
+
+def ranked(board: dict[Key, list[AttackResult]], staleness: Staleness) -> list[LeaderboardEntry]:
+    namesakes = Counter(name for name, _ in board)
+    eps = next(iter(board.values()))[0].eps
+    names = {key: f"{key[0]} [{key[1][:6]}]" if namesakes[key[0]] > 1 else key[0] for key in board}
+    entries = [_entry(names[key], rows, _transfers(key, rows, names, staleness)) for key, rows in board.items()]
+    entries.sort(key=lambda pair: (-pair[0].robust_accuracy, -pair[0].clean_accuracy, pair[0].model))
+    ranking = []
+    for at, (entry, robust) in enumerate(entries):
+        rank = 1 + sum(other.robust_accuracy > entry.robust_accuracy for other, _ in entries)
+        update: dict[str, object] = {"rank": rank, "eps": eps}
+        if at + 1 < len(entries):
+            _, next_robust = entries[at + 1]
+            p_value = paired_p_value(int((robust & ~next_robust).sum()), int((next_robust & ~robust).sum()))
+            update |= {"p_value": p_value, "tied_with_next": p_value >= CHANCE}
+        ranking.append(entry.model_copy(update=update))
+    return ranking
+
+
+def _transfers(key: Key, rows: list[AttackResult], names: dict[Key, str], staleness: Staleness) -> list[TransferResult]:
+    """The latest cell from each current source, under the names that the board uses."""
+
+    def named(models: list[Provenance]) -> str:
+        return " + ".join(names.get((one.name, one.checksum), one.name) for one in models)
+
+    cells = (
+        row.model_copy(update={"model": names[key], "source": named(row.source_provenance)})
+        for row in rows
+        if isinstance(row, TransferResult)
+        and row.target_provenance.name == key[0]
+        and all(map(staleness.is_current, row.source_provenance))
+    )
+    return list({(cell.source, cell.attack, cell.steps): cell for cell in cells}.values())
+
+
+def _entry(name: str, rows: list[AttackResult], transfers: list[TransferResult]) -> tuple[LeaderboardEntry, np.ndarray]:
+    """One model's worst case, and which images are robust."""
+    latest, lowest = rows[-1], min(rows, key=lambda row: row.robust_accuracy)
+    # Over many runs, a random model would lose every image once by chance.
+    is_random = any(RANDOM_MODEL in row.finding_codes for row in rows)
+    bits = [unpack_bits(row.robust_bits, row.samples) for row in ([lowest] if is_random else rows)]
+    robust = np.logical_and.reduce(bits)
+    count = lowest.robust_accuracy * lowest.samples if is_random else int(robust.sum())
+    return LeaderboardEntry(
+        **latest.model_dump(include={"dataset", "norm", "eps", "samples", "model_checksum", "data_fingerprint"}),
+        **latest.model_dump(include={"clean_correct", "clean_accuracy", "created", "threat"}),
+        rank=0,
+        model=name,
+        robust_correct=round(count),
+        robust_accuracy=count / latest.samples,
+        interval=wilson_interval(count, latest.samples),
+        pixel_distance=max(row.pixel_distance for row in rows),
+        attacks=sorted({_attack_name(row) for row in rows if row.attack != WORST_CASE}),
+        verdict="suspect" if any(map(_is_suspect, rows)) else "ok",
+        findings=list(dict.fromkeys(finding for row in rows for finding in _own_findings(row))),
+        weak=all(row.weak for row in rows),
+        transfers=transfers,
+    ), robust
+
+
+def _attack_name(row: AttackResult) -> str:
+    if isinstance(row, TransferResult) and row.source != row.model:
+        return "transfer"
+    return row.attack if row.target is None else f"targeted {row.attack}"
+
+
+def _is_suspect(row: AttackResult) -> bool:
+    """A masked source says nothing against its targets."""
+    return row.model in row.suspects if isinstance(row, TransferResult) else row.verdict == "suspect"
+
+
+def _own_findings(row: AttackResult) -> list[str]:
+    if not isinstance(row, TransferResult):
+        return row.findings
+    prefix = f"{row.model}: "
+    return [finding.removeprefix(prefix) for finding in row.findings if finding.startswith(prefix)]

@@ -4,10 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from robench.results.detection import DetectionResult
-from robench.results.explanation import Explanation
+from robench.results.analysis import DetectionResult, Explanation, SpectrumResult
 from robench.results.record import Record
-from robench.results.spectrum import SpectrumResult
 from robench.results.training import Epoch
 
 Plot = Literal["eigenvalues", "variation", "layers", "histograms", "grad-cam", "examples", "bands", "calibration"]

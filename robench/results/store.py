@@ -1,4 +1,4 @@
-"""Finished runs, kept under ROBENCH_HOME as the JSON that `--format json` prints: one file a run."""
+"""Finished runs, kept under ROBENCH_HOME as the JSON that `--format json` prints: one file per run."""
 
 import uuid
 from collections.abc import Sequence

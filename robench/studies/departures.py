@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from robench.results.report import Departure
-from robench.studies.columns import Column
 from robench.studies.plan import StudyPlan
-from robench.studies.work import StudyModel
+from robench.studies.work import Column, StudyModel
 
 KINDS = ("table and figure", "model", "measure")
 UNSET = {"training images": "all", "test images": "all"}

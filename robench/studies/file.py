@@ -1,4 +1,4 @@
-"""What a study file may say. Each value is checked here as far as it can be alone."""
+"""What a study file may say, checked as far as it can be without choosing a size."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_v
 
 from robench.documents import Document, Keys
 from robench.errors import unknown_name
-from robench.loading.description import Count, Description, Several, ThreatEntry
+from robench.loading.description import Count, Description, ParsedDescription, Several, ThreatEntry
 from robench.models.architectures import check_architecture
 from robench.models.factories import is_own_code
 from robench.quantities import listed, parse_number
@@ -197,3 +197,24 @@ class StudyFile(Description, _IgnoringEmptyKeys):
         """By the keys at which the file has them."""
         tables = {("tables", name): table for name, table in self.tables.items()}
         return {**tables, **{("figures", name): figure for name, figure in self.figures.items()}}
+
+    def require_known_names(self, parsed: ParsedDescription) -> None:
+        """Checks the names by which the parts of a study refer to each other."""
+        require = parsed.require_known
+        datasets = {entry.dataset for entry in self.sections.values()}
+        skippable = [*self.measures, *self.tables, *self.figures]
+        require(("training_on",), "data set", self.training_on, datasets)
+        require(("compare",), "model", [model for pair in self.compare for model in pair], self.models)
+        for name, measure in self.measures.items():
+            require(("measures", name, "source"), "model", filter(None, [measure.source]), self.models)
+        for keys, entry in self.sections.items():
+            require((*keys, "models"), "model", entry.models, self.models)
+            require((*keys, "paper"), "model", getattr(entry, "paper", ()), entry.models)
+            require((*keys, "measures"), "measure", entry.measures, self.measures)
+        for name, size in self.sizes.items():
+            sources = [measure.source for measure in size.measures.values() if measure.source]
+            require(("sizes", name, "data"), "data set", size.data, datasets)
+            require(("sizes", name, "models"), "model", size.models, self.models)
+            require(("sizes", name, "measures"), "measure", size.measures, self.measures)
+            require(("sizes", name, "measures"), "model", sources, self.models)
+            require(("sizes", name, "skip"), "measure, table or figure", size.skip, skippable)

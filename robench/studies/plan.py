@@ -10,10 +10,9 @@ from robench.errors import unknown_name
 from robench.loading.description import read_description
 from robench.models.architectures import check_architecture
 from robench.results.report import Plot
-from robench.studies.columns import Column, columns_of
 from robench.studies.file import ROBUST, MeasureEntry, PaperValue, SectionEntry, Size, StudyFile, may_be_empty
-from robench.studies.references import as_typed, is_called, require_known_names
-from robench.studies.work import Measurement, StudyModel
+from robench.studies.location import as_typed, is_called
+from robench.studies.work import Column, Measurement, StudyModel, columns_of
 from robench.training.recipe import load_recipe, recipe_path
 
 MOST_MEASUREMENTS = 20_000
@@ -70,7 +69,7 @@ class StudyPlan:
             raise unknown_name(f"size of {self.name}", size, self.file.sizes)
         self.size_name = size and sizes[size.lower()]
         self.size = self.file.sizes[self.size_name] if self.size_name else Size()
-        require_known_names(self.file, self.parsed)
+        self.file.require_known_names(self.parsed)
         self.columns = {name: self._columns(name, self.size) for name in self.file.measures}
         self._seeds: dict[tuple[str, str], list[StudyModel]] = {}
         self._measurement_count = 0

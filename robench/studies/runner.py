@@ -15,14 +15,11 @@ from robench.files import data_folder, home, write_text
 from robench.loading.registered import choose_entry, load_entry
 from robench.registry import Card, store
 from robench.registry.card import LAST, slug
-from robench.results.attack import AttackResult
-from robench.results.detection import DetectionResult
-from robench.results.explanation import Explanation
+from robench.results.analysis import DetectionResult, Explanation, FeatureSpectrum, FrequencyResponse, LayerSimilarity
+from robench.results.attack import AttackResult, TransferResult
 from robench.results.record import Record, read_records, to_json
 from robench.results.report import Workload
-from robench.results.spectrum import FeatureSpectrum, FrequencyResponse, LayerSimilarity
 from robench.results.training import Epoch
-from robench.results.transfer import TransferResult
 from robench.studies.plan import StudyPlan
 from robench.studies.work import Measurement, StudyModel
 from robench.training.run import read_log, run_folder
@@ -40,7 +37,8 @@ RECORDS: dict[str, type[Record]] = {
 
 class StudyRunner:
     def __init__(self, plan: StudyPlan, device: Devices, ray: str | None, *, download: bool) -> None:
-        self.plan, self.devices, self.ray = plan, device, ray
+        self.plan = plan
+        self._execution: dict[str, Any] = {"device": device, "ray": ray}
         self.device = Executor(device, ray).device
         self._fingerprints: dict[str, dict[str, str]] = {}
         """Of each part of each data set. Without `download`, data sets that would need one are left out."""
@@ -164,13 +162,8 @@ class StudyRunner:
         source = self._reference(one.source) if one.source else None
         # A model that learnt little is a finding here, not a sign that its input was prepared wrongly.
         lenient = any(model and not model.registered for each in group for model in (each.model, each.source))
-        options = one.settings.model_dump(exclude_none=True)
-        options |= {
-            "dataset": one.model.dataset,
-            "allow_low_accuracy": lenient,
-            "device": self.devices,
-            "ray": self.ray,
-        }
+        options = one.settings.model_dump(exclude_none=True) | self._execution
+        options |= {"dataset": one.model.dataset, "allow_low_accuracy": lenient}
         if one.command == "attack":
             clean = one.settings.eps == 0  # which is no result for the leaderboard
             return robench.attack(models, calibration=clean, store=not clean, **options)

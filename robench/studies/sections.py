@@ -1,23 +1,29 @@
-"""From a study's measurements to its tables and figures."""
+"""From a study's measurements to its tables, with their estimates over seeds, and to its figures."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean, stdev
 from typing import Any
 
-from robench.results.report import Comparison, Series, StudyFigure, StudyTable
-from robench.studies.estimates import are_paired, correct_bits, difference, estimate
+import numpy as np
+
+from robench.results.attack import unpack_bits
+from robench.results.report import Comparison, Estimate, Series, StudyFigure, StudyTable
+from robench.results.statistics import paired_margin, seed_margin, wilson_interval
 from robench.studies.plan import RowPlan, SectionPlan
 from robench.studies.runner import StudyRunner
 from robench.studies.work import Measurement
 
 Records = Mapping[Measurement, list[Any]]
 ROBUST_FIELD = "robust_accuracy"
+BITS = {"clean_accuracy": "clean_bits", "robust_accuracy": "robust_bits"}
 
 
 def table(section: SectionPlan, records: Records, pairs: list[tuple[str, str]]) -> StudyTable:
     by_model = {model: [row for row in section.rows if row.model == model] for model in section.entry.models}
-    comparisons = [_comparison(section, row, records) for rows in by_model.values() for row in rows]
+    comparisons = [_model_row(section, row, records) for rows in by_model.values() for row in rows]
     differences = [
-        _difference(section, row, other_row, records)
+        _difference_row(section, row, other_row, records)
         for model, other in pairs
         if model in by_model and other in by_model
         for row, other_row in zip(by_model[model], by_model[other], strict=True)
@@ -40,11 +46,11 @@ def _records_of(row: RowPlan, records: Records) -> tuple[list[Any], list[Any]]:
     return [records[one][0] for one in row.measured], [records[one][0] for one in row.sieve]
 
 
-def _comparison(section: SectionPlan, row: RowPlan, records: Records) -> Comparison:
+def _model_row(section: SectionPlan, row: RowPlan, records: Records) -> Comparison:
     measured, sieve = _records_of(row, records)
     findings = [finding for one in (*measured, *sieve) if one.verdict == "suspect" for finding in one.findings]
-    if are_paired(measured, sieve, ROBUST_FIELD):
-        missed = correct_bits(sieve, ROBUST_FIELD) & ~correct_bits(measured, ROBUST_FIELD)
+    if _are_paired(measured, sieve, ROBUST_FIELD):
+        missed = _correct_bits(sieve, ROBUST_FIELD) & ~_correct_bits(measured, ROBUST_FIELD)
         if missed.any():
             findings.append(
                 f"{row.column.measure} broke {missed.sum():,} of {missed.size:,} images that sieve did not."
@@ -58,13 +64,13 @@ def _comparison(section: SectionPlan, row: RowPlan, records: Records) -> Compari
         eps=row.column.settings.eps,
         paper=row.paper and row.paper[0],
         paper_deviation=row.paper and row.paper[1],
-        measured=estimate(measured, row.column.field),
-        sieve=estimate(sieve, ROBUST_FIELD),
+        measured=_estimate(measured, row.column.field),
+        sieve=_estimate(sieve, ROBUST_FIELD),
         findings=list(dict.fromkeys(findings)),
     )
 
 
-def _difference(section: SectionPlan, row: RowPlan, other: RowPlan, records: Records) -> Comparison:
+def _difference_row(section: SectionPlan, row: RowPlan, other: RowPlan, records: Records) -> Comparison:
     measured, sieve = _records_of(row, records)
     other_measured, other_sieve = _records_of(other, records)
     unpaired = f"{row.model} and {other.model} were attacked on different images, so there is no paired difference."
@@ -72,11 +78,60 @@ def _difference(section: SectionPlan, row: RowPlan, other: RowPlan, records: Rec
         "against": other.model,
         "paper": round(row.paper[0] - other.paper[0], 12) if row.paper and other.paper else None,
         "paper_deviation": None,
-        "measured": difference(measured, other_measured, row.column.field),
-        "sieve": difference(sieve, other_sieve, ROBUST_FIELD),
-        "findings": [unpaired] if sieve and other_sieve and not are_paired(sieve, other_sieve, ROBUST_FIELD) else [],
+        "measured": _difference(measured, other_measured, row.column.field),
+        "sieve": _difference(sieve, other_sieve, ROBUST_FIELD),
+        "findings": [unpaired] if sieve and other_sieve and not _are_paired(sieve, other_sieve, ROBUST_FIELD) else [],
     }
-    return _comparison(section, row, records).model_copy(update=changes)
+    return _model_row(section, row, records).model_copy(update=changes)
+
+
+def _estimate(records: Sequence[Any], field: str) -> Estimate | None:
+    if not records:
+        return None
+    values = [getattr(record, field) for record in records]
+    mean, count = fmean(values), getattr(records[0], "held_out", records[0].samples)
+    margin = seed_margin(values)
+    low, high = wilson_interval(mean * count, count)
+    interval = max(0, mean - math.hypot(mean - low, margin)), min(1, mean + math.hypot(high - mean, margin))
+    return Estimate(
+        value=mean,
+        interval=None if field.endswith("calibration_error") else interval,
+        deviation=stdev(values) if len(values) > 1 else None,
+        seeds=values,
+        samples=count,
+        **_caveats(records),
+    )
+
+
+def _are_paired(records: Sequence[Any], others: Sequence[Any], field: str) -> bool:
+    """Whether both sides have per-image results, on the same images."""
+    if not (records and others and hasattr(records[0], BITS.get(field, ""))):
+        return False
+    return len({(record.data_fingerprint, record.samples) for record in (*records, *others)}) == 1
+
+
+def _difference(records: Sequence[Any], others: Sequence[Any], field: str) -> Estimate | None:
+    if not _are_paired(records, others, field):
+        return None
+    ours, theirs = (_correct_bits(side, field) for side in (records, others))
+    gains = ours.mean(0) - theirs.mean(0)
+    mean, margin = gains.mean(), math.hypot(paired_margin(gains), seed_margin(ours.mean(1), theirs.mean(1)))
+    interval = max(-1, mean - margin), min(1, mean + margin)
+    return Estimate(
+        value=mean, interval=interval, deviation=None, seeds=[], samples=len(gains), **_caveats([*records, *others])
+    )
+
+
+def _correct_bits(records: Sequence[Any], field: str) -> np.ndarray:
+    """Which images each seed classified correctly, as seeds × images."""
+    return np.array([unpack_bits(getattr(record, BITS[field]), record.samples) for record in records])
+
+
+def _caveats(records: Sequence[Any]) -> dict[str, Any]:
+    return {
+        "pixel_distance": max(record.pixel_distance for record in records),
+        "verdict": "suspect" if any(record.verdict == "suspect" for record in records) else "ok",
+    }
 
 
 def figure(section: SectionPlan, records: Records, runner: StudyRunner) -> StudyFigure:

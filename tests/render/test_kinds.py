@@ -3,13 +3,12 @@ import pytest
 from robench.render import kinds
 from robench.render.formats import FORMATS, render
 from robench.render.table import Table
-from robench.results.attack import AttackResult
-from robench.results.detection import DetectionResult, FileVerdict
+from robench.results.analysis import DetectionResult, FileVerdict
+from robench.results.attack import AttackResult, TransferResult
 from robench.results.leaderboard import LeaderboardEntry
 from robench.results.models import Registered
 from robench.results.report import Comparison, Workload
 from robench.results.training import TrainResult
-from robench.results.transfer import TransferResult
 
 
 @pytest.mark.parametrize("form", FORMATS)
