@@ -1,7 +1,7 @@
 """Reads the YAML files that people write (cards, recipes, suites) into checked models, within stated limits."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -138,9 +138,14 @@ def texts_in(path: PathLike) -> set[str]:
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+    for item in _items(value):
+        yield from _texts(item)
+
+
+def _items(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 def check_json_limits(path: PathLike, max_bytes: int = MAX_JSON_BYTES) -> None:
@@ -166,14 +171,6 @@ def to_yaml(values: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True, default_flow_style=None, width=118)
 
 
-@dataclass(frozen=True)
-class _Anchor:
-    value: Any
-    count: int
-    characters: int
-    depth: int
-
-
 class _Builder:
     """Turns parser events into plain values, checking each limit before anything large is built."""
 
@@ -181,8 +178,8 @@ class _Builder:
         self.source, self.events = source, events
         self.lines: dict[Keys, int] = {}
         self.empty: dict[Keys, bool] = {}
-        self.anchors: dict[str, _Anchor] = {}
-        self.count = self.characters = self.deepest = 0
+        self.anchors: dict[str, Any] = {}
+        self.count = self.characters = 0
 
     def documents(self) -> Iterator[Any]:
         return (self._value(event, ()) for event in self.events if isinstance(event, yaml.NodeEvent))
@@ -192,14 +189,11 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise self._mistake(event, f"the alias *{event.anchor} has no anchor that ends before it")
-            anchor = self.anchors[str(event.anchor)]
-            self._count_against_limits(event, anchor.count, anchor.characters, len(keys) + anchor.depth)
-            return anchor.value
-        count, characters, deepest = self.count, self.characters, self.deepest
-        self.deepest = 0
+            value = self.anchors[str(event.anchor)]
+            self._count_against_limits(event, value, len(keys))
+            return value
         text = event.value if isinstance(event, yaml.ScalarEvent) else None
-        # Text with commas may be read as a list.
-        self._count_against_limits(event, 1 + (text or "").count(","), len(text or ""), len(keys))
+        self._count_against_limits(event, text, len(keys))
         if event.tag and event.tag != "tag:yaml.org,2002:str":
             raise self._mistake(event, f"tags such as {event.tag} are not allowed")
         if isinstance(event, yaml.ScalarEvent):
@@ -212,9 +206,7 @@ class _Builder:
         if blank or value in (None, [], {}):
             self.empty[keys] = blank
         if event.anchor:
-            size = self.count - count, self.characters - characters, self.deepest - len(keys)
-            self.anchors[event.anchor] = _Anchor(value, *size)
-        self.deepest = max(self.deepest, deepest)
+            self.anchors[event.anchor] = value
         return value
 
     def _mapping(self, keys: Keys) -> dict[str, Any]:
@@ -224,7 +216,7 @@ class _Builder:
                 raise self._mistake(key, "a key must be plain text")
             if key.value in mapping:
                 raise self._mistake(key, f"{key.value!r} is already set on line {self.lines[*keys, key.value]}")
-            self._count_against_limits(key, 0, len(key.value), len(keys))
+            self.characters += len(key.value)
             self.lines[*keys, key.value] = key.start_mark.line + 1  # type: ignore[union-attr]
             mapping[key.value] = self._value(next(self.events), (*keys, key.value))
         merged, inherited = mapping.pop("<<", []), {}
@@ -238,16 +230,19 @@ class _Builder:
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
             yield event
 
-    def _count_against_limits(self, event: Any, values: int, characters: int, depth: int) -> None:
-        self.count += values
-        self.characters += characters
-        self.deepest = max(self.deepest, depth)
+    def _count_against_limits(self, event: Any, value: Any, depth: int) -> None:
+        """Counts `value` and all that it holds. Going through an alias ends at the first limit that it exceeds."""
+        text = value if isinstance(value, str) else ""
+        self.count += 1 + text.count(",")  # text with commas may be read as a list
+        self.characters += sum(map(len, value)) if isinstance(value, dict) else len(text)
         if self.characters > MAX_BYTES:
             raise self._mistake(event, f"larger than the limit of {MAX_BYTES >> 20} MB, with aliases written out")
         if self.count > MAX_VALUES:
             raise self._mistake(event, f"more than the limit of {MAX_VALUES:,} values, with aliases written out")
         if depth > MAX_DEPTH:
             raise self._mistake(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
+        for item in _items(value):
+            self._count_against_limits(event, item, depth + 1)
 
     def _mistake(self, event: Any, problem: str) -> InputError:
         return InputError(f"{self.source}, line {event.start_mark.line + 1}: {problem}")
