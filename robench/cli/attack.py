@@ -1,7 +1,7 @@
 """`robench attack`."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
@@ -12,9 +12,6 @@ from robench.cli.groups import Option, group, takes
 from robench.cli.output import Destination
 from robench.errors import ExamplesNotSaved
 from robench.quantities import format_eps, parse_share
-
-if TYPE_CHECKING:
-    from robench.results.attack import AttackResult
 
 ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, fab, square, cw-l2, {options.ATTACKS}"
 
@@ -43,8 +40,7 @@ ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, f
         Option("--fail-under", "SHARE", "Exit with status 1 below this robust accuracy, as 45% or 0.45."),
         options.ALLOW_SUSPECT,
     ),
-    options.OUTPUT,
-    options.PLOT,
+    options.OUTPUT_AND_PLOT,
     group(
         "Output",
         Option("--per-class", None, "Add the accuracy of each class.", bool),
@@ -53,12 +49,15 @@ ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, f
     ),
     options.EXECUTION,
 )
-def attack(*, fail_under: str | None = None, allow_suspect: bool = False, **given: Any) -> None:
+def attack(
+    *, destination: Destination, fail_under: str | None = None, allow_suspect: bool = False, **given: Any
+) -> None:
     """Measure clean and robust accuracy."""
     floor = None if fail_under is None else parse_share(fail_under, "--fail-under")
-    destination = Destination.pop_from(given)
 
     from robench.render.attack import attack_tables, robustness_curves
+    from robench.results.attack import headline_rows
+    from robench.results.gates import Gate, Outcome, overall
 
     unsaved = None
     try:
@@ -73,17 +72,10 @@ def attack(*, fail_under: str | None = None, allow_suspect: bool = False, **give
             "These are scikit-learn's built-in digits. For other data add --dataset cifar10, or --dataset PATH."
         )
     if floor is not None:
-        raise typer.Exit(_gate(results, floor, allow_suspect))
-
-
-def _gate(results: list["AttackResult"], floor: float, allow_suspect: bool) -> int:
-    from robench.results.attack import headline_rows
-    from robench.results.gates import Gate, Outcome, overall
-
-    outcomes = []
-    for row in headline_rows(results):
-        decision = Gate(allow_suspect=allow_suspect).floor(row, floor)
-        outcomes.append(decision.outcome)
-        if decision.outcome is not Outcome.PASSED:
-            progress.say(f"Gate {decision.outcome}: {row.model} at ε = {format_eps(row.eps)}: {decision.reason}.")
-    return overall(outcomes).exit_status
+        outcomes = []
+        for row in headline_rows(results):
+            gate = Gate("--fail-under", allow_suspect=allow_suspect).floor(row, floor)
+            outcomes.append(gate.outcome)
+            if gate.outcome is not Outcome.PASSED:
+                progress.say(f"Gate {gate.outcome}: {row.model} at ε = {format_eps(row.eps)}: {gate.reason}.")
+        raise typer.Exit(overall(outcomes).exit_status)

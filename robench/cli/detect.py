@@ -24,13 +24,11 @@ from robench.errors import InputError
         Option("--detector", "FILE", "Apply this saved detector to --images, instead of fitting one.", Path),
         Option("--images", "PATH", "A folder of images, or one image.", Path),
     ),
-    options.OUTPUT,
-    options.PLOT,
+    options.OUTPUT_AND_PLOT,
     options.EXECUTION,
 )
-def detect(*, detector: Path | None = None, images: Path | None = None, **given: Any) -> None:
+def detect(*, destination: Destination, detector: Path | None = None, images: Path | None = None, **given: Any) -> None:
     """Fit or apply a detector of adversarial examples."""
-    destination = Destination.pop_from(given)
     if (detector or images) and not (detector and images):
         raise InputError("a saved detector is applied with both --detector FILE and --images FOLDER")
     if detector and given:

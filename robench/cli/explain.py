@@ -22,13 +22,11 @@ from robench.cli.output import Destination
     ),
     options.STEPS,
     group("Grad-CAM", Option("--layer", "LAYER", "Name of a submodule. Default: the last feature maps.")),
-    options.OUTPUT,
-    options.PLOT,
+    options.OUTPUT_AND_PLOT,
     options.EXECUTION,
 )
-def explain(**given: Any) -> None:
+def explain(*, destination: Destination, **given: Any) -> None:
     """Show Grad-CAM maps as the perturbation grows."""
-    destination = Destination.pop_from(given)
     results = robench.explain(**given)
 
     from robench.render.explanation import explanation_tables, picture_grid

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from robench.cli.output import Destination
+
 Command = Callable[..., None]
 
 
@@ -42,7 +44,10 @@ def group(section: str, *options: Option) -> list[Parameter]:
 
 
 def takes(*groups: list[Parameter]) -> Callable[[Command], Command]:
-    """Adds these options to a command's positional arguments. It is called with only those that were given."""
+    """Adds these options to a command's positional arguments. It is called with only those that were given.
+
+    A command with a `destination` parameter gets --format, --output and --plot as that one object.
+    """
     options = {option.name: option for options in groups for option in options}
 
     def decorate(command: Command) -> Command:
@@ -51,7 +56,9 @@ def takes(*groups: list[Parameter]) -> Callable[[Command], Command]:
 
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
-            absent = {name for name, option in options.items() if values[name] is option.default}
+            if "destination" in signature(command).parameters:
+                values["destination"] = Destination(values.pop("form"), values.pop("output"), values.pop("plot", None))
+            absent = {name for name, option in options.items() if values.get(name) is option.default}
             command(**{name: value for name, value in values.items() if name not in absent})
 
         wrapper.__signature__ = Signature(parameters)  # type: ignore[attr-defined]

@@ -16,12 +16,10 @@ from robench.cli.output import Destination
         Option("--norm", "NORM", "Only this norm."),
         Option("--eps", "EPS", "Only these perturbation budgets.", list[str]),
     ),
-    options.OUTPUT,
-    options.PLOT,
+    options.OUTPUT_AND_PLOT,
 )
-def leaderboard(**given: Any) -> None:
+def leaderboard(*, destination: Destination, **given: Any) -> None:
     """Rank models by their worst case over stored results."""
-    destination = Destination.pop_from(given)
     entries = robench.leaderboard(**given)
 
     from robench.render.leaderboard import leaderboard_page, leaderboard_tables, ranking_plots

@@ -18,22 +18,20 @@ FILTER = group("Filter", Option("--dataset", "NAME|PATH", "Only for this data se
 
 @app.command("list", cls=GroupedOptions)
 @takes(FILTER, options.OUTPUT)
-def list_(**given: Any) -> None:
+def list_(*, destination: Destination, **given: Any) -> None:
     """List your models and the zoo's."""
     from robench.render.models import listing
 
-    destination = Destination.pop_from(given)
     entries = robench.list_models(**given)
     destination.emit(entries, listing(entries))
 
 
 @app.command(cls=GroupedOptions)
 @takes(FILTER, options.OUTPUT)
-def show(name: Name, **given: Any) -> None:
+def show(name: Name, *, destination: Destination, **given: Any) -> None:
     """Show a model's cards."""
     from robench.render.models import details
 
-    destination = Destination.pop_from(given)
     entries = robench.show_model(name, **given)
     destination.emit(entries, [details(entry) for entry in entries])
 
@@ -45,11 +43,10 @@ def show(name: Name, **given: Any) -> None:
     options.OUTPUT,
     group("Execution", options.DEVICE),
 )
-def add(name: Name, **given: Any) -> None:
+def add(name: Name, *, destination: Destination, **given: Any) -> None:
     """Check a model, measure its clean accuracy, and register it."""
     from robench.render.models import details
 
-    destination = Destination.pop_from(given)
     entry = robench.add_model(name, **given)
     destination.emit([entry], [details(entry)])
 

@@ -71,7 +71,7 @@ OUTPUT = group(
     Option("--format", "FORMAT", "table, json, csv, markdown, latex or html.", keyword="form"),
     Option("--output", "FILE", "Write the result to this file; its suffix sets the format.", Path),
 )
-PLOT = group("Output", Option("--plot", "FILE", "Save a plot as PNG, SVG or PDF.", Path))
+OUTPUT_AND_PLOT = OUTPUT + group("Output", Option("--plot", "FILE", "Save a plot as PNG, SVG or PDF.", Path))
 WORKERS = group(
     "Execution",
     Option("--device", "DEVICE", "cpu, cuda, cuda:N or mps; several with commas. Default: every GPU."),

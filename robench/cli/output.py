@@ -8,16 +8,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from robench.errors import InputError, OutputError, writing
 from robench.files import PathLike, check_writable, write_text
 from robench.render import formats, plots
-from robench.render.page import illustrated_page
 from robench.render.table import Table
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
     from pydantic import BaseModel
 
 
@@ -38,11 +36,6 @@ def _spell_out(error: UnicodeError) -> tuple[str, int]:
     return SPELT_OUT.get(symbol, ascii(symbol)[1:-1]), error.start + 1
 
 
-def _as_printed(text: str) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, sys.stdout.errors or "strict").decode(encoding)
-
-
 def _print_as_saved(text: str, stream: TextIO) -> None:
     """In UTF-8, so that a redirected result is the file that --output would write."""
     if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
@@ -58,47 +51,40 @@ class Destination:
             raise InputError(f"--output writes text: for a plot use --plot {output}")
         self.form = formats.choose_format(form, output)
         self.output = output and check_writable(output)
-        self.plot = plot and plots.check_plot_path(plot)
-
-    @classmethod
-    def pop_from(cls, given: dict[str, Any]) -> Self:
-        """Removes the output options, which leaves those for the API."""
-        return cls(given.pop("form", None), given.pop("output", None), given.pop("plot", None))
+        if plot and plot.suffix.lower() not in plots.PLOT_SUFFIXES:
+            raise InputError(f"--plot {plot}: the name must end in {', '.join(plots.PLOT_SUFFIXES)}")
+        self.plot = plot and check_writable(plot)
 
     def emit(
         self,
         records: Sequence["BaseModel"],
         tables: Sequence[Table],
-        draw: Callable[[], "Figure"] | None = None,
+        draw: Callable[[], plots.Figure] | None = None,
         page: Callable[[], str] | None = None,
     ) -> None:
         """`page` makes the HTML, if that is to hold more than the tables."""
-        if self.form == "table" and not self.output:
-            tables = [table.rewritten(_as_printed) for table in tables]  # before the columns are measured
-
-        def text() -> str:
-            return page() if page and self.form == "html" else formats.render(records, tables, self.form)
-
-        if self.output:
-            write_or_print(self.output, text())
-        elif self.form == "table" and sys.stdout.isatty():
+        if self.output or self.form != "table":
+            text = page() if page and self.form == "html" else formats.render(records, tables, self.form)
+            if self.output:
+                write_or_print(self.output, text)
+            else:
+                _print_as_saved(text, sys.stdout)
+        elif sys.stdout.isatty():
             from robench.render.terminal import show
 
             show(tables)
-        elif self.form == "table":
-            sys.stdout.write(text())
         else:
-            _print_as_saved(text(), sys.stdout)
+            sys.stdout.write("\n".join(formats.plain(table, formats.as_printed) for table in tables))
         if self.plot and draw:
             with writing(self.plot):
                 plots.save_figure(draw(), self.plot)
 
     def emit_illustrated(
-        self, records: Sequence["BaseModel"], tables: Sequence[Table], draw: Callable[[], "Figure"]
+        self, records: Sequence["BaseModel"], tables: Sequence[Table], draw: Callable[[], plots.Figure]
     ) -> None:
         """As `emit`, but the HTML page includes the plot."""
         draw = cache(draw)
-        self.emit(records, tables, draw, lambda: illustrated_page(tables[0].title, [*tables, draw()]))
+        self.emit(records, tables, draw, lambda: formats.illustrated_page(tables[0].title, [*tables, draw()]))
 
 
 def own_stream(path: PathLike) -> TextIO | None:

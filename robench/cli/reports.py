@@ -16,6 +16,7 @@ from robench.errors import InputError
 from robench.files import home, write_text
 from robench.outputs import Output, reserved
 from robench.render import kinds
+from robench.render.suite import unfinished_junit, unfinished_summary
 
 KINDS = {
     "--junit": kinds.JUNIT,
@@ -61,8 +62,6 @@ def guarding_reports(arguments: list[str]) -> Iterator[None]:
 
 def mark_unfinished(junit: Path | None, summary: Path | None, name: str, reason: str) -> None:
     """CI may take a missing report for a pass, so these two say that the run failed."""
-    from robench.render.suite import unfinished_junit, unfinished_summary
-
     for path, draw in ((junit, unfinished_junit), (summary, unfinished_summary)):
         if path and not own_stream(path):
             with suppress(OSError, InputError):  # the command finds that out too, and says why

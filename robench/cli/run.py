@@ -2,10 +2,11 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import robench
 from robench import progress
 from robench.cli import options
 from robench.cli.groups import Option, group, takes
@@ -40,18 +41,12 @@ if TYPE_CHECKING:
 def run(
     suite: Annotated[Path, typer.Argument(help="A suite or study file, or sf-cnn or fsr.", metavar="SUITE.yaml")],
     *,
-    size: str | None = None,
-    only: str | None = None,
     report: Path | None = None,
     junit: Path | None = None,
     summary: Path | None = None,
-    update_baselines: bool = False,
-    dry_run: bool = False,
-    allow_suspect: bool = False,
     form: str | None = None,
     output: Path | None = None,
-    device: str | None = None,
-    ray: str | None = None,
+    **given: Any,
 ) -> None:
     """Run a suite of CI gates, or a paper's experiments."""
     from robench.studies.location import require_study, study_path
@@ -66,25 +61,13 @@ def run(
         if report:
             require_study(suite, "--report")
             check_writable(report / "report.html")
-
-        from robench.suites.run import run as run_suite
-
-        result = run_suite(
-            suite,
-            size=size,
-            only=only,
-            update_baselines=update_baselines,
-            allow_suspect=allow_suspect,
-            dry_run=dry_run,
-            device=device,
-            ray=ray,
-        )
+        result = robench.run(suite, **given)
     except Exception as error:
         mark_unfinished(junit, summary, suite.stem, str(error) if isinstance(error, InputError) else first_line(error))
         raise
     if study:
-        _emit_study(result, destination, report, only)
-    if study or dry_run:
+        _emit_study(result, destination, report, given.get("only"))
+    if study or "dry_run" in given:
         return
     # Every file is written, even if another cannot be.
     with ExitStack() as writes:

@@ -22,13 +22,11 @@ from robench.cli.output import Destination
             "--cutoff", "N", "How many of the 64 DCT frequencies are low; several with commas. Default: 1.", list[str]
         ),
     ),
-    options.OUTPUT,
-    options.PLOT,
+    options.OUTPUT_AND_PLOT,
     options.EXECUTION,
 )
-def spectrum(**given: Any) -> None:
+def spectrum(*, destination: Destination, **given: Any) -> None:
     """Analyse an attack by feature, frequency and layer."""
-    destination = Destination.pop_from(given)
     results = robench.spectrum(**given)
 
     from robench.render.spectrum import spectrum_plots, spectrum_tables

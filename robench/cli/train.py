@@ -44,14 +44,11 @@ from robench.errors import unknown_name, writing
         Option("--awp", "GAMMA", "Size of the adversarial weight perturbation (AWP), as 0.01."),
         Option("--ema", "DECAY", "Decay of the exponential moving average of the weights, as 0.999."),
     ),
-    options.OUTPUT,
-    options.PLOT,
+    options.OUTPUT_AND_PLOT,
     group("Execution", options.DEVICE, options.SEED),
 )
-def train(*, assignments: list[str] | None = None, **given: Any) -> None:
+def train(*, destination: Destination, assignments: list[str] | None = None, **given: Any) -> None:
     """Train a model and register it. Rerun to resume."""
-    destination = Destination.pop_from(given)
-
     from robench.render import plots
     from robench.render.training import curves, summary
     from robench.training.distributed import is_first_process

@@ -21,14 +21,13 @@ from robench.errors import unknown_name
     group("Attack", options.attacks("pgd"), Option("--ensemble", None, "Also attack the sources' ensemble.", bool)),
     options.STEPS,
     group("Output", Option("--metric", "METRIC", "accuracy (the default), or success for the attack success rate.")),
-    options.OUTPUT,
-    options.PLOT,
+    options.OUTPUT_AND_PLOT,
     options.EXECUTION,
 )
-def transfer_matrix(*, model: list[str] | None = None, metric: str = "accuracy", **given: Any) -> None:
+def transfer_matrix(
+    *, destination: Destination, model: list[str] | None = None, metric: str = "accuracy", **given: Any
+) -> None:
     """Measure how adversarial examples transfer between models."""
-    destination = Destination.pop_from(given)
-
     from robench.render.transfer import METRICS, heat_maps, transfer_tables
 
     if (metric := metric.lower()) not in METRICS:

@@ -2,22 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from robench.quantities import format_eps
-from robench.render.plots import literal, new_figure
+from robench.render.labels import norm_name
+from robench.render.plots import Figure, literal, new_figure
 from robench.render.table import Cell, Table, grouped, percent, percent_range
 from robench.results.attack import WORST_CASE, AttackResult
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 CHECKS = "Attack checks"
 """The verdict's column. It is about the evaluation, and must not read as a judgement of the model."""
-
-
-def norm_name(norm: str) -> str:
-    return {"linf": "L∞", "l2": "L2", "l1": "L1", "dct": "DCT"}.get(norm, norm)
 
 
 def attack_tables(results: Sequence[AttackResult]) -> list[Table]:
@@ -94,20 +87,15 @@ def _notes(rows: list[AttackResult]) -> list[str]:
 
 
 def _per_class(row: AttackResult) -> Table:
-    cells = [
-        [
-            one.name,
-            f"{one.samples:,}",
-            percent(one.clean_correct / one.samples),
-            percent(one.robust_correct / one.samples),
-        ]
-        for one in row.per_class or []
-    ]
+    cells = []
+    for one in row.per_class or []:
+        accuracies = one.clean_correct / one.samples, one.robust_correct / one.samples
+        cells.append([one.name, f"{one.samples:,}", *map(percent, accuracies)])
     title = f"{row.model}, {row.attack}, ε = {format_eps(row.eps)}, by class"
     return Table(title, ["Class", "Images", "Clean", "Robust"], cells, numeric=["Images", "Clean", "Robust"])
 
 
-def robustness_curves(results: Sequence[AttackResult]) -> "Figure":
+def robustness_curves(results: Sequence[AttackResult]) -> Figure:
     """Accuracy against ε, from the clean accuracy at 0, with 95% intervals."""
     curves = grouped(results, lambda row: (row.model, row.attack, row.model_checksum))
     figure = new_figure(6.5, 4 + 0.22 * len(curves))

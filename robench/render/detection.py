@@ -1,16 +1,12 @@
 """The results of `detect` as tables and histograms."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from robench.quantities import format_eps
-from robench.render.analysis import attack_title, caveats
-from robench.render.plots import literal, new_figure
+from robench.render.labels import attack_title, caveats
+from robench.render.plots import Figure, literal, new_figure
 from robench.render.table import Cell, Table, percent, percent_range
 from robench.results.analysis import DetectionResult, FileVerdict
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 COLOURS = {"clean": "tab:blue", "attacked": "tab:red", "noise": "tab:gray"}
 
@@ -43,7 +39,7 @@ def _table(row: DetectionResult) -> Table:
     return Table(title, headers, rows, [*notes, *caveats([row])], headers[1:])
 
 
-def histogram_plots(results: Sequence[DetectionResult]) -> "Figure":
+def histogram_plots(results: Sequence[DetectionResult]) -> Figure:
     figure = new_figure(9, 3.1 * len(results))
     for row, part in zip(results, figure.subfigures(len(results), squeeze=False)[:, 0], strict=True):
         part.suptitle(literal(f"{row.model} on {row.dataset}, {attack_title(row)}"), fontsize=10)
@@ -77,7 +73,7 @@ def verdict_tables(results: Sequence[FileVerdict]) -> list[Table]:
     return [Table(title, ["File", "Verdict", "Score"], rows, notes, ["Score"])]
 
 
-def score_plot(results: Sequence[FileVerdict]) -> "Figure":
+def score_plot(results: Sequence[FileVerdict]) -> Figure:
     figure = new_figure(5.5, 3.4)
     axes = figure.subplots()
     kinds = ("clean", "attacked")

@@ -3,19 +3,15 @@
 import base64
 import io
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image
 
 from robench.quantities import format_eps
-from robench.render.analysis import attack_text, caveats, eps_text
-from robench.render.attack import norm_name
-from robench.render.plots import literal, new_figure
+from robench.render.labels import attack_text, caveats, eps_text, norm_name
+from robench.render.plots import Axes, Figure, literal, new_figure
 from robench.render.table import Cell, Table, grouped
 from robench.results.analysis import Explanation
-
-if TYPE_CHECKING:
-    import numpy as np
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 TILE = 128
 """Pixels along a tile's longer side."""
@@ -54,7 +50,7 @@ def explanation_tables(results: Sequence[Explanation]) -> list[Table]:
     return [Table(_title(results), headers, rows, notes, ["Image", "ε", "Confidence", "Map similarity"])]
 
 
-def picture_grid(results: Sequence[Explanation]) -> "Figure":
+def picture_grid(results: Sequence[Explanation]) -> Figure:
     """A block for each image, in which ε grows to the right."""
     blocks = list(grouped(results, lambda row: row.image).values())
     across = min(len(blocks), BLOCKS_ACROSS if len(blocks) <= 8 else 2 * BLOCKS_ACROSS)
@@ -81,7 +77,7 @@ def _lines(block: list[Explanation]) -> list[tuple[str, list[Explanation]]]:
     return lines
 
 
-def _draw_block(axes: "Axes", block: list[Explanation], aspect: float) -> None:
+def _draw_block(axes: Axes, block: list[Explanation], aspect: float) -> None:
     """All tiles lie in one pair of axes, since laying out one for each would take longer than the attack."""
     lines = _lines(block)
     for line, (kind, rows) in enumerate(lines):
@@ -108,10 +104,8 @@ def _caption(kind: str, row: Explanation) -> tuple[str, str]:
     return f"{row.prediction[:12]} ({row.confidence:.0%})", "darkgreen" if row.correct else "firebrick"
 
 
-def tile(kind: str, row: Explanation) -> "np.ndarray":
-    import numpy as np
+def tile(kind: str, row: Explanation) -> np.ndarray:
     from matplotlib import colormaps
-    from PIL import Image
 
     picture = Image.open(io.BytesIO(base64.b64decode(row.perturbation if kind == "perturbation" else row.picture)))
     if kind != "cam":

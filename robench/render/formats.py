@@ -1,17 +1,21 @@
 """Records and tables as text. Whatever a user named stays text in every format."""
 
+import base64
 import csv
 import html
 import io
 import json
 import re
+import sys
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from robench.errors import unknown_name
 from robench.progress import printable
+from robench.render.plots import Figure
 from robench.render.table import Table
 
 if TYPE_CHECKING:
@@ -49,16 +53,16 @@ def render(records: Sequence["BaseModel"], tables: Sequence[Table], form: str) -
     if form == "csv":
         return _csv(records)
     if form == "html":
-        return html_page(tables[0].title if tables else "robench", "".join(map(html_table, tables)))
-    return "\n".join(map({"table": _plain, "markdown": _markdown, "latex": _latex}[form], tables))
+        return _html_page(tables[0].title if tables else "robench", "".join(map(_html_table, tables)))
+    return "\n".join(map({"table": plain, "markdown": markdown, "latex": _latex}[form], tables))
 
 
-def html_table(table: Table) -> str:
+def _html_table(table: Table) -> str:
     notes = "".join(f"<p>{_html(note)}</p>\n" for note in table.notes)
     return f"<h2>{_html(table.title)}</h2>\n{_grid(table, 'unsafehtml', _html)}\n{notes}"
 
 
-def html_page(title: str, body: str) -> str:
+def _html_page(title: str, body: str) -> str:
     return (
         f'<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<title>{_html(title)}</title>\n'
         "<style>body{font-family:system-ui,sans-serif;margin:2rem}table{border-collapse:collapse}"
@@ -67,27 +71,47 @@ def html_page(title: str, body: str) -> str:
     )
 
 
+def illustrated_page(title: str, parts: Iterable[Table | Figure]) -> str:
+    """One self-contained HTML page of sortable tables and plots."""
+    body = "".join(_html_table(part) if isinstance(part, Table) else _picture(part) for part in parts)
+    style, script = ((files("robench.render") / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
+    return _html_page(title, f"<style>\n{style}</style>\n{body}<script>\n{script}</script>\n")
+
+
+def _picture(figure: Figure) -> str:
+    figure.savefig(content := io.BytesIO(), format="png")
+    data, width = base64.b64encode(content.getvalue()).decode(), round(figure.get_figwidth() * 96)
+    return f'<img alt="A plot of the table above" width="{width}" src="data:image/png;base64,{data}">\n'
+
+
 def _grid(table: Table, style: str, escape: Callable[[str], str]) -> str:
     from tabulate import tabulate
 
     rows = [[escape(text) for text in row] for row in table.texts()]
     headers = [escape(header) for header in table.headers]
-    return tabulate(rows, headers, style, disable_numparse=True, colalign=table.alignments() if rows else None)
+    alignments = ["right" if header in table.numeric else "left" for header in table.headers]
+    return tabulate(rows, headers, style, disable_numparse=True, colalign=alignments if rows else None)
 
 
 def _html(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _plain(table: Table) -> str:
-    return "\n".join([printable(table.title), _grid(table, "simple", printable), *map(printable, table.notes)]) + "\n"
+def plain(table: Table, escape: Callable[[str], str] = printable) -> str:
+    return "\n".join([escape(table.title), _grid(table, "simple", escape), *map(escape, table.notes)]) + "\n"
+
+
+def as_printed(text: str) -> str:
+    """With the symbols that standard output lacks spelt out already, so that columns are measured as they appear."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(text).encode(encoding, sys.stdout.errors or "strict").decode(encoding)
 
 
 def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~$#@])", r"\\\1", printable(text))
 
 
-def _markdown(table: Table) -> str:
+def markdown(table: Table) -> str:
     escape = markdown_text
     return "\n\n".join([f"**{escape(table.title)}**", _grid(table, "pipe", escape), *map(escape, table.notes)]) + "\n"
 

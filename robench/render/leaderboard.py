@@ -1,20 +1,15 @@
 """Leaderboards as tables, plots and a page."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from robench.quantities import format_eps
-from robench.render.attack import norm_name
-from robench.render.page import illustrated_page
-from robench.render.plots import literal, new_figure
+from robench.render.formats import illustrated_page
+from robench.render.labels import norm_name
+from robench.render.plots import Axes, Figure, literal, new_figure
 from robench.render.table import Cell, Table, grouped, percent, percent_range
 from robench.render.transfer import heat_maps, transfer_tables
 from robench.results.attack import TransferResult
 from robench.results.leaderboard import LeaderboardEntry
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 HEADERS = ["Rank", "Model", "Clean", "Robust", "95% interval", "Attacks", "Notes"]
 MARKS = {
@@ -73,17 +68,15 @@ def leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[Table]:
 
 
 def leaderboard_page(entries: Sequence[LeaderboardEntry]) -> str:
-    def parts(board: list[LeaderboardEntry]) -> Iterator["Table | Figure"]:
-        yield from (_ranking(board), ranking_plots(board))
+    parts: list[Table | Figure] = []
+    for board in _boards(entries):
+        parts += [_ranking(board), ranking_plots(board)]
         if cells := _transfers(board):
-            yield from transfer_tables(cells)
-            yield heat_maps(cells)
-
-    content = (part for board in _boards(entries) for part in parts(board))
-    return illustrated_page("robench leaderboard", content if entries else leaderboard_tables([]))
+            parts += [*transfer_tables(cells), heat_maps(cells)]
+    return illustrated_page("robench leaderboard", parts or leaderboard_tables([]))
 
 
-def ranking_plots(entries: Sequence[LeaderboardEntry]) -> "Figure":
+def ranking_plots(entries: Sequence[LeaderboardEntry]) -> Figure:
     boards = _boards(entries)
     heights = [0.32 * len(board) + 1.1 for board in boards]
     figure = new_figure(8, sum(heights) + 0.4)
@@ -104,7 +97,7 @@ def _label(row: LeaderboardEntry) -> str:
     return f"{row.model[-40:]} ({doubts})" if doubts else row.model[-40:]
 
 
-def _draw_ranking(axes: "Axes", board: list[LeaderboardEntry]) -> None:
+def _draw_ranking(axes: Axes, board: list[LeaderboardEntry]) -> None:
     places, robust = range(len(board)), [row.robust_accuracy for row in board]
     errors = [[abs(row.interval[side] - row.robust_accuracy) for row in board] for side in (0, 1)]
     axes.barh(places, [row.clean_accuracy for row in board], 0.7, color="#dddddd", label="clean")

@@ -4,24 +4,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from robench.files import PathLike, write_text
 from robench.outputs import reserved
 from robench.quantities import format_eps
 from robench.registry.card import slug
 from robench.render import report_figures
-from robench.render.attack import norm_name
-from robench.render.formats import markdown_text, render
+from robench.render.formats import illustrated_page, markdown, markdown_text
 from robench.render.kinds import PLOT, REPORT
-from robench.render.page import illustrated_page
-from robench.render.plots import save_figure
+from robench.render.labels import norm_name
+from robench.render.plots import Figure, save_figure
 from robench.render.table import Cell, Table
 from robench.results.record import to_json
 from robench.results.report import Comparison, Estimate, StudyReport, StudyTable
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 VALUE_HEADERS = ["Paper", "Paper's attack", "Sieve"]
 LEGEND = (
@@ -35,45 +30,38 @@ class Pages:
     def __init__(self, report: StudyReport) -> None:
         self.report = report
         self.title = f"{report.title} ({report.size} size)" if report.size else report.title
-        self._opening = [self._settings(), *(table for one in report.tables for table in _comparison_tables(one))]
-        self._drawn = [(one, report_figures.tables(one)) for one in report.figures if one.series]
-        self._closing = list(self._not_run())
-
-    @property
-    def tables(self) -> list[Table]:
-        return [*self._opening, *(table for _, tables in self._drawn for table in tables), *self._closing]
+        ran = [one for one in report.figures if one.series]
+        self._figures = {f"{n}-{slug(one.name)[:40]}.png": one for n, one in enumerate(ran, 1)}
+        self._parts: list[Table | str] = [self._settings()]
+        """In the order of the page. A picture is there as the name of its file."""
+        for table in report.tables:
+            self._parts += _comparison_tables(table)
+        for name, figure in self._figures.items():
+            self._parts += [*report_figures.tables(figure), name]
+        self._parts += self._not_run()
+        self.tables = [part for part in self._parts if isinstance(part, Table)]
 
     @cached_property
-    def _parts(self) -> list["Table | Figure"]:
-        parts: list[Table | Figure] = [*self._opening]
-        for figure, tables in self._drawn:
-            parts += [*tables, report_figures.draw(figure)]
-        return [*parts, *self._closing]
+    def _pictures(self) -> dict[str, Figure]:
+        return {name: report_figures.draw(figure) for name, figure in self._figures.items()}
 
     def html(self) -> str:
-        return illustrated_page(self.title, self._parts)
+        parts = [part if isinstance(part, Table) else self._pictures[part] for part in self._parts]
+        return illustrated_page(self.title, parts)
 
     def write(self, folder: PathLike) -> None:
         """`report.html`, `report.md` with its pictures, and `results.json`."""
-        folder = Path(folder)
-        names = [f"{n}-{slug(one.name)[:40]}.png" for n, (one, _) in enumerate(self._drawn, 1)]
         text = [f"# {markdown_text(self.title)}\n"]
-        pictures: dict[str, Figure] = {}
         for part in self._parts:
-            if isinstance(part, Table):
-                text.append(render([], [part], "markdown"))
-            else:
-                name = names[len(pictures)]
-                pictures[name] = part
-                text.append(f"![A plot of the table above]({name})\n")
+            text.append(markdown(part) if isinstance(part, Table) else f"![A plot of the table above]({part})\n")
         pages = {"results.json": to_json(self.report.results), "report.md": "\n".join(text), "report.html": self.html()}
         with ExitStack() as stack:
-            for name in [*pictures, *pages]:
-                stack.enter_context(reserved("--report", folder / name, PLOT if name in pictures else REPORT))
-            for name, figure in pictures.items():
-                save_figure(figure, folder / name)
+            for name in [*self._pictures, *pages]:
+                stack.enter_context(reserved("--report", Path(folder, name), REPORT if name in pages else PLOT))
+            for name, figure in self._pictures.items():
+                save_figure(figure, Path(folder, name))
             for name, page in pages.items():
-                write_text(folder / name, page)
+                write_text(Path(folder, name), page)
 
     def _settings(self) -> Table:
         rows = [[one.setting, one.paper, one.here, one.of] for one in self.report.departures]

@@ -1,24 +1,23 @@
 """The figures of a study. Most are the plots of the commands that measured them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from robench.render.analysis import attack_title, eps_text
-from robench.render.attack import norm_name
+import numpy as np
+import torch
+
+from robench.analysis.frequency import reconstructions
 from robench.render.detection import detection_tables, histogram_plots
 from robench.render.explanation import explanation_tables, picture_grid, tile
-from robench.render.plots import literal, new_figure
+from robench.render.labels import attack_title, eps_text, norm_name
+from robench.render.plots import Figure, literal, new_figure
 from robench.render.spectrum import draw_eigenvalues, spectrum_plots, spectrum_tables
 from robench.render.table import Table, grouped, percent
 from robench.results.analysis import Explanation
 from robench.results.report import StudyFigure
 
-if TYPE_CHECKING:
-    import numpy as np
-    from matplotlib.figure import Figure
-
-_COMMAND_OUTPUTS: dict[str, tuple[Callable[[Any], list[Table]], Callable[[Any], "Figure"]]] = {
+_COMMAND_OUTPUTS: dict[str, tuple[Callable[[Any], list[Table]], Callable[[Any], Figure]]] = {
     "eigenvalues": (spectrum_tables, spectrum_plots),
     "variation": (spectrum_tables, spectrum_plots),
     "layers": (spectrum_tables, spectrum_plots),
@@ -38,8 +37,8 @@ def tables(figure: StudyFigure) -> list[Table]:
     return [replace(first, title=f"{figure.title}. {first.title}", notes=[*first.notes, *figure.notes]), *rest]
 
 
-def draw(figure: StudyFigure) -> "Figure":
-    own = {"eigenvalues": _eigenvalues, "calibration": _calibration, "examples": _examples, "bands": _bands}
+def draw(figure: StudyFigure) -> Figure:
+    own = {"eigenvalues": _eigenvalues, "calibration": _calibration, "examples": _gallery, "bands": _gallery}
     if figure.plot in own:
         return own[figure.plot](figure)
     return _COMMAND_OUTPUTS[figure.plot][1](_records(*figure.series))
@@ -68,7 +67,7 @@ def _colours(figure: StudyFigure) -> dict[str, str]:
     return {model: f"C{at}" for at, model in enumerate(dict.fromkeys(one.model for one in figure.series))}
 
 
-def _eigenvalues(figure: StudyFigure) -> "Figure":
+def _eigenvalues(figure: StudyFigure) -> Figure:
     """A line for each seed, in its model's colour."""
     drawing, colours = new_figure(10, 4), _colours(figure)
     clean, attacked = drawing.subplots(1, 2, sharex=True, sharey=True)
@@ -84,7 +83,7 @@ def _eigenvalues(figure: StudyFigure) -> "Figure":
     return drawing
 
 
-def _calibration(figure: StudyFigure) -> "Figure":
+def _calibration(figure: StudyFigure) -> Figure:
     drawing, colours = new_figure(6, 3.6), _colours(figure)
     axes, lines = drawing.subplots(), {}
     for series in figure.series:
@@ -97,26 +96,10 @@ def _calibration(figure: StudyFigure) -> "Figure":
     return drawing
 
 
-def _examples(figure: StudyFigure) -> "Figure":
-    lines = {"image": lambda row: tile("picture", row), "perturbation": lambda row: tile("perturbation", row)}
-    return _gallery(_shown(figure), lines)
-
-
-def _bands(figure: StudyFigure) -> "Figure":
-    import torch
-
-    from robench.analysis.frequency import reconstructions
-
-    def band(row: Explanation, high: bool) -> "np.ndarray":
-        image = torch.tensor(tile("picture", row)).permute(2, 0, 1) / 255
-        return reconstructions(image[None], 1)[high][0].permute(1, 2, 0).numpy()
-
-    lines = {
-        "image": lambda row: tile("picture", row),
-        "lowest frequency": lambda row: band(row, False),
-        "other frequencies": lambda row: band(row, True),
-    }
-    return _gallery(_shown(figure), lines)
+def _bands(row: Explanation) -> dict[str, np.ndarray]:
+    image = torch.tensor(tile("picture", row)).permute(2, 0, 1) / 255
+    low, high = (band[0].permute(1, 2, 0).numpy() for band in reconstructions(image[None], 1))
+    return {"lowest frequency": low, "other frequencies": high}
 
 
 def _shown(figure: StudyFigure) -> list[Explanation]:
@@ -128,14 +111,20 @@ def _attack(row: Explanation) -> str:
     return f"{norm_name(row.norm)} {eps_text(row)}" if row.eps else "clean"
 
 
-def _gallery(columns: Sequence[Explanation], lines: dict[str, Any]) -> "Figure":
-    drawing = new_figure(1.6 * len(columns) + 0.4, 1.6 * len(lines) + 0.6)
-    grid = drawing.subplots(len(lines), len(columns), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
-    for line, (name, picture) in zip(grid, lines.items(), strict=True):
+def _gallery(figure: StudyFigure) -> Figure:
+    """A column for each image and attack: the image above its frequency bands, or above its perturbation."""
+    shown = _shown(figure)
+    columns = []
+    for row in shown:
+        below = _bands(row) if figure.plot == "bands" else {"perturbation": tile("perturbation", row)}
+        columns.append({"image": tile("picture", row), **below})
+    drawing = new_figure(1.6 * len(columns) + 0.4, 1.6 * len(columns[0]) + 0.6)
+    grid = drawing.subplots(len(columns[0]), len(columns), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    for line, name in zip(grid, columns[0], strict=True):
         line[0].set_ylabel(name, fontsize=8)
-        for axes, row in zip(line, columns, strict=True):
-            axes.imshow(picture(row), interpolation="nearest")
-    for axes, row in zip(grid[0], columns, strict=True):
+        for axes, column in zip(line, columns, strict=True):
+            axes.imshow(column[name], interpolation="nearest")
+    for axes, row in zip(grid[0], shown, strict=True):
         colour = "darkgreen" if row.correct else "firebrick"
         axes.set_title(literal(_attack(row)) + "\n" + literal(row.prediction[:16]), fontsize=7, color=colour)
     return drawing

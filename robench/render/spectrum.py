@@ -2,21 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from robench.render.analysis import attack_text, caveats, eps_text
-from robench.render.attack import norm_name
-from robench.render.plots import literal, new_figure
+from robench.render.labels import attack_text, caveats, eps_text, norm_name
+from robench.render.plots import Axes, Figure, SubFigure, literal, new_figure
 from robench.render.table import Table, grouped, percent
 from robench.results.analysis import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure, SubFigure
-
-
-def _by_view(results: Sequence[SpectrumResult]) -> dict[str, list[Any]]:
-    return grouped(results, lambda row: row.view)
 
 
 def _varies(rows: Sequence[SpectrumResult], field: str) -> bool:
@@ -25,7 +16,8 @@ def _varies(rows: Sequence[SpectrumResult], field: str) -> bool:
 
 def spectrum_tables(results: Sequence[SpectrumResult]) -> list[Table]:
     makers: dict[str, Any] = {"features": _feature_tables, "frequency": _frequency_tables, "layers": _layer_tables}
-    return [table for view, rows in _by_view(results).items() for table in makers[view](rows)]
+    views = grouped(results, lambda row: row.view)
+    return [table for view, rows in views.items() for table in makers[view](rows)]
 
 
 def _table(title: str, rows: Sequence[Any], columns: dict[str, Callable[[Any], str]], notes: list[str]) -> Table:
@@ -36,9 +28,8 @@ def _table(title: str, rows: Sequence[Any], columns: dict[str, Callable[[Any], s
     if _varies(rows, "eps"):
         varied["ε"] = eps_text
     cells = [[column(row) for column in (varied | columns).values()] for row in rows]
-    return Table(
-        _title(title, rows) + _common(rows), [*varied, *columns], cells, [*notes, *caveats(rows)], ["ε", *columns]
-    )
+    title = _title(title, rows) + _common(rows)
+    return Table(title, [*varied, *columns], cells, [*notes, *caveats(rows)], ["ε", *columns])
 
 
 def _title(title: str, rows: Sequence[SpectrumResult]) -> str:
@@ -114,8 +105,9 @@ def _common(rows: Sequence[SpectrumResult]) -> str:
     return eps if _varies(rows, "attack") else f"{eps}, {attack_text(rows[0])}"
 
 
-def spectrum_plots(results: Sequence[SpectrumResult]) -> "Figure":
-    views, models = _by_view(results), list(dict.fromkeys(row.model for row in results))
+def spectrum_plots(results: Sequence[SpectrumResult]) -> Figure:
+    views = grouped(results, lambda row: row.view)
+    models = {row.model for row in results}
     drawers: dict[str, Any] = {"features": _draw_features, "frequency": _draw_frequency, "layers": _draw_layers}
     heights = [3 * len(models) if view == "features" else 3.6 for view in views]
     figure = new_figure(12, sum(heights) + 0.3)
@@ -126,7 +118,7 @@ def spectrum_plots(results: Sequence[SpectrumResult]) -> "Figure":
     return figure
 
 
-def _draw_features(part: "SubFigure", rows: list[FeatureSpectrum]) -> None:
+def _draw_features(part: SubFigure, rows: list[FeatureSpectrum]) -> None:
     """A row of plots for each model, on shared scales."""
     models = list(dict.fromkeys(row.model for row in rows))
     grid = part.subplots(len(models), 3, squeeze=False, sharex=True, sharey="col")
@@ -151,17 +143,17 @@ def _draw_features(part: "SubFigure", rows: list[FeatureSpectrum]) -> None:
         axes.xaxis.set_minor_formatter(lambda rank, _: f"{rank:g}" if f"{rank:g}"[0] in "25" else "")
 
 
-def _by_rank(axes: "Axes", values: list[float], **style: Any) -> None:
+def _by_rank(axes: Axes, values: list[float], **style: Any) -> None:
     axes.plot(range(1, len(values) + 1), values, linewidth=1.1, **style)
     axes.grid(alpha=0.3)
 
 
-def draw_eigenvalues(axes: "Axes", values: list[float], pc_id: int, label: str, colour: str) -> None:
+def draw_eigenvalues(axes: Axes, values: list[float], pc_id: int, label: str, colour: str) -> None:
     marked = [pc_id - 1] if values else []
     _by_rank(axes, values, color=colour, label=literal(f"{label}: PC-ID {pc_id}"), marker="o", markevery=marked)
 
 
-def _draw_frequency(part: "SubFigure", rows: list[FrequencyResponse]) -> None:
+def _draw_frequency(part: SubFigure, rows: list[FrequencyResponse]) -> None:
     bars, energies = part.subplots(1, 2)
     names = [f"{images}{band}" for images in ("clean", "attacked") for band in ("", "_low", "_high")]
     width = 0.8 / len(rows)
@@ -184,7 +176,7 @@ def _draw_frequency(part: "SubFigure", rows: list[FrequencyResponse]) -> None:
     energies.legend(fontsize=8)
 
 
-def _draw_layers(part: "SubFigure", rows: list[LayerSimilarity]) -> None:
+def _draw_layers(part: SubFigure, rows: list[LayerSimilarity]) -> None:
     groups = _by_layers(rows)
     row_of_axes = part.subplots(1, len(groups), squeeze=False, sharey=True)[0]
     row_of_axes[0].set(ylabel="Cosine similarity, clean to attacked")

@@ -27,17 +27,6 @@ class Table:
     def texts(self) -> list[list[str]]:
         return [[cell if isinstance(cell, str) else cell.text for cell in row] for row in self.rows]
 
-    def rewritten(self, change: Callable[[str], str]) -> "Table":
-        rows = [
-            [change(cell) if isinstance(cell, str) else Cell(change(cell.text), cell.style) for cell in row]
-            for row in self.rows
-        ]
-        headers, notes, numeric = (list(map(change, texts)) for texts in (self.headers, self.notes, self.numeric))
-        return Table(change(self.title), headers, rows, notes, numeric)
-
-    def alignments(self) -> list[str]:
-        return ["right" if header in self.numeric else "left" for header in self.headers]
-
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
     """Groups are in the order of their first rows."""

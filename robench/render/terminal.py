@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from robench.progress import printable
+from robench.render.formats import as_printed
 from robench.render.table import Cell, Table
 
 LONGEST_WHOLE_NAME = 16
@@ -17,16 +17,16 @@ LONGEST_WHOLE_NAME = 16
 def show(tables: Sequence[Table]) -> None:
     console = Console()
     for table in tables:
-        console.print(Text(printable(table.title), "bold"))
+        console.print(Text(as_printed(table.title), "bold"))
         for columns in _blocks(table, console.width):
             console.print(_grid(table, columns, console.width))
         for note in table.notes:
-            console.print(Text(printable(note)))
+            console.print(Text(as_printed(note)))
 
 
 def _least_width(table: Table, column: int) -> int:
-    header, cells = table.headers[column], [printable(row[column]) for row in table.texts()]
-    if header in table.numeric:
+    header, *cells = (as_printed(line[column]) for line in [table.headers, *table.texts()])
+    if table.headers[column] in table.numeric:
         return max(map(cell_len, [*header.split(), *cells]), default=1)
     return min(max(map(cell_len, " ".join([header, *cells]).split()), default=1), LONGEST_WHOLE_NAME)
 
@@ -47,17 +47,17 @@ def _blocks(table: Table, width: int) -> Iterator[list[int]]:
 
 def _grid(table: Table, columns: list[int], width: int) -> RichTable:
     lines = [table.headers, *table.texts()]
-    roomy = sum(max(cell_len(line[column]) for line in lines) + 2 for column in columns) <= width
+    roomy = sum(max(cell_len(as_printed(line[column])) for line in lines) + 2 for column in columns) <= width
     grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, padding=(0, int(roomy)))
     for column in columns:
         numeric = table.headers[column] in table.numeric
         grid.add_column(
-            Text(printable(table.headers[column])),
+            Text(as_printed(table.headers[column])),
             justify="right" if numeric else "left",
             overflow="fold",
             width=_least_width(table, column) if numeric and not roomy else None,
         )
     for row in table.rows:
         cells = [Cell(cell) if isinstance(cell, str) else cell for cell in row]
-        grid.add_row(*(Text(printable(cells[column].text), cells[column].style) for column in columns))
+        grid.add_row(*(Text(as_printed(cells[column].text), cells[column].style) for column in columns))
     return grid

@@ -1,13 +1,8 @@
 """A training run as a table and as curves."""
 
-from typing import TYPE_CHECKING
-
-from robench.render.plots import literal, new_figure
+from robench.render.plots import Figure, literal, new_figure
 from robench.render.table import Table, percent
 from robench.results.training import TrainResult
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def summary(result: TrainResult) -> Table:
@@ -35,7 +30,7 @@ def summary(result: TrainResult) -> Table:
     return Table(_title(result), headers, rows, notes, headers[2:])
 
 
-def curves(result: TrainResult) -> "Figure":
+def curves(result: TrainResult) -> Figure:
     panels: dict[str, dict[str, str | None]] = {
         "Accuracy (%)": {
             "clean_accuracy": "validation, clean",

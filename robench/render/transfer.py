@@ -4,16 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING
 
-from robench.render.analysis import attack_title, caveats
-from robench.render.plots import literal, new_figure
+from robench.render.labels import attack_title, caveats
+from robench.render.plots import Axes, Figure, literal, new_figure
 from robench.render.table import Cell, Table, grouped, percent
 from robench.results.attack import TransferResult
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 METRICS = {
     "accuracy": "Accuracy over all images",
@@ -63,13 +58,13 @@ class Matrix:
         return value if self.metric == "accuracy" else 1 - value
 
     def text(self, cell: TransferResult | None) -> str:
-        return "" if cell is None else _marks(cell) + _percent(self.value(cell))
+        return "" if cell is None else _marks(cell) + percent(self.value(cell), 1)
 
     def mean(self, cells: Iterable[TransferResult | None]) -> str:
         others = [cell for cell in cells if cell and not cell.white_box]
         values = [value for value in map(self.value, others) if value is not None]
         mark = "?" if any(cell.verdict == "suspect" for cell in others) else ""
-        return mark + _percent(fmean(values)) if values else ""
+        return mark + percent(fmean(values), 1) if values else ""
 
     @property
     def ensemble(self) -> str | None:
@@ -98,7 +93,7 @@ def transfer_tables(results: Sequence[TransferResult], metric: str = "accuracy")
 def _table(matrix: Matrix) -> Table:
     first, targets = matrix.furthest, matrix.targets
     rows: list[list[str | Cell]] = [
-        ["(clean accuracy)", *(_percent(matrix.column(t)[0].clean_accuracy) for t in targets), ""]
+        ["(clean accuracy)", *(f"{matrix.column(t)[0].clean_accuracy:.1%}" for t in targets), ""]
     ]
     for source, label in zip(matrix.sources, _without_folders(matrix.source_labels), strict=True):
         cells = [matrix.cells.get((source, target)) for target in targets]
@@ -131,10 +126,6 @@ def _marks(cell: TransferResult) -> str:
     return f"{white_box}?" if cell.verdict == "suspect" else white_box
 
 
-def _percent(share: float | None) -> str:
-    return percent(share, 1)
-
-
 def _shaded(matrix: Matrix, cell: TransferResult | None) -> Cell:
     if (value := matrix.value(cell)) is None:
         return Cell("")
@@ -146,7 +137,7 @@ def _ink(robustness: float) -> str:
     return "#000000" if 0.12 < robustness < 0.88 else "#ffffff"
 
 
-def heat_maps(results: Sequence[TransferResult], metric: str = "accuracy") -> "Figure":
+def heat_maps(results: Sequence[TransferResult], metric: str = "accuracy") -> Figure:
     all_of = matrices(results, metric)
     columns = min(len(all_of), 2)
     rows = -(-len(all_of) // columns)
@@ -166,7 +157,7 @@ def _label(name: str) -> str:
     return literal(name if len(name) <= 30 else f"…{name[-29:]}")
 
 
-def _heat_map(axes: "Axes", matrix: Matrix) -> None:
+def _heat_map(axes: Axes, matrix: Matrix) -> None:
     from matplotlib.colors import LinearSegmentedColormap
     from matplotlib.patches import Rectangle
 
@@ -182,7 +173,7 @@ def _heat_map(axes: "Axes", matrix: Matrix) -> None:
     colours = LinearSegmentedColormap.from_list("", SHADES if matrix.metric == "accuracy" else SHADES[::-1])
     image = axes.imshow(grid, colours, vmin=0, vmax=1, aspect="auto")
     axes.figure.colorbar(image, ax=axes, format=lambda share, _: f"{share:.0%}")
-    clean = [f"{_label(name)}\n(clean {_percent(matrix.column(name)[0].clean_accuracy)})" for name in targets]
+    clean = [f"{_label(name)}\n(clean {matrix.column(name)[0].clean_accuracy:.1%})" for name in targets]
     axes.set_xticks(range(len(targets)), clean, rotation=30, ha="right", rotation_mode="anchor", fontsize=8)
     axes.set_yticks(range(len(sources)), map(_label, matrix.source_labels), fontsize=8)
     axes.set(xlabel="Target", ylabel="Source")

@@ -25,7 +25,7 @@ class Outcome(StrEnum):
 
 
 class GateResult(Record):
-    """One gate's ruling on one figure."""
+    """One gate's outcome on one result."""
 
     gate: str
     subject: str
@@ -73,35 +73,28 @@ def overall(outcomes: Iterable[Outcome]) -> Outcome:
     return Outcome.PASSED if found == {Outcome.PASSED} else Outcome.INCONCLUSIVE
 
 
-def attacks_of(row: AttackResult) -> str:
+def _attacks_of(row: AttackResult) -> str:
     return " and ".join(row.repeat["attack"]) if row.attack == WORST_CASE else row.attack
 
 
 @dataclass(frozen=True)
-class Decision:
-    outcome: Outcome
-    reason: str
-    measured: float
-    reference: float
-    p_value: float | None = None
-
-
-@dataclass(frozen=True)
 class Gate:
+    name: str
     accuracy: Accuracy = "robust"
     allow_suspect: bool = False
 
-    def floor(self, row: AttackResult, floor: float, bound: Bound = "estimate") -> Decision:
+    def floor(self, row: AttackResult, floor: float, bound: Bound = "estimate") -> GateResult:
+        measured, what = self._share(row), f"{self.accuracy} accuracy"
         if bound == "lower":
             measured = (row.interval if self.accuracy == "robust" else row.clean_interval)[0]
-        else:
-            measured = self._share(row)
-        figure = f"{'the lower bound of ' * (bound == 'lower')}{self.accuracy} accuracy is {measured:.2%}"
+            what = f"the lower bound of {what}"
         if round(measured, 12) < floor:  # as floors are rounded, so that 2/3 meets a floor of 2/3
-            return Decision(Outcome.FAILED, f"{figure}, under {floor:.2%}", measured, floor)
-        return Decision(*self._qualified_pass(row, f"{figure}, against a floor of {floor:.2%}"), measured, floor)
+            outcome, reason = Outcome.FAILED, f"{what} is {measured:.2%}, under {floor:.2%}"
+        else:
+            outcome, reason = self._qualified_pass(row, f"{what} is {measured:.2%}, against a floor of {floor:.2%}")
+        return self._result(row, outcome, reason, measured=measured, reference=floor)
 
-    def no_regression(self, row: AttackResult, baseline: AttackResult, alpha: float, tolerance: float) -> Decision:
+    def no_regression(self, row: AttackResult, baseline: AttackResult, alpha: float, tolerance: float) -> GateResult:
         """Both must be of the same images. It fails on a drop that is both significant and beyond `tolerance`."""
         now, before = (unpack_bits(getattr(one, f"{self.accuracy}_bits"), row.samples) for one in (row, baseline))
         lost, gained = int((before & ~now).sum()), int((now & ~before).sum())
@@ -119,17 +112,26 @@ class Gate:
             outcome, reason = Outcome.INCONCLUSIVE, f"{reason}, and on so few images no drop could be significant"
         else:
             outcome, reason = self._qualified_pass(row, reason)
-        return Decision(outcome, reason, measured, reference, p_value)
+        return self._result(
+            row, outcome=outcome, reason=reason, measured=measured, reference=reference, p_value=p_value
+        )
+
+    def _result(self, row: AttackResult, outcome: Outcome, reason: str, **numbers: float) -> GateResult:
+        threat = f", {row.threat}" if self.accuracy == "robust" else ""
+        # CI shows only the name of a test that passed.
+        weak = f" ({_attacks_of(row)} alone)" if self.accuracy == "robust" and row.weak else ""
+        subject = f"{row.model} on {row.dataset}{threat}"
+        return GateResult(gate=self.name + weak, subject=subject, outcome=outcome, reason=reason, **numbers)
 
     def _share(self, row: AttackResult) -> float:
         return row.robust_accuracy if self.accuracy == "robust" else row.clean_accuracy
 
     def _qualified_pass(self, row: AttackResult, reason: str) -> tuple[Outcome, str]:
-        """A suspect figure can only be too high, so it can fail a gate but not pass one. A weak attack is named."""
+        """A suspect accuracy can only be too high, so it can fail a gate but not pass one. A weak attack is named."""
         if self.accuracy == "clean":
             return Outcome.PASSED, reason
         if row.weak:
-            reason += f", under {attacks_of(row)} alone, which may overstate robustness"
+            reason += f", under {_attacks_of(row)} alone, which may overstate robustness"
         if row.verdict != "suspect":
             return Outcome.PASSED, reason
         if self.allow_suspect:

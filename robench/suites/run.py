@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from typing import Any
 
 from robench import progress
@@ -13,7 +12,7 @@ from robench.files import PathLike, check_writable, write_text
 from robench.outputs import RESULTS, reserved
 from robench.quantities import listed
 from robench.results.attack import AttackResult, headline_rows
-from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult, attacks_of
+from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult
 from robench.results.record import to_json
 from robench.studies.location import require_study, study_path
 from robench.suites.plan import GateCheck, SuitePlan
@@ -74,16 +73,11 @@ def _gated(rows: list[AttackResult], checks: list[GateCheck], allow_suspect: boo
 
 def _gate_result(check: GateCheck, row: AttackResult, allow_suspect: bool) -> GateResult:
     entry = check.gate
-    gate = Gate(entry.accuracy, allow_suspect or entry.allow_suspect)
+    gate = Gate(entry.label, entry.accuracy, allow_suspect or entry.allow_suspect)
     if check.baseline:
-        decision = gate.no_regression(row, check.baseline, entry.alpha, entry.tolerance)
-    else:
-        assert entry.floor is not None
-        decision = gate.floor(row, entry.floor, entry.bound)
-    threat = f", {row.threat}" if entry.accuracy == "robust" else ""
-    # CI shows only the name of a test that passed.
-    weak = f" ({attacks_of(row)} alone)" if entry.accuracy == "robust" and row.weak else ""
-    return GateResult(gate=entry.label + weak, subject=f"{row.model} on {row.dataset}{threat}", **asdict(decision))
+        return gate.no_regression(row, check.baseline, entry.alpha, entry.tolerance)
+    assert entry.floor is not None
+    return gate.floor(row, entry.floor, entry.bound)
 
 
 def _update(path: PathLike, result: SuiteResult) -> None:

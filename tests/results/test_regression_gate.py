@@ -11,6 +11,8 @@ def result_with(bits):
     bits = np.array(bits, bool)
     return AttackResult.model_construct(
         model="m",
+        dataset="d",
+        threat="linf 8/255",
         samples=len(bits),
         robust_accuracy=bits.mean(),
         interval=wilson_interval(bits.sum(), len(bits)),
@@ -33,6 +35,6 @@ def result_with(bits):
 )
 def test_the_regression_test_is_paired_and_one_sided(kept, lost, gained, tolerance, outcome):
     now, before = ([1] * kept + [flag] * lost + [1 - flag] * gained + [0] * 300 for flag in (0, 1))
-    decision = Gate().no_regression(result_with(now), result_with(before), 0.05, tolerance)
+    decision = Gate("no regression").no_regression(result_with(now), result_with(before), 0.05, tolerance)
     assert decision.outcome is outcome
     assert decision.p_value == pytest.approx(binom.sf(lost - 1, lost + gained, 0.5))

@@ -1,13 +1,16 @@
-"""Labels and notes that `transfer-matrix`, `detect`, `spectrum` and `explain` share."""
+"""Labels and notes that the tables and plots of several commands share."""
 
 from collections.abc import Sequence
 
 from robench.quantities import format_eps
-from robench.render.attack import norm_name
 from robench.results.analysis import AnalysisRecord
 from robench.results.attack import TransferResult
 
 Row = AnalysisRecord | TransferResult
+
+
+def norm_name(norm: str) -> str:
+    return {"linf": "L∞", "l2": "L2", "l1": "L1", "dct": "DCT"}.get(norm, norm)
 
 
 def eps_text(row: Row) -> str:
