@@ -73,6 +73,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         pytest.param("name: " + "[" * 200 + "]" * 200, "nested deeper", id="deep"),
         pytest.param("a: &a " + "[" * 20 + "]" * 20 + "\nb: " + "[" * 20 + "*a" + "]" * 20, "nested", id="deep alias"),
         pytest.param(f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 50}]", "4 MB, with aliases", id="long alias"),
+        pytest.param(f"a: &a {{{'x' * 1000}: 1}}\nb: [{'*a, ' * 5000}]", "4 MB, with aliases", id="long key"),
         pytest.param("name: " + "1," * 200_000, "limit of 200,000 values", id="commas"),
         ("name: a\ngates:\n", "line 2: gates: is empty"),
         pytest.param("#" * (MAX_BYTES + 1), "larger than", id="large"),

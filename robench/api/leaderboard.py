@@ -11,7 +11,7 @@ from robench.quantities import listed, parse_number
 from robench.results.attack import AttackResult, TransferResult, threat_key
 from robench.results.leaderboard import Key, LeaderboardEntry, ranked
 from robench.results.provenance import Staleness, provenance_of, with_todays_checksums
-from robench.results.store import load_runs
+from robench.results.store import stored_records
 
 
 def leaderboard(
@@ -23,11 +23,8 @@ def leaderboard(
 ) -> list[LeaderboardEntry]:
     """Ranks the stored results of `attack` and `transfer_matrix`, board by board. The arguments narrow them down."""
     radii = [parse_number(radius, "--eps") for radius in listed(eps)]
-    runs: list[Sequence[AttackResult]] = [
-        *load_runs("attack", AttackResult),
-        *load_runs("transfer-matrix", TransferResult),
-    ]
-    stored = with_todays_checksums(sorted((row for run in runs for row in run), key=lambda row: row.created))
+    rows = [*stored_records("attack", AttackResult), *stored_records("transfer-matrix", TransferResult)]
+    stored = with_todays_checksums(sorted(rows, key=lambda row: row.created))
     staleness = Staleness(one for row in stored for one in (provenance_of(row), *getattr(row, "source_provenance", ())))
     fitting = [
         row

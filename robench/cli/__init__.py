@@ -57,7 +57,9 @@ def robench(
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
-        _reduce_garbage_collection()
+        # Garbage collections during imports, and again on exit, would take a third of a short command.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         keep_freed_memory()
     spell_out_symbols()
     try:
@@ -71,12 +73,6 @@ def main(arguments: list[str] | None = None) -> None:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             _fail(f"cannot write {error.filename or 'a file'}: {error.strerror}", OTHER_FAILURE)
         _fail(f"{first_line(error)} (ROBENCH_DEBUG=1 shows where)", OTHER_FAILURE)
-
-
-def _reduce_garbage_collection() -> None:
-    """Collections during imports, and again on exit, would take a third of a short command."""
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
 
 
 def _fail(message: str, status: int) -> NoReturn:

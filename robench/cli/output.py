@@ -8,16 +8,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from robench.errors import InputError, OutputError, writing
 from robench.files import PathLike, check_writable, write_text
 from robench.render import formats, plots
 from robench.render.table import Table
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
-
 
 SPELT_OUT = {"ε": "eps", "∞": "inf", "α": "alpha", "β": "beta", "≥": ">=", "±": "+-", "×": "x", "−": "-", "–": "-"}
 
@@ -57,7 +53,7 @@ class Destination:
 
     def emit(
         self,
-        records: Sequence["BaseModel"],
+        records: formats.Records,
         tables: Sequence[Table],
         draw: Callable[[], plots.Figure] | None = None,
         page: Callable[[], str] | None = None,
@@ -80,7 +76,7 @@ class Destination:
                 plots.save_figure(draw(), self.plot)
 
     def emit_illustrated(
-        self, records: Sequence["BaseModel"], tables: Sequence[Table], draw: Callable[[], plots.Figure]
+        self, records: formats.Records, tables: Sequence[Table], draw: Callable[[], plots.Figure]
     ) -> None:
         """As `emit`, but the HTML page includes the plot."""
         draw = cache(draw)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from robench.attacks.threats import Threat, parse_threat
 from robench.data.named import known_name
@@ -100,13 +100,8 @@ class AttackTuning(Document):
 
 
 class ThreatEntry(AttackTuning):
-    norm: str | None = None
+    norm: Annotated[str, AfterValidator(lambda norm: parse_threat(norm, 0).norm)] | None = None
     eps: Several[str] | None = None
-
-    @field_validator("norm")
-    @classmethod
-    def _known_norm(cls, norm: str | None) -> str | None:
-        return norm and parse_threat(norm, 0).norm
 
     def threats(self) -> list[Threat]:
         """One per ε, in the order written."""

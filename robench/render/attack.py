@@ -1,13 +1,13 @@
 """The results of `attack` as tables and as a curve."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 from robench.quantities import format_eps
 from robench.render.labels import norm_name
 from robench.render.plots import Figure, literal, new_figure
-from robench.render.table import Cell, Table, grouped, percent, percent_range
-from robench.results.attack import WORST_CASE, AttackResult
+from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
+from robench.results.attack import WORST_CASE, AttackResult, ClassResult
 
 CHECKS = "Attack checks"
 """The verdict's column. It is about the evaluation, and must not read as a judgement of the model."""
@@ -21,7 +21,7 @@ def attack_tables(results: Sequence[AttackResult]) -> list[Table]:
 
 def _summary(rows: list[AttackResult]) -> Table:
     first = rows[0]
-    columns: dict[str, Callable[[AttackResult], str | Cell]] = {
+    columns: Columns[AttackResult] = {
         "Model": lambda row: row.model,
         "Attack": lambda row: row.attack,
         "ε": lambda row: format_eps(row.eps),
@@ -47,9 +47,7 @@ def _summary(rows: list[AttackResult]) -> Table:
     title = f"{first.dataset}, {images}, {norm_name(first.norm)}"
     if first.target is not None:
         title += f", target {first.target}"
-    cells = [[column(row) for column in columns.values()] for row in _ranked(rows)]
-    numeric = [header for header in columns if header not in ("Model", "Attack", "ε", CHECKS)]
-    return Table(title, list(columns), cells, _notes(rows), numeric)
+    return from_columns(title, _ranked(rows), columns, _notes(rows), text=["Model", "Attack", "ε", CHECKS])
 
 
 def _passes(row: AttackResult) -> str:
@@ -58,10 +56,8 @@ def _passes(row: AttackResult) -> str:
 
 def _ranked(rows: list[AttackResult]) -> list[AttackResult]:
     """The most robust model first, by its lowest robust accuracy. Each model's rows keep their order."""
-    lowest: dict[tuple[str, str], float] = {}
-    for row in rows:
-        key = row.model, row.model_checksum
-        lowest[key] = min(row.robust_accuracy, lowest.get(key, 1))
+    by_model = grouped(rows, lambda row: (row.model, row.model_checksum))
+    lowest = {model: min(row.robust_accuracy for row in own) for model, own in by_model.items()}
     return sorted(rows, key=lambda row: -lowest[row.model, row.model_checksum])
 
 
@@ -87,12 +83,14 @@ def _notes(rows: list[AttackResult]) -> list[str]:
 
 
 def _per_class(row: AttackResult) -> Table:
-    cells = []
-    for one in row.per_class or []:
-        accuracies = one.clean_correct / one.samples, one.robust_correct / one.samples
-        cells.append([one.name, f"{one.samples:,}", *map(percent, accuracies)])
+    columns: Columns[ClassResult] = {
+        "Class": lambda one: one.name,
+        "Images": lambda one: f"{one.samples:,}",
+        "Clean": lambda one: percent(one.clean_correct / one.samples),
+        "Robust": lambda one: percent(one.robust_correct / one.samples),
+    }
     title = f"{row.model}, {row.attack}, ε = {format_eps(row.eps)}, by class"
-    return Table(title, ["Class", "Images", "Clean", "Robust"], cells, numeric=["Images", "Clean", "Robust"])
+    return from_columns(title, row.per_class or [], columns, text=["Class"])
 
 
 def robustness_curves(results: Sequence[AttackResult]) -> Figure:

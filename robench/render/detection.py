@@ -58,14 +58,10 @@ def histogram_plots(results: Sequence[DetectionResult]) -> Figure:
 
 
 def verdict_tables(results: Sequence[FileVerdict]) -> list[Table]:
-    rows: list[list[str | Cell]] = [
-        [
-            row.file,
-            Cell(f"{row.verdict} (resized)" if row.resized else row.verdict, "bold red" if row.attacked else "green"),
-            f"{row.score:.2f}",
-        ]
-        for row in results
-    ]
+    rows: list[list[str | Cell]] = []
+    for row in results:
+        verdict = f"{row.verdict} (resized)" if row.resized else row.verdict
+        rows.append([row.file, Cell(verdict, "bold red" if row.attacked else "green"), f"{row.score:.2f}"])
     notes = [f"Fitted on {results[0].detector}. Random noise may be flagged as an attack."]
     if any(row.resized for row in results):
         notes.append("Resizing can hide a perturbation or look like one, so verdicts on resized files are unreliable.")

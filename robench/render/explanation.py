@@ -10,7 +10,7 @@ from PIL import Image
 from robench.quantities import format_eps
 from robench.render.labels import attack_text, caveats, eps_text, norm_name
 from robench.render.plots import Axes, Figure, literal, new_figure
-from robench.render.table import Cell, Table, grouped
+from robench.render.table import Cell, Columns, Table, from_columns, grouped
 from robench.results.analysis import Explanation
 
 TILE = 128
@@ -28,26 +28,22 @@ def _title(results: Sequence[Explanation]) -> str:
 
 
 def explanation_tables(results: Sequence[Explanation]) -> list[Table]:
-    headers = ["Image", "Label", "Model", "ε", "Prediction", "Confidence", "Map similarity"]
-    rows: list[list[str | Cell]] = [
-        [
-            str(row.image),
-            row.label,
-            row.model,
-            eps_text(row),
-            Cell(row.prediction, "green" if row.correct else "red"),
-            f"{row.confidence:.0%}",
-            "" if row.cam_similarity is None else f"{row.cam_similarity:.2f}",
-        ]
-        for row in results
-    ]
+    columns: Columns[Explanation] = {
+        "Image": lambda row: str(row.image),
+        "Label": lambda row: row.label,
+        "Model": lambda row: row.model,
+        "ε": eps_text,
+        "Prediction": lambda row: Cell(row.prediction, "green" if row.correct else "red"),
+        "Confidence": lambda row: f"{row.confidence:.0%}",
+        "Map similarity": lambda row: "" if row.cam_similarity is None else f"{row.cam_similarity:.2f}",
+    }
     layers = ", ".join(dict.fromkeys(f"{row.layer} of {row.model}" for row in results))
     notes = [
         f"Maps are taken at {layers}.",
         "Map similarity is the cosine similarity to the clean image's map, and is blank if either is all zero.",
         *caveats(results),
     ]
-    return [Table(_title(results), headers, rows, notes, ["Image", "ε", "Confidence", "Map similarity"])]
+    return [from_columns(_title(results), results, columns, notes, text=["Label", "Model", "Prediction"])]
 
 
 def picture_grid(results: Sequence[Explanation]) -> Figure:

@@ -21,6 +21,8 @@ from robench.render.table import Table
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+Records = Sequence["BaseModel"]
+
 SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html", ".htm": "html"}
 FORMATS = ("table", "json", "csv", "markdown", "latex", "html")
 
@@ -44,7 +46,7 @@ def choose_format(name: str | None, output: Path | None) -> str:
     return name.lower()
 
 
-def render(records: Sequence["BaseModel"], tables: Sequence[Table], form: str) -> str:
+def render(records: Records, tables: Sequence[Table], form: str) -> str:
     """JSON and CSV hold the records' own values; the other formats hold the tables."""
     if form == "json":
         from robench.results.record import to_json
@@ -127,7 +129,7 @@ def _latex(table: Table) -> str:
     return f"\\begin{{table}}\n\\centering\n\\caption{{{escape(table.title)}}}\n{grid}\n{notes}\\end{{table}}\n"
 
 
-def _csv(records: Sequence["BaseModel"]) -> str:
+def _csv(records: Records) -> str:
     dumps = (record.model_dump(mode="json", exclude=getattr(record, "not_in_csv", None)) for record in records)
     rows = [{key: _csv_cell(value) for key, value in dump.items()} for dump in dumps]
     text = io.StringIO()

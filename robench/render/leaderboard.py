@@ -6,12 +6,20 @@ from robench.quantities import format_eps
 from robench.render.formats import illustrated_page
 from robench.render.labels import norm_name
 from robench.render.plots import Axes, Figure, literal, new_figure
-from robench.render.table import Cell, Table, grouped, percent, percent_range
+from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
 from robench.render.transfer import heat_maps, transfer_tables
 from robench.results.attack import TransferResult
 from robench.results.leaderboard import LeaderboardEntry
 
-HEADERS = ["Rank", "Model", "Clean", "Robust", "95% interval", "Attacks", "Notes"]
+COLUMNS: Columns[LeaderboardEntry] = {
+    "Rank": lambda row: str(row.rank),
+    "Model": lambda row: row.model,
+    "Clean": lambda row: percent(row.clean_accuracy),
+    "Robust": lambda row: Cell(percent(row.robust_accuracy), "bold"),
+    "95% interval": lambda row: percent_range(row.interval),
+    "Attacks": lambda row: ", ".join(row.attacks),
+    "Notes": lambda row: Cell(", ".join(_marks(row)), "bold red" if row.verdict == "suspect" else "yellow"),
+}
 MARKS = {
     "suspect": "the robust accuracy may be too high, and the model may need an adaptive attack.",
     "weak": "only attacks weaker than sieve ran, so robustness may be overstated.",
@@ -43,28 +51,16 @@ def _transfers(board: list[LeaderboardEntry]) -> list[TransferResult]:
 
 
 def _ranking(board: list[LeaderboardEntry]) -> Table:
-    rows: list[list[str | Cell]] = [
-        [
-            str(row.rank),
-            row.model,
-            percent(row.clean_accuracy),
-            Cell(percent(row.robust_accuracy), "bold"),
-            percent_range(row.interval),
-            ", ".join(row.attacks),
-            Cell(", ".join(_marks(row)), "bold red" if row.verdict == "suspect" else "yellow"),
-        ]
-        for row in board
-    ]
     notes = [f"{mark.capitalize()}: {why}" for mark, why in MARKS.items() if any(mark in _marks(row) for row in board)]
     notes += [f"{row.model}: {finding}" for row in board if row.verdict == "suspect" for finding in row.findings]
     if board[0].norm == "dct":
         notes.append(f"Examples changed a pixel by up to {max(row.pixel_distance for row in board):.3f}.")
-    return Table(_title(board), HEADERS, rows, notes, ["Rank", "Clean", "Robust", "95% interval"])
+    return from_columns(_title(board), board, COLUMNS, notes, text=["Model", "Attacks", "Notes"])
 
 
 def leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[Table]:
     tables = [table for board in _boards(entries) for table in (_ranking(board), *transfer_tables(_transfers(board)))]
-    return tables or [Table("Leaderboard", HEADERS, [], [NOTHING])]
+    return tables or [Table("Leaderboard", list(COLUMNS), [], [NOTHING])]
 
 
 def leaderboard_page(entries: Sequence[LeaderboardEntry]) -> str:

@@ -14,9 +14,9 @@ from robench.render.formats import illustrated_page, markdown, markdown_text
 from robench.render.kinds import PLOT, REPORT
 from robench.render.labels import norm_name
 from robench.render.plots import Figure, save_figure
-from robench.render.table import Cell, Table
+from robench.render.table import Cell, Columns, Table, from_columns
 from robench.results.record import to_json
-from robench.results.report import Comparison, Estimate, StudyReport, StudyTable
+from robench.results.report import Comparison, Estimate, StudyReport, StudyTable, Workload
 
 VALUE_HEADERS = ["Paper", "Paper's attack", "Sieve"]
 LEGEND = (
@@ -97,9 +97,8 @@ def _comparison_tables(table: StudyTable) -> Iterator[Table]:
         if row.against
     ]
     if differences:
-        yield Table(
-            f"{table.name}: differences", ["Models", "Measure", "ε", *VALUE_HEADERS], differences, (), VALUE_HEADERS
-        )
+        headers = ["Models", "Measure", "ε", *VALUE_HEADERS]
+        yield Table(f"{table.name}: differences", headers, differences, (), VALUE_HEADERS)
 
 
 def _radius(row: Comparison) -> str:
@@ -139,14 +138,11 @@ def _estimate(one: Estimate) -> Cell:
 
 
 def workload_table(report: StudyReport) -> Table:
-    headers = ["Size", "Models to train", "Measurements to make", "Data sets to download"]
-    rows = [
-        [
-            one.size or "as written",
-            f"{one.models_left:,} of {one.models:,}",
-            f"{one.measurements_left:,} of {one.measurements:,}",
-            ", ".join(one.to_download) or "none",
-        ]
-        for one in report.costs
-    ]
-    return Table(f"{report.title}: what is left to do", headers, rows, (), headers[1:3])
+    columns: Columns[Workload] = {
+        "Size": lambda one: one.size or "as written",
+        "Models to train": lambda one: f"{one.models_left:,} of {one.models:,}",
+        "Measurements to make": lambda one: f"{one.measurements_left:,} of {one.measurements:,}",
+        "Data sets to download": lambda one: ", ".join(one.to_download) or "none",
+    }
+    title = f"{report.title}: what is left to do"
+    return from_columns(title, report.costs, columns, text=["Size", "Data sets to download"])

@@ -1,12 +1,12 @@
 """The results of `spectrum` as tables and plots."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from robench.render.labels import attack_text, caveats, eps_text, norm_name
 from robench.render.plots import Axes, Figure, SubFigure, literal, new_figure
-from robench.render.table import Table, grouped, percent
+from robench.render.table import Columns, Table, from_columns, grouped, percent
 from robench.results.analysis import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
 
 
@@ -20,16 +20,15 @@ def spectrum_tables(results: Sequence[SpectrumResult]) -> list[Table]:
     return [table for view, rows in views.items() for table in makers[view](rows)]
 
 
-def _table(title: str, rows: Sequence[Any], columns: dict[str, Callable[[Any], str]], notes: list[str]) -> Table:
+def _table(title: str, rows: Sequence[Any], columns: Columns[Any], notes: list[str]) -> Table:
     """An attack or ε that all the rows share goes in the title, which leaves room on a terminal."""
-    varied: dict[str, Callable[[Any], str]] = {"Model": lambda row: row.model}
+    varied: Columns[Any] = {"Model": lambda row: row.model}
     if _varies(rows, "attack"):
         varied["Attack"] = attack_text
     if _varies(rows, "eps"):
         varied["ε"] = eps_text
-    cells = [[column(row) for column in (varied | columns).values()] for row in rows]
     title = _title(title, rows) + _common(rows)
-    return Table(title, [*varied, *columns], cells, [*notes, *caveats(rows)], ["ε", *columns])
+    return from_columns(title, rows, varied | columns, [*notes, *caveats(rows)], text=["Model", "Attack"])
 
 
 def _title(title: str, rows: Sequence[SpectrumResult]) -> str:
@@ -38,7 +37,7 @@ def _title(title: str, rows: Sequence[SpectrumResult]) -> str:
 
 
 def _feature_tables(rows: list[FeatureSpectrum]) -> list[Table]:
-    columns: dict[str, Callable[[FeatureSpectrum], str]] = {
+    columns: Columns[FeatureSpectrum] = {
         "Dimensions": lambda row: f"{row.dimensions:,}",
         "PC-ID clean": lambda row: str(row.pc_id),
         "PC-ID attacked": lambda row: str(row.attacked_pc_id),
@@ -57,7 +56,7 @@ def _mean(values: list[float]) -> str:
 
 
 def _frequency_tables(rows: list[FrequencyResponse]) -> list[Table]:
-    columns: dict[str, Callable[[FrequencyResponse], str]] = {
+    columns: Columns[FrequencyResponse] = {
         "Cut-off": lambda row: str(row.cutoff),
         "Clean": lambda row: percent(row.clean_accuracy),
         "Clean low": lambda row: percent(row.clean_low_accuracy),

@@ -28,6 +28,18 @@ class Table:
         return [[cell if isinstance(cell, str) else cell.text for cell in row] for row in self.rows]
 
 
+Columns = dict[str, Callable[[Row], str | Cell]]
+"""Each header, with what a row shows under it."""
+
+
+def from_columns(
+    title: str, rows: Iterable[Row], columns: Columns[Row], notes: Sequence[str] = (), *, text: Sequence[str]
+) -> Table:
+    """Columns hold numbers, and so align right, unless `text` names them."""
+    cells = [[column(row) for column in columns.values()] for row in rows]
+    return Table(title, list(columns), cells, notes, [header for header in columns if header not in text])
+
+
 def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
     """Groups are in the order of their first rows."""
     groups: dict[Key, list[Row]] = {}

@@ -30,12 +30,12 @@ def store_run(command: str, records: Sequence[Record]) -> bool:
     return True
 
 
-def load_runs(command: str, record_type: type[R]) -> list[list[R]]:
-    """Each stored run's records, oldest run first. A file that cannot be read is named, and hides no other."""
-    runs = []
+def stored_records(command: str, record_type: type[R]) -> list[R]:
+    """Those of the oldest run first. A file that cannot be read is named, and hides no other."""
+    records = []
     for path in sorted(runs_folder(command).glob("*.json")):
         try:
-            runs.append(read_records(path, record_type))
+            records += read_records(path, record_type)
         except InputError as error:
             progress.say(f"Left out: {error}")
-    return [run for run in runs if run]
+    return records

@@ -1,7 +1,7 @@
 """From a study's measurements to its tables, with their estimates over seeds, and to its figures."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
@@ -10,9 +10,9 @@ import numpy as np
 from robench.results.attack import unpack_bits
 from robench.results.report import Comparison, Estimate, Series, StudyFigure, StudyTable
 from robench.results.statistics import paired_margin, seed_margin, wilson_interval
+from robench.results.training import Epoch
 from robench.studies.plan import RowPlan, SectionPlan
-from robench.studies.runner import StudyRunner
-from robench.studies.work import Measurement
+from robench.studies.work import Measurement, StudyModel
 
 Records = Mapping[Measurement, list[Any]]
 ROBUST_FIELD = "robust_accuracy"
@@ -134,7 +134,7 @@ def _caveats(records: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-def figure(section: SectionPlan, records: Records, runner: StudyRunner) -> StudyFigure:
+def figure(section: SectionPlan, records: Records, history: Callable[[StudyModel], list[Epoch]]) -> StudyFigure:
     assert section.plot
     series, heading = [], _heading(section)
     for name, seeds in section.models.items():
@@ -144,7 +144,7 @@ def figure(section: SectionPlan, records: Records, runner: StudyRunner) -> Study
             if section.rows:
                 own = [_named(record, label, one) for one in measured if one.model == model for record in records[one]]
             else:
-                own = runner.history(model)
+                own = history(model)
             if own:
                 series.append(Series(model=name, records=own))
             else:

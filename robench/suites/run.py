@@ -15,6 +15,7 @@ from robench.results.attack import AttackResult, headline_rows
 from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult
 from robench.results.record import to_json
 from robench.studies.location import require_study, study_path
+from robench.studies.run import run_study
 from robench.suites.plan import GateCheck, SuitePlan
 
 
@@ -36,8 +37,6 @@ def run(
     not done yet. Arguments have the names and meanings of the options of `robench run`.
     """
     if study := study_path(suite):
-        from robench.studies.run import run_study
-
         if update_baselines or allow_suspect or not store:
             raise InputError(f"{suite} is a study: it has no gates or baselines, and always keeps its work")
         return run_study(study, size, listed(only), dry_run=dry_run, device=device, ray=ray)

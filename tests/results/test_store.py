@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from robench import progress
 from robench.results.record import Record
 from robench.results.statistics import paired_p_value
-from robench.results.store import load_runs, runs_folder, store_run
+from robench.results.store import runs_folder, store_run, stored_records
 
 
 class Row(Record):
@@ -24,10 +24,10 @@ def test_the_paired_test_is_the_tail_of_a_fair_coin(lost, gained):
 
 
 def test_runs_read_back_oldest_first():
-    assert load_runs("trial", Row) == []
+    assert stored_records("trial", Row) == []
     store_run("trial", [Row(value=1), Row(value=2)])
     store_run("trial", [Row(value=3)])
-    assert load_runs("trial", Row) == [[Row(value=1), Row(value=2)], [Row(value=3)]]
+    assert stored_records("trial", Row) == [Row(value=1), Row(value=2), Row(value=3)]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,6 @@ def test_a_bad_file_is_named_and_hides_no_other(content, cause, capsys):
     store_run("trial", [Row(value=1)])
     (runs_folder("trial") / "bad.json").write_bytes(content)
     with progress.shown():
-        assert load_runs("trial", Row) == [[Row(value=1)]]
+        assert stored_records("trial", Row) == [Row(value=1)]
     message = capsys.readouterr().err
     assert "bad.json" in message and cause in message
