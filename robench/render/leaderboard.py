@@ -1,22 +1,25 @@
 """Leaderboards as tables, plots and a page."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from robench.quantities import format_eps
-from robench.render.attack import norm_name
-from robench.render.page import illustrated_page
-from robench.render.plots import literal, new_figure
-from robench.render.table import Cell, Table, grouped, percent, percent_range
+from robench.render.formats import illustrated_page
+from robench.render.labels import norm_name
+from robench.render.plots import Axes, Figure, literal, new_figure
+from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
 from robench.render.transfer import heat_maps, transfer_tables
+from robench.results.attack import TransferResult
 from robench.results.leaderboard import LeaderboardEntry
-from robench.results.transfer import TransferResult
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-HEADERS = ["Rank", "Model", "Clean", "Robust", "95% interval", "Attacks", "Notes"]
+COLUMNS: Columns[LeaderboardEntry] = {
+    "Rank": lambda row: str(row.rank),
+    "Model": lambda row: row.model,
+    "Clean": lambda row: percent(row.clean_accuracy),
+    "Robust": lambda row: Cell(percent(row.robust_accuracy), "bold"),
+    "95% interval": lambda row: percent_range(row.interval),
+    "Attacks": lambda row: ", ".join(row.attacks),
+    "Notes": lambda row: Cell(", ".join(_marks(row)), "bold red" if row.verdict == "suspect" else "yellow"),
+}
 MARKS = {
     "suspect": "the robust accuracy may be too high, and the model may need an adaptive attack.",
     "weak": "only attacks weaker than sieve ran, so robustness may be overstated.",
@@ -26,7 +29,7 @@ NOTHING = "No current results are stored. Run `robench attack` or `robench trans
 
 
 def _boards(entries: Sequence[LeaderboardEntry]) -> list[list[LeaderboardEntry]]:
-    return list(grouped(entries, lambda row: row.board).values())
+    return list(grouped(entries, lambda row: (row.data_fingerprint, row.threat)).values())
 
 
 def _title(board: list[LeaderboardEntry]) -> str:
@@ -48,42 +51,28 @@ def _transfers(board: list[LeaderboardEntry]) -> list[TransferResult]:
 
 
 def _ranking(board: list[LeaderboardEntry]) -> Table:
-    rows: list[list[str | Cell]] = [
-        [
-            str(row.rank),
-            row.model,
-            percent(row.clean_accuracy),
-            Cell(percent(row.robust_accuracy), "bold"),
-            percent_range(row.interval),
-            ", ".join(row.attacks),
-            Cell(", ".join(_marks(row)), "bold red" if row.verdict == "suspect" else "yellow"),
-        ]
-        for row in board
-    ]
     notes = [f"{mark.capitalize()}: {why}" for mark, why in MARKS.items() if any(mark in _marks(row) for row in board)]
     notes += [f"{row.model}: {finding}" for row in board if row.verdict == "suspect" for finding in row.findings]
     if board[0].norm == "dct":
         notes.append(f"Examples changed a pixel by up to {max(row.pixel_distance for row in board):.3f}.")
-    return Table(_title(board), HEADERS, rows, notes, ["Rank", "Clean", "Robust", "95% interval"])
+    return from_columns(_title(board), board, COLUMNS, notes, text=["Model", "Attacks", "Notes"])
 
 
 def leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[Table]:
     tables = [table for board in _boards(entries) for table in (_ranking(board), *transfer_tables(_transfers(board)))]
-    return tables or [Table("Leaderboard", HEADERS, [], [NOTHING])]
+    return tables or [Table("Leaderboard", list(COLUMNS), [], [NOTHING])]
 
 
 def leaderboard_page(entries: Sequence[LeaderboardEntry]) -> str:
-    def parts(board: list[LeaderboardEntry]) -> Iterator["Table | Figure"]:
-        yield from (_ranking(board), ranking_plots(board))
+    parts: list[Table | Figure] = []
+    for board in _boards(entries):
+        parts += [_ranking(board), ranking_plots(board)]
         if cells := _transfers(board):
-            yield from transfer_tables(cells)
-            yield heat_maps(cells)
-
-    content = (part for board in _boards(entries) for part in parts(board))
-    return illustrated_page("robench leaderboard", content if entries else leaderboard_tables([]))
+            parts += [*transfer_tables(cells), heat_maps(cells)]
+    return illustrated_page("robench leaderboard", parts or leaderboard_tables([]))
 
 
-def ranking_plots(entries: Sequence[LeaderboardEntry]) -> "Figure":
+def ranking_plots(entries: Sequence[LeaderboardEntry]) -> Figure:
     boards = _boards(entries)
     heights = [0.32 * len(board) + 1.1 for board in boards]
     figure = new_figure(8, sum(heights) + 0.4)
@@ -104,7 +93,7 @@ def _label(row: LeaderboardEntry) -> str:
     return f"{row.model[-40:]} ({doubts})" if doubts else row.model[-40:]
 
 
-def _draw_ranking(axes: "Axes", board: list[LeaderboardEntry]) -> None:
+def _draw_ranking(axes: Axes, board: list[LeaderboardEntry]) -> None:
     places, robust = range(len(board)), [row.robust_accuracy for row in board]
     errors = [[abs(row.interval[side] - row.robust_accuracy) for row in board] for side in (0, 1)]
     axes.barh(places, [row.clean_accuracy for row in board], 0.7, color="#dddddd", label="clean")

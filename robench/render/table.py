@@ -27,16 +27,17 @@ class Table:
     def texts(self) -> list[list[str]]:
         return [[cell if isinstance(cell, str) else cell.text for cell in row] for row in self.rows]
 
-    def rewritten(self, change: Callable[[str], str]) -> "Table":
-        rows = [
-            [change(cell) if isinstance(cell, str) else Cell(change(cell.text), cell.style) for cell in row]
-            for row in self.rows
-        ]
-        headers, notes, numeric = (list(map(change, texts)) for texts in (self.headers, self.notes, self.numeric))
-        return Table(change(self.title), headers, rows, notes, numeric)
 
-    def alignments(self) -> list[str]:
-        return ["right" if header in self.numeric else "left" for header in self.headers]
+Columns = dict[str, Callable[[Row], str | Cell]]
+"""Each header, with what a row shows under it."""
+
+
+def from_columns(
+    title: str, rows: Iterable[Row], columns: Columns[Row], notes: Sequence[str] = (), *, text: Sequence[str]
+) -> Table:
+    """Columns hold numbers, and so align right, unless `text` names them."""
+    cells = [[column(row) for column in columns.values()] for row in rows]
+    return Table(title, list(columns), cells, notes, [header for header in columns if header not in text])
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
