@@ -61,13 +61,8 @@ class Problem:
 
     def subset(self, images: Tensor) -> "Problem":
         x_clean, scores = self.x_clean[images], self.clean_scores[images]
-        return replace(
-            self,
-            x_clean=x_clean,
-            criterion=self.criterion.subset(images),
-            clean_scores=scores,
-            whole=self.whole or self,
-        )
+        criterion = self.criterion.subset(images)
+        return replace(self, x_clean=x_clean, criterion=criterion, clean_scores=scores, whole=self.whole or self)
 
 
 class Attack(ABC):

@@ -1,6 +1,7 @@
 """Carlini and Wagner's L2 attack: the smallest perturbation that it can find, whatever ε is."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ ON_THE_BOUNDARY = 0.01
 """The share of it beyond which an example has overshot, and a lower constant would shorten it."""
 NEAR_MISS = 1.25
 """In units of ε. An example up to this long may yet be shortened to within ε."""
+
+# torch.optim.Adam would import the compiler, which takes a second.
+_adam_step = partial(adam, fused=True, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False)
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class CarliniWagner(Attack):
         # (tanh + 1) / 2 is a sigmoid of twice the value. It starts short of 0 and 1, where a pixel could never move.
         latent = x_clean.logit(5e-4)
         typical = state.threat.eps / x_clean[0].numel() ** 0.5
-        optimiser = _Adam(latent)
+        mean, square, count = torch.zeros_like(latent), torch.zeros_like(latent), latent.new_zeros(())
         for rate in cosine_sizes(self.steps, self.step_size or 2 * typical):
             x = latent.sigmoid()
             scores, gradient = grad_fn(x, images)
@@ -85,7 +89,7 @@ class CarliniWagner(Attack):
             shortest[images] = torch.where(better, distance, shortest[images])
             succeeded[images] |= wrong
             gradient = delta.mul_(2).add_(gradient.nan_to_num_(0, 0, 0)).mul_(x.addcmul_(x, x, value=-1))
-            optimiser.step(gradient, 2 * rate)
+            _adam_step([latent], [gradient], [mean], [square], [], [count], lr=2 * rate)
 
 
 def _needed(distance: Any) -> Any:
@@ -100,16 +104,3 @@ def _is_settled(shortest: Tensor, constant: Tensor, eps: float) -> Tensor:
     """
     spare = constant / _needed(shortest)
     return ((shortest <= eps) & (spare <= 3)) | ((shortest > NEAR_MISS * eps) & (spare <= 10))
-
-
-class _Adam:
-    """torch's own class would import the compiler, which takes a second."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self.weight, self.count = weight, weight.new_zeros(())
-        self.mean, self.square = torch.zeros_like(weight), torch.zeros_like(weight)
-
-    def step(self, gradient: Tensor, rate: float) -> None:
-        usual: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
-        moments = [self.mean], [self.square]
-        adam([self.weight], [gradient], *moments, [], [self.count], fused=True, lr=rate, weight_decay=0, **usual)

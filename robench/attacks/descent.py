@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,14 +15,6 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 GradFn = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """(images, rows) to the scores and the gradient of a loss with respect to the images."""
-
-
-class Watcher(Protocol):
-    def see(self, rows: Tensor, x: Tensor, scores: Tensor) -> None:
-        """Receives every point at which a gradient was taken."""
-
-    def unfinished(self, rows: Tensor) -> Tensor:
-        """Those of `rows` that need another step."""
 
 
 def make_grad_fn(model: Callable[[Tensor], Tensor], loss: Loss) -> GradFn:
@@ -81,14 +72,13 @@ def descend(
     x_clean: Tensor,
     start: Tensor,
     sizes: Sequence[float],
-    *,
     momentum: float = 0.0,
     batcher: Batcher | None = None,
-    watcher: Watcher | None = None,
+    unfinished: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """Takes one step of each of `sizes` (in units of ε) from `start`, and returns where each row ended.
 
-    All rows take a step before any takes the next, so batches stay full while the watcher retires rows.
+    After each step, `unfinished` says which of the rows go on. They all step together, so that batches stay full.
     """
     x = start.clone()
     velocity = torch.zeros_like(x) if momentum else None
@@ -98,16 +88,14 @@ def descend(
     def advance(size: float, part: slice) -> None:
         rows = active[part]
         here = x.index_select(0, rows)
-        scores, gradient = grad_fn(here, rows)
+        _, gradient = grad_fn(here, rows)
         gradient = gradient.contiguous().nan_to_num_(0, 0, 0)
-        if watcher:
-            watcher.see(rows, here, scores)
         if velocity is not None:
             gradient = accelerated(velocity, rows, gradient, momentum)
         x.index_copy_(0, rows, threat.step(here, gradient, size, x_clean.index_select(0, rows)))
 
     for size in sizes:
         batcher.run(len(active), partial(advance, size))
-        if watcher and not len(active := watcher.unfinished(active)):
+        if unfinished and not len(active := unfinished(active)):
             break
     return x

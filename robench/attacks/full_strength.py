@@ -3,7 +3,7 @@
 An attack that stops at its first success leaves examples that barely cross one model's boundary, and fool no other.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,7 +16,6 @@ from robench.attacks.findings import Finding
 from robench.attacks.model import AttackModel
 from robench.attacks.pgd import Pgd
 from robench.attacks.threats import TINY, Ball, length, per_image, searchable
-from robench.progress import Advance
 
 DIVERSE_SHARE = 0.5
 SMALLEST_SCALE = 0.9
@@ -31,7 +30,7 @@ class FullStrength(Pgd):
     diverse: bool = False
     """Shrinks and shifts the input at random before each gradient."""
     blurred: bool = False
-    """Blurs each gradient, which stands in for averaging it over translations."""
+    """Blurs each gradient, which approximates averaging it over translations."""
 
     @classmethod
     def of(cls, attack: Pgd) -> "FullStrength":
@@ -54,9 +53,12 @@ class FullStrength(Pgd):
         if self.blurred:
             grad_fn = _blurred(grad_fn, x_clean)
         batcher = min((model.batcher for model in models), key=lambda batcher: batcher.size)
-        reporter = _Reporter(problem.advance, self.steps)
-        sizes = self.sizes(threat.eps)
-        x = descend(grad_fn, threat, x_clean, start, sizes, momentum=self.momentum, batcher=batcher, watcher=reporter)
+
+        def report_step(rows: Tensor) -> Tensor:
+            problem.advance(1 / self.steps)
+            return rows
+
+        x = descend(grad_fn, threat, x_clean, start, self.sizes(threat.eps), self.momentum, batcher, report_step)
         if any(monitor.any_not_finite for monitor in monitors):
             problem.log.findings.add(Finding.BAD_GRADIENT)
         if any(monitor.always_zero.any() for monitor in monitors):
@@ -71,21 +73,6 @@ class FullStrength(Pgd):
         pooled = next((one for one in model.diagnostics.surrogates if len(one.heads) > 1), model.surrogates[0])
         grad_fn = model.with_surrogate(pooled).grad_fn(loss, threat, precise=self.steps == 1)
         return GradientMonitor(grad_fn, problem.x_clean, problem.criterion.labels)
-
-
-@dataclass(frozen=True)
-class _Reporter:
-    """A watcher that retires nothing."""
-
-    advance: Advance
-    steps: int
-
-    def see(self, rows: Tensor, x: Tensor, scores: Tensor) -> None:
-        pass
-
-    def unfinished(self, rows: Tensor) -> Tensor:
-        self.advance(1 / self.steps)
-        return rows
 
 
 def _summed(grad_fns: Sequence[GradFn]) -> GradFn:
@@ -112,19 +99,15 @@ def _diversified(grad_fn: GradFn, steps: int, x_clean: Tensor) -> GradFn:
 
     def diverse(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         grid = functional.affine_grid(maps[taken[rows], rows], list(x.shape), align_corners=False)
-        answer = _through(lambda x: functional.grid_sample(x, grid, align_corners=False).clamp(0, 1), grad_fn, x, rows)
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            moved = functional.grid_sample(x, grid, align_corners=False).clamp(0, 1)
+        scores, gradient = grad_fn(moved.detach(), rows)
+        (gradient,) = torch.autograd.grad(moved, x, gradient.nan_to_num(0, 0, 0))
         taken[rows] += 1
-        return answer
+        return scores, gradient
 
     return diverse
-
-
-def _through(transform: Callable[[Tensor], Tensor], grad_fn: GradFn, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    with torch.enable_grad():
-        x = x.detach().requires_grad_()
-        moved = transform(x)
-    scores, gradient = grad_fn(moved.detach(), rows)
-    return scores, torch.autograd.grad(moved, x, gradient.nan_to_num(0, 0, 0))[0]
 
 
 def _blurred(grad_fn: GradFn, x_clean: Tensor) -> GradFn:

@@ -60,14 +60,11 @@ class Pgd(Attack):
         return state.best
 
     def _restart(self, state: AttackState, schedule: StepSchedule) -> None:
-        problem, findings = state.problem, state.problem.log.findings
+        findings = state.problem.log.findings
         batch = _EarlyStoppingBatch(state, schedule, 1 / self.restarts)
-
-        def cross_entropy(scores: Tensor, rows: Tensor) -> Tensor:
-            return problem.criterion.cross_entropy(scores, batch.images[rows])
-
         start = state.threat.sample(batch.x_clean) if self.random_start else batch.x_clean
-        batch.descend(start, schedule, None if self.on_margin or Finding.ODD_SCALE in findings else cross_entropy)
+        on_margin = self.on_margin or Finding.ODD_SCALE in findings
+        batch.descend(start, schedule, None if on_margin else state.criterion.cross_entropy)
         if batch.had_zero_gradient:
             findings.add(Finding.ZERO_GRADIENT)
         if len(batch.history) > self.steps >= FEWEST_STEPS_TO_JUDGE:

@@ -31,9 +31,6 @@ class StepSchedule:
     unscored: bool = False
     """The last point is returned without a forward pass, since the judge will score it."""
 
-    def softness_at(self, step: int) -> float:
-        return self.softness[step] if step < len(self.softness) else 0
-
 
 class AttackState:
     """Each image's best point so far, and its gaps: the label's lead over each wrong class, one per column."""
@@ -77,9 +74,8 @@ class AttackState:
         prune a close class merely because the steps so far were aimed at another.
         """
         gaps, columns = self._nearest()
-        relative = ((gaps - self.margin_tolerance[:, None]) / self.gains()[:, None].clamp_min(1e-30)).clamp_max(
-            MAX_RELATIVE_GAP
-        )
+        relative = (gaps - self.margin_tolerance[:, None]) / self.gains()[:, None].clamp_min(1e-30)
+        relative.clamp_max_(MAX_RELATIVE_GAP)
         return relative.masked_fill_(self.broken[:, None] | (gaps == torch.inf), torch.inf), columns
 
 
@@ -140,28 +136,26 @@ class CandidateBatch:
         return rows[~self.state.broken[self.images[rows]]]
 
     def descend(self, start: Tensor, schedule: StepSchedule, loss: Loss | None = None) -> None:
+        """Lowers the candidates' values, or else one of the criterion's losses, which takes scores and images."""
         state, model, threat = self.state, self.state.model, self.state.threat
         if not len(self.candidates):
             return
         precise = schedule.precise or state.precise
+        of_rows = (lambda scores, rows: loss(scores, self.images[rows])) if loss else self.loss
+        # One sample of a random model says too little to keep a point or retire a candidate.
+        unfinished = None if model.is_random else self.unfinished
 
         def grad_fn(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            softness = schedule.softness_at(len(self.history))
-            return model.grad_fn(loss or self.loss, threat, precise=precise, softness=softness)(x, rows)
+            step = len(self.history)
+            softness = schedule.softness[step] if step < len(schedule.softness) else 0
+            scores, gradient = model.grad_fn(of_rows, threat, precise=precise, softness=softness)(x, rows)
+            if not model.is_random:
+                self.see(rows, x, scores)
+            return scores, gradient
 
         monitor = GradientMonitor(grad_fn, self.x_clean)
-        # One sample of a random model says too little to keep a point or retire a candidate.
-        watcher = None if model.is_random else self
-        last = descend(
-            monitor,
-            threat,
-            self.x_clean,
-            start,
-            schedule.sizes,
-            momentum=schedule.momentum,
-            batcher=model.batcher,
-            watcher=watcher,
-        )
+        sizes, momentum = schedule.sizes, schedule.momentum
+        last = descend(monitor, threat, self.x_clean, start, sizes, momentum, model.batcher, unfinished)
         rows = self.candidates[~state.broken[self.images]]
         if schedule.unscored:
             self.points[rows], self.values[rows] = last[rows], -torch.inf

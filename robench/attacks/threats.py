@@ -71,7 +71,7 @@ class Ball(Threat):
 
     @abstractmethod
     def project_within(self, x: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
-        """An image near `x` that is within `radius` of `origin`. May overwrite `x`."""
+        """An image near `x` that is within `radius` of `x_clean`. May overwrite `x`."""
 
     def project(self, x: Tensor, x_clean: Tensor) -> Tensor:
         return self.project_within(x, x_clean, self.eps)
@@ -145,7 +145,7 @@ class Dct(Ball):
         return inverse_block_dct(block_dct(gradient).sign_()).mul_(COEFFICIENT_RANGE)
 
     def step(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor) -> Tensor:
-        """A pixel that is already black or white must not steer the coefficients towards where it cannot go."""
+        """A pixel that is already black or white must not pull the coefficients towards where it cannot go."""
         blocked = ((x < 2e-3) & (gradient > 0)) | ((x > 1 - 2e-3) & (gradient < 0))
         return super().step(x, gradient.masked_fill(blocked, 0), size, x_clean)
 

@@ -24,8 +24,6 @@ GRADIENT_ROUNDS = (
     GradientRound(steps=80, cutoff=0.035, restarts=1, soft_steps=60, precise=True, softness=(4, 0.03)),
     GradientRound(steps=40, cutoff=0.006, restarts=4, precise=True),
 )
-EXTENSION = GradientRound(steps=60, cutoff=0, precise=True)
-MAX_EXTENSIONS = 4
 EOT_ROUNDS = (
     GradientRound(steps=3, cutoff=0.8),
     GradientRound(steps=10, cutoff=0.2),
@@ -93,20 +91,8 @@ def _run_rounds(state: AttackState, plan: Sequence[GradientRound], progress_shar
         state.problem.advance(progress_share / (len(plan) + 1))
     if relative_gaps is None:
         return torch.zeros_like(state.margin_tolerance)
-    _extend(rounds)
+    rounds.extend()
     return relative_gaps
-
-
-def _extend(rounds: Rounds) -> None:
-    """More steps for the candidates whose gap is still closing fast enough to break."""
-    state = rounds.state
-    for _ in range(MAX_EXTENSIONS):
-        images, columns = rounds.still_gaining()
-        if not len(images):
-            return
-        rounds.run_on(EXTENSION, images, columns)
-        if state.broken[images].any():
-            state.problem.log.findings.add(Finding.STILL_GAINING)
 
 
 def _recheck_and_escalate(state: AttackState) -> Tensor:

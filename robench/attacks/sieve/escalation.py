@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from robench.attacks.sieve.boundary import attack_from_boundary
-from robench.attacks.sieve.rounds import GradientRound, Rounds, SearchRound
+from robench.attacks.sieve.random_search import SearchRound
+from robench.attacks.sieve.rounds import GradientRound, Rounds
 from robench.attacks.state import MAX_RELATIVE_GAP, AttackState
 
 FROM_BOUNDARY = ((1, 20), (1 / 2, 50), (1 / 8, 100))

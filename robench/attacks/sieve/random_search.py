@@ -1,6 +1,7 @@
 """Gradient-free random search over square patches, after Andriushchenko et al.'s Square attack."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,24 +16,33 @@ MAX_PATCHES_AT_ONCE = 4
 """When few images remain, each tries several patches at a time: a tiny batch costs nearly as much as a larger one."""
 
 
-def stripes(threat: Ball, x_clean: Tensor) -> Tensor:
-    """Square's starting point: convolutional networks are sensitive to vertical stripes."""
-    signs = torch.randn_like(x_clean[:, :, :1]).sign_().expand_as(x_clean)
-    return threat.step(x_clean, signs, 1, x_clean)
+@dataclass(frozen=True)
+class SearchRound:
+    """A round of random search, with one candidate per image."""
+
+    queries: int
+    cutoff: float
+    patch_sides: tuple[float, float]
+    """At the first and the last query, as shares of the image's side."""
+    from_stripes: bool = False
+    """Otherwise it goes on from the image's best point."""
 
 
 @torch.no_grad()
-def search(batch: CandidateBatch, start: Tensor, queries: int, widest: float, narrowest: float) -> None:
-    """Tries `queries` patches per image. Their side shrinks from `widest` to `narrowest`, as shares of the image's."""
-    if not len(rows := batch.candidates):
-        return
-    threat = batch.state.threat
-    score = batch.state.model.scorer(threat, precise=batch.state.precise)
+def search(batch: CandidateBatch, round_: SearchRound) -> None:
+    state, threat, rows = batch.state, batch.state.threat, batch.candidates
+    widest, narrowest = round_.patch_sides
+    if round_.from_stripes:  # as Square does, since convolutional networks are sensitive to vertical stripes
+        signs = torch.randn_like(batch.x_clean[:, :, :1]).sign_().expand_as(batch.x_clean)
+        start = threat.step(batch.x_clean, signs, 1, batch.x_clean)
+    else:
+        start = state.best[batch.images]
+    score = state.model.scorer(threat, precise=state.precise)
     batch.see(rows, start, score(start))
     queried = 0
-    while queried < queries and len(rows := batch.unfinished(rows)):
+    while queried < round_.queries and len(rows := batch.unfinished(rows)):
         tries = min(max(BATCH_WANTED // len(rows), 1), MAX_PATCHES_AT_ONCE)
-        side = widest * (narrowest / widest) ** math.log(1 + queried / 10, 1 + queries / 10)
+        side = widest * (narrowest / widest) ** math.log(1 + queried / 10, 1 + round_.queries / 10)
         repeated = rows.repeat_interleave(tries)
         x = _patched(threat, batch.points.index_select(0, repeated), batch.x_clean.index_select(0, repeated), side)
         values, choice = batch.values_at(repeated, score(x)).view(-1, tries).min(1)

@@ -10,7 +10,8 @@ from robench.attacks.base import Problem
 from robench.attacks.criterion import Criterion
 from robench.attacks.descent import cosine_sizes
 from robench.attacks.sieve.boundary import attack_from_boundary
-from robench.attacks.sieve.rounds import MOMENTUM, Rounds, SearchRound
+from robench.attacks.sieve.random_search import SearchRound
+from robench.attacks.sieve.rounds import MOMENTUM, Rounds
 from robench.attacks.state import AttackState, CandidateBatch, StepSchedule
 from robench.attacks.threats import Linf
 

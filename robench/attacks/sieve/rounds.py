@@ -1,13 +1,15 @@
 """Sieve's rounds: each gives more effort to fewer candidates (an image and one wrong class)."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from robench.attacks.descent import cosine_sizes
-from robench.attacks.sieve import random_search
+from robench.attacks.findings import Finding
+from robench.attacks.sieve.random_search import SearchRound, search
 from robench.attacks.state import MAX_RELATIVE_GAP, AttackState, CandidateBatch, StepSchedule
 
 WARM_UP_STEPS = 4
@@ -31,15 +33,8 @@ class GradientRound:
     """At the first and the last of the soft steps."""
 
 
-@dataclass(frozen=True)
-class SearchRound:
-    """A round of random search, with one candidate per image."""
-
-    queries: int
-    cutoff: float
-    patch_sides: tuple[float, float]
-    from_stripes: bool = False
-    """Otherwise it goes on from the image's best point."""
+EXTENSION = GradientRound(steps=60, cutoff=0, precise=True)
+MAX_EXTENSIONS = 4
 
 
 class Rounds:
@@ -54,11 +49,7 @@ class Rounds:
         state = self.state
         batch = CandidateBatch(state, state.survivors())
         schedule = StepSchedule(cosine_sizes(WARM_UP_STEPS, state.threat.reach), MOMENTUM)
-        batch.descend(
-            batch.x_clean,
-            schedule,
-            lambda scores, rows: state.criterion.cross_entropy(scores, batch.images[rows], standardised=True),
-        )
+        batch.descend(batch.x_clean, schedule, partial(state.criterion.cross_entropy, standardised=True))
 
     def run(self, round_: GradientRound | SearchRound) -> None:
         """The cutoff is a guess about the model, so it widens for as long as candidates near it still break."""
@@ -86,11 +77,16 @@ class Rounds:
         self.run(round_)
         return before - len(self.state.survivors()) > max(1, share * before)
 
-    def still_gaining(self) -> tuple[Tensor, Tensor]:
-        """The candidates that would break if they gained as much again as in their last round."""
-        gaps = self.state.lowest_gaps
-        images, columns = ((self._late_gain > gaps.abs()) & ~self.state.broken[:, None]).nonzero().unbind(1)
-        return images, columns
+    def extend(self) -> None:
+        """More steps for the candidates that would break if they gained as much again as in their last round."""
+        state = self.state
+        for _ in range(MAX_EXTENSIONS):
+            images, columns = ((self._late_gain > state.lowest_gaps.abs()) & ~state.broken[:, None]).nonzero().unbind(1)
+            if not len(images):
+                return
+            self.run_on(EXTENSION, images, columns)
+            if state.broken[images].any():
+                state.problem.log.findings.add(Finding.STILL_GAINING)
 
     def run_on(self, round_: GradientRound | SearchRound, images: Tensor, columns: Tensor) -> None:
         state = self.state
@@ -105,12 +101,7 @@ class Rounds:
             if isinstance(round_, GradientRound):
                 self._descend(round_, some_images[unbroken], some_columns[unbroken])
             else:
-                batch = CandidateBatch(state, some_images[unbroken])
-                if round_.from_stripes:
-                    start = random_search.stripes(state.threat, batch.x_clean)
-                else:
-                    start = state.best[batch.images]
-                random_search.search(batch, start, round_.queries, *round_.patch_sides)
+                search(CandidateBatch(state, some_images[unbroken]), round_)
 
     def _descend(self, round_: GradientRound, images: Tensor, columns: Tensor) -> None:
         state, threat = self.state, self.state.threat
