@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from robench.attacks.masking.trace import OperatorMode
 from robench.errors import InputError, unknown_name
 from robench.models.architectures import Network
 from robench.models.classifier import Classifier, outputs_of
@@ -130,7 +130,7 @@ def _find_head(model: nn.Module, sample: Tensor, class_count: int) -> int | None
     return None
 
 
-class _Products(TorchDispatchMode):
+class _Products(OperatorMode):
     """Sees matrix products and convolutions below modules: in functional heads, TorchScript and exported programs.
 
     It keeps the inputs of the last `kept`. The product at `spoiled` gives NaN for the first image.
@@ -147,11 +147,6 @@ class _Products(TorchDispatchMode):
         self._images = len(x)
         with torch.jit.optimized_execution(False), self:
             return run(x.clone())
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Or the first call imports the compiler, which takes seconds."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output, place = func(*args, **(kwargs or {})), _INPUT_PLACE.get(func.overloadpacket)

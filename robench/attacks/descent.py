@@ -11,7 +11,7 @@ from robench.attacks.threats import TINY, Ball, per_image
 from robench.runtime.batching import Batcher
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""(scores, rows) to one value per row, which the attack lowers. `rows` are the loop's rows that are in the batch."""
+"""(scores, rows) to one value per row, which the attack lowers. `rows` index the loop's images, or are their labels."""
 
 GradFn = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """(images, rows) to the scores and the gradient of a loss with respect to the images."""

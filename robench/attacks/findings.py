@@ -44,26 +44,24 @@ class Finding(Enum):
     TRANSFER_WON = "A transfer attack beat the white-box attack on this model, a sign of gradient masking."
 
 
-HIDES_GRADIENT = frozenset(
-    {
-        Finding.ROUNDING,
-        Finding.THRESHOLD,
-        Finding.ARGMAX,
-        Finding.QUANTISED,
-        Finding.INNER_GRADIENT,
-        Finding.DETACHED,
-        Finding.UNTRACED,
-        Finding.BRANCHES,
-        Finding.SHATTERED,
-        Finding.ZERO_GRADIENT,
-        Finding.NO_GRADIENT,
-    }
-)
+HIDES_GRADIENT = {
+    Finding.ROUNDING,
+    Finding.THRESHOLD,
+    Finding.ARGMAX,
+    Finding.QUANTISED,
+    Finding.INNER_GRADIENT,
+    Finding.DETACHED,
+    Finding.UNTRACED,
+    Finding.BRANCHES,
+    Finding.SHATTERED,
+    Finding.ZERO_GRADIENT,
+    Finding.NO_GRADIENT,
+}
 """BPDA may be the answer to these."""
 MISLEADING = HIDES_GRADIENT | {Finding.SATURATED, Finding.BAD_GRADIENT, Finding.BAD_OUTPUT, Finding.UNBREAKABLE}
 ESCALATING = MISLEADING | {Finding.RECHECK_FAILED}
 
-OF_THE_ATTACK = frozenset({Finding.OUTSIDE, Finding.IDLE, Finding.TRANSFER_ONLY})
+OF_THE_ATTACK = {Finding.OUTSIDE, Finding.IDLE, Finding.TRANSFER_ONLY}
 """These say nothing against another attack on the same model."""
 
 SUSPECT = MISLEADING | {

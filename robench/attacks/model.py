@@ -41,14 +41,6 @@ class Passes:
     backward: int = 0
 
 
-@dataclass
-class _Measurement:
-    x: Tensor
-    labels: Tensor
-    margins: Tensor
-    gradient: Tensor
-
-
 class Counted(nn.Module):
     def __init__(self, model: nn.Module, passes: Passes) -> None:
         super().__init__()
@@ -93,6 +85,7 @@ class AttackModel:
             # The checks try things that the model was not made for, and report what they find.
             with warnings.catch_warnings(action="ignore"):
                 self.diagnostics = diagnostics or examine(self.unmodified, sample, self.batcher, self.access)
+            self.is_random = Finding.RANDOM in self.diagnostics.findings
             if self.diagnostics.batch_effect > BATCH_EFFECT_ALLOWED:
                 raise InputError(
                     "the model's scores depend on the other images in a batch, as with batch norm that has no running "
@@ -106,6 +99,7 @@ class AttackModel:
             self.has_user_gradient = bool(given)
             self.surrogates: list[Wrapper] = [*given, *self.diagnostics.surrogates]
             """Each gives a different gradient. `grad_fn` follows the first."""
+            self.has_gradients = bool(self.surrogates)
             self._surrogate = self.surrogates[0] if self.surrogates else self.diagnostics.logits
             self._tunable = not given
             if not batch_size:
@@ -115,8 +109,10 @@ class AttackModel:
 
     def _require_gradient(self, surrogate: Wrapper) -> None:
         with blaming("the model fails under the given --surrogate or --bpda"):
-            measured = self._measure(surrogate(self.unmodified), self.sample[:2], self.exact(self.sample[:2]).argmax(1))
-        if not measured.gradient.any():
+            _, gradient = self._measure(
+                surrogate(self.unmodified), self.sample[:2], self.exact(self.sample[:2]).argmax(1)
+            )
+        if not gradient.any():
             raise InputError("the given --surrogate or --bpda leaves the gradient zero: something else blocks it")
         self.diagnostics.findings.add(Finding.USER_GRADIENT)
 
@@ -144,14 +140,6 @@ class AttackModel:
             labels = self.exact(self.sample).argmax(1)
             differs = gives_another_gradient(bpda(self.unmodified), own(self.unmodified), self.sample, labels)
         return [bpda] if differs else []
-
-    @property
-    def is_random(self) -> bool:
-        return Finding.RANDOM in self.diagnostics.findings
-
-    @property
-    def has_gradients(self) -> bool:
-        return bool(self.surrogates)
 
     @property
     def keeps_scores(self) -> bool:
@@ -198,7 +186,7 @@ class AttackModel:
         if (error := self.diagnostics.backward_error) and not self.has_user_gradient:
             raise InputError(f"the model's backward pass fails ({error}): fix it, or give --bpda or --surrogate")
         model = self.differentiable(self._fastest(threat, precise))
-        once = make_grad_fn(_connected(softened(model, softness) if softness else model), loss)
+        once = make_grad_fn(partial(_connected, softened(model, softness) if softness else model), loss)
         samples = self.eot_samples or (EOT_SAMPLES if self.is_random else 1)
 
         def grad_fn(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -234,21 +222,22 @@ class AttackModel:
 
     def _is_accurate(self, fast: ScoreFn, threat: Ball) -> bool:
         """Measured a full step away, since rounding that is harmless on clean images need not be so there."""
-        clean = self._clean
-        x = threat.step(clean.x, clean.gradient, 1, clean.x)
+        labels, margins, gradient = self._clean
+        x = threat.step(self.sample, gradient, 1, self.sample)
         with true_float32(self.device):
-            exact, half = (margin(self._scores(model, x), clean.labels) for model in (self._float32, fast))
-        return _rms(half - exact) <= HALF_ERROR_ALLOWED * float((clean.margins - exact).median())
+            exact, half = (margin(self._scores(model, x), labels) for model in (self._float32, fast))
+        return _rms(half - exact) <= HALF_ERROR_ALLOWED * float((margins - exact).median())
 
-    def _measure(self, model: ScoreFn, x: Tensor, labels: Tensor) -> _Measurement:
-        grad_fn = make_grad_fn(model, lambda scores, rows: margin(scores, labels[rows]))
-        parts = self.batcher.run(len(x), lambda part: grad_fn(x[part], torch.arange(len(x), device=x.device)[part]))
+    def _measure(self, model: ScoreFn, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The margins and their gradient."""
+        parts = self.batcher.run(len(x), lambda part: make_grad_fn(model, margin)(x[part], labels[part]))
         scores, gradient = (torch.cat(values) for values in zip(*parts, strict=True))
-        return _Measurement(x, labels, margin(scores, labels), gradient.nan_to_num(0, 0, 0))
+        return margin(scores, labels), gradient.nan_to_num(0, 0, 0)
 
     @cached_property
-    def _clean(self) -> _Measurement:
-        return self._measure(self.differentiable(self.unmodified), self.sample, self.exact(self.sample).argmax(1))
+    def _clean(self) -> tuple[Tensor, Tensor, Tensor]:
+        labels = self.exact(self.sample).argmax(1)
+        return labels, *self._measure(self.differentiable(self.unmodified), self.sample, labels)
 
     # The fast copies are made on first use, since a model that is only scored needs none.
     @cached_property
@@ -266,25 +255,21 @@ class AttackModel:
         if self.is_random or not self.has_gradients:
             return None
         with torch.inference_mode(False), true_float32(self.device):
-            expected = self._clean
+            labels, own_margins, own_gradient = self._clean
             try:
                 candidate = Counted(build(), self.passes)
-                found = self._measure(self.differentiable(candidate), expected.x, expected.labels)
+                margins, gradient = self._measure(self.differentiable(candidate), self.sample, labels)
             except Exception:
                 return None
-        agreement = (found.gradient.sign() * expected.gradient).sum() / expected.gradient.abs().sum()
-        close = _rms(found.margins - expected.margins) <= max_error * _rms(expected.margins)
+        agreement = (gradient.sign() * own_gradient).sum() / own_gradient.abs().sum()
+        close = _rms(margins - own_margins) <= max_error * _rms(own_margins)
         return candidate if close and agreement >= min_agreement else None
 
 
-def _connected(model: ScoreFn) -> ScoreFn:
+def _connected(model: ScoreFn, x: Tensor) -> Tensor:
     """A model may detach some batches whole. Their gradient is then zero."""
-
-    def run(x: Tensor) -> Tensor:
-        scores = model(x)
-        return scores if scores.requires_grad else scores + 0 * x.sum()
-
-    return run
+    scores = model(x)
+    return scores if scores.requires_grad else scores + 0 * x.sum()
 
 
 def _rms(values: Tensor) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class Adaptive(nn.Module):
         """`logits` is the surrogate that the checks found for the model's scores."""
         surrogates: list[Wrapper] = []
         if self.names:
-            surrogates.append(lambda model: logits(self._with_bpda(model)))
+            surrogates.append(lambda model: logits(partial(self._with_bpda, model)))
         if self.surrogate is not None:
             surrogates.append(lambda model: lambda x: self._substituted(model, x, logits.keeps_prediction))
         return surrogates
@@ -49,17 +50,14 @@ class Adaptive(nn.Module):
             logits = functional.pad(logits - logits.detach().amin(1, keepdim=True), (0, 1))
         return with_prediction_of(scores, logits) if keeps_prediction else scores + (logits - logits.detach())
 
-    def _with_bpda(self, model: ScoreFn) -> ScoreFn:
-        def run(x: Tensor) -> Tensor:
-            with ExitStack() as hooks:
-                if x.requires_grad:
-                    for name, approximation in zip(self.names, self.approximations, strict=True):
-                        module, bypass = self.model.get_submodule(name), _Bypass(name, approximation)
-                        hooks.enter_context(module.register_forward_pre_hook(bypass.before))
-                        hooks.enter_context(module.register_forward_hook(bypass.after))
-                return model(x)
-
-        return run
+    def _with_bpda(self, model: ScoreFn, x: Tensor) -> Tensor:
+        with ExitStack() as hooks:
+            if x.requires_grad:
+                for name, approximation in zip(self.names, self.approximations, strict=True):
+                    module, bypass = self.model.get_submodule(name), _Bypass(name, approximation)
+                    hooks.enter_context(module.register_forward_pre_hook(bypass.before))
+                    hooks.enter_context(module.register_forward_hook(bypass.after))
+            return model(x)
 
 
 class _Bypass:

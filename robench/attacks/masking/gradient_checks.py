@@ -32,14 +32,9 @@ NEARBY_FOR_SINES = 3e-3
 
 
 def check_gradients(
-    diagnostics: Diagnostics,
-    model: ScoreFn,
-    x: Tensor,
-    labels: Tensor,
-    inner: list[Surrogate],
-    last_head: list[Surrogate],
+    diagnostics: Diagnostics, model: ScoreFn, x: Tensor, labels: Tensor, inner: list[Surrogate], heads: list[int]
 ) -> None:
-    """Sets `diagnostics.surrogates`. Those of `inner` are always tried, and `last_head` if the gradient is masked."""
+    """Sets `diagnostics.surrogates`. It always tries `inner`, and the last of `heads` if the gradient is masked."""
     findings, surrogate = diagnostics.findings, diagnostics.logits
     own = gradient_or_none(surrogate(model), x, labels)
     if own is None:
@@ -54,12 +49,9 @@ def check_gradients(
     candidates = [surrogate, *inner]
     if findings & HIDES_GRADIENT:
         with_bpda = partial(replace, bpda=True, detached=own is None)
-        candidates += [
-            *map(with_bpda, candidates),
-            *last_head,
-            *map(with_bpda, last_head),
-            with_bpda(surrogate, skips_preprocessing=True),
-        ]
+        last_head = [Surrogate((index,), keeps_prediction=surrogate.keeps_prediction) for index in heads[-1:]]
+        candidates += [*map(with_bpda, candidates), *last_head, *map(with_bpda, last_head)]
+        candidates.append(with_bpda(surrogate, skips_preprocessing=True))
     kept: dict[Surrogate, Tensor] = {}
     for candidate in dict.fromkeys(candidates):
         gradient = own if candidate == surrogate else gradient_or_none(candidate(model), x, labels)
@@ -92,7 +84,7 @@ def _check_trace(diagnostics: Diagnostics, model: ScoreFn, x: Tensor, labels: Te
     with seeded(0):
         expected = model(others)
     with seeded(0):
-        found = or_none(lambda: _replayed(trace)(others))
+        found = or_none(lambda: _replayed(trace, others))
     if found is None or not agree(found, expected, 1e-3):
         findings.add(Finding.UNTRACED)
     if findings & HIDES_GRADIENT or own is None:
@@ -126,12 +118,9 @@ def examine_again(model: ScoreFn, x: Tensor, diagnostics: Diagnostics) -> set[Fi
 
 def gradient_or_none(model: ScoreFn, x: Tensor, labels: Tensor) -> Tensor | None:
     """The margin's gradient. A random model gets the same seed in every call, so that two gradients compare."""
-
-    def gradient(some: Tensor, their_labels: Tensor) -> Tensor:
-        return make_grad_fn(model, lambda scores, rows: margin(scores, their_labels))(some, their_labels)[1]
-
+    grad_fn = make_grad_fn(model, margin)
     with seeded(0):
-        return or_none(lambda: Batcher(len(x)).map(gradient, x, labels))
+        return or_none(lambda: Batcher(len(x)).map(lambda *batch: grad_fn(*batch)[1], x, labels))
 
 
 def backward_error(model: ScoreFn, x: Tensor) -> str | None:
@@ -168,8 +157,8 @@ def _backward(model: ScoreFn, x: Tensor) -> None:
             torch.autograd.grad(scores.sum(), x, allow_unused=True)
 
 
-def _is_informative(gradient: Tensor | None) -> bool:
-    return gradient is not None and float(gradient.nan_to_num(0, 0, 0).flatten(1).any(1).float().mean()) > 0.5
+def _is_informative(gradient: Tensor) -> bool:
+    return float(gradient.nan_to_num(0, 0, 0).flatten(1).any(1).float().mean()) > 0.5
 
 
 def _cosines(gradient: Tensor, other: Tensor) -> Tensor:
@@ -194,18 +183,15 @@ def _is_shattered(model: ScoreFn, x: Tensor, labels: Tensor, distance: float) ->
     return int(((_cosines(one, other) < SHATTERED_GRADIENT) & both_move).sum()) >= max(2, len(x) // 8)
 
 
-def _replayed(trace: Trace) -> ScoreFn:
-    def run(images: Tensor) -> Tensor:
-        replay = Replay(trace, images)
-        replay.run(trace.calls)
-        return replay[trace.scores]
-
-    return run
+def _replayed(trace: Trace, x: Tensor) -> Tensor:
+    replay = Replay(trace, x)
+    replay.run(trace.calls)
+    return replay[trace.scores]
 
 
 def _is_detached(model: ScoreFn, trace: Trace, x: Tensor, labels: Tensor) -> bool:
     """The replay has the true gradient: it knows nothing of detach, no_grad or a backward of the model's own."""
-    claimed, true = (gradient_or_none(one, x, labels) for one in (model, _replayed(trace)))
+    claimed, true = (gradient_or_none(one, x, labels) for one in (model, partial(_replayed, trace)))
     if claimed is None or true is None:
         return claimed is None
     sizes = true.flatten(1).norm(dim=1)  # a tiny gradient, as of a saturated softmax, is mostly rounding

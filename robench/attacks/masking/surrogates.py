@@ -40,7 +40,7 @@ class Surrogate:
             found = trace.heads() if self.heads else []
             # Which calls a model makes may depend on its input.
             if heads := [found[index] for index in self.heads if index < len(found)]:
-                logits = torch.stack([self._logits(trace, head, x, replayed) for head in heads]).mean(0)
+                logits = torch.stack([self.head_logits(trace, head, x, replayed) for head in heads]).mean(0)
                 return with_prediction_of(trace.scores.tensor, logits) if self.keeps_prediction else logits
             if not replayed:
                 return self.on_logit_scale(trace.scores.tensor)
@@ -54,19 +54,15 @@ class Surrogate:
     def on_logit_scale(self, scores: Tensor) -> Tensor:
         return scores.float().clamp_min(1e-37).log() if self.logarithm else scores
 
-    def _logits(self, trace: Trace, head: Call, x: Tensor, replayed: bool) -> Tensor:
-        lost_its_gradient = x.requires_grad and not head.outputs[0].tensor.requires_grad
-        if not (replayed or lost_its_gradient or trace.is_overwritten(head)):
-            return as_logits(head.outputs[0].tensor)
+    def head_logits(self, trace: Trace, head: Call, x: Tensor, replayed: bool = False) -> Tensor:
+        """A single logit is that of class 1."""
         replay = Replay(trace, x, bpda=replayed, skips_preprocessing=self.skips_preprocessing)
-        replay.run(trace.leading_to(head.outputs, head))
-        return as_logits(replay[head.outputs[0]])
-
-
-def as_logits(head: Tensor) -> Tensor:
-    """One logit is that of class 1."""
-    logits = head.reshape(len(head), -1).float()
-    return logits if logits.shape[1] > 1 else functional.pad(logits, (1, 0))
+        lost_its_gradient = x.requires_grad and not head.outputs[0].tensor.requires_grad
+        if replayed or lost_its_gradient or trace.is_overwritten(head):
+            replay.run(trace.leading_to(head.outputs, head))
+        output = replay[head.outputs[0]]
+        logits = output.reshape(len(output), -1).float()
+        return logits if logits.shape[1] > 1 else functional.pad(logits, (1, 0))
 
 
 def with_prediction_of(scores: Tensor, logits: Tensor) -> Tensor:

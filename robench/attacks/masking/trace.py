@@ -4,7 +4,7 @@ Taken below autograd, it sees inside TorchScript, `no_grad`, custom functions an
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ class Trace:
 
     x: Ref
     scores: Ref
-    calls: list[Call] = field(default_factory=list)
+    calls: list[Call]
 
     def leading_to(self, wanted: Iterable[Ref], last: Call | None = None) -> list[Call]:
         """The calls, up to `last`, that `wanted` depend on."""
@@ -121,8 +121,7 @@ def _only_shifts_or_scales(call: Call, logits: Ref, classes: int) -> bool:
 
 
 def record(model: ScoreFn, x: Tensor) -> Trace:
-    recorder = _Recorder(x)
-    with recorder:
+    with _Recorder(x) as recorder:
         scores = model(x)
     return Trace(Ref(x, recorder.from_input), Ref(scores, recorder.from_input), recorder.calls)
 
