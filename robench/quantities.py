@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from robench.errors import InputError
@@ -65,6 +66,20 @@ def require_positive(**counts: float | None) -> None:
     for name, count in counts.items():
         if count is not None and not count > 0:
             raise InputError(f"--{name.replace('_', '-')} must be greater than 0, not {count}")
+
+
+def whole_number(value: Any, name: str) -> int:
+    """Python's own integer, which a record can store, from NumPy's, torch's or text."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if int(value) == value or isinstance(value, str):
+            return int(value)
+    raise InputError(f"--{name} must be a whole number, not {value!r}")
+
+
+def positive_count(value: Any, name: str) -> int:
+    count = whole_number(value, name)
+    require_positive(**{name: count})
+    return count
 
 
 def format_eps(eps: float) -> str:

@@ -10,8 +10,7 @@ from robench.evaluation.spectrum import inspecting
 from robench.evaluation.task import EvalTask
 from robench.loading.group import ModelGroup
 from robench.loading.models import Model
-from robench.loading.options import positive_count
-from robench.quantities import listed
+from robench.quantities import listed, positive_count
 from robench.results.explanation import Explanation
 
 USUAL_IMAGES, MOST_IMAGES = 4, 64

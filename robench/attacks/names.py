@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, TypedDict, Unpack
 
 from robench.attacks.adapters import torchattacks
@@ -15,7 +14,7 @@ from robench.attacks.pgd import Pgd
 from robench.attacks.sieve.attack import Sieve
 from robench.errors import InputError, unknown_name
 from robench.models.factories import is_own_code, parse_arguments
-from robench.quantities import parse_number, require_positive
+from robench.quantities import parse_number, positive_count, require_positive
 
 ATTACKS: dict[str, Attack] = {
     attack.name: attack
@@ -40,7 +39,6 @@ ATTACKS: dict[str, Attack] = {
 }
 FULL_STRENGTH = {name: FullStrength.of(attack) for name, attack in ATTACKS.items() if isinstance(attack, Pgd)}
 """The forms in which they take every step on every image."""
-_TORCHATTACKS_NAMES = {"step_size": "alpha", "restarts": "n_restarts"}
 
 
 class StepOptions(TypedDict, total=False):
@@ -53,7 +51,7 @@ class StepOptions(TypedDict, total=False):
 def parse_attacks(specs: list[str], *, full_strength: bool = False, **options: Unpack[StepOptions]) -> list[Attack]:
     """Each spec is a name with optional parameters, such as `pgd:steps=20` or `torchattacks:MIFGSM:decay=0.9`."""
     known: Mapping[str, Attack] = FULL_STRENGTH if full_strength else ATTACKS
-    shared = _checked({key: value for key, value in options.items() if value is not None})
+    shared = {key: _checked(key, value) for key, value in options.items() if value is not None}
     if full_strength and "restarts" in shared:
         raise InputError("restarts are for `robench attack`: this command needs one example per image")
     attacks = {attack.name: attack for attack in (_parse(spec, shared, known) for spec in specs)}
@@ -74,8 +72,7 @@ def _parse(spec: str, shared: dict[str, Any], known: Mapping[str, Attack]) -> At
         return CustomAttack.named(":".join([name, *rest[:1]]), parse_arguments(rest[1:]), shared)
     name = name.lower()
     if f"{name}:" == torchattacks.PREFIX and rest:
-        renamed = {_TORCHATTACKS_NAMES.get(key, key): value for key, value in shared.items()}
-        return torchattacks.Torchattack.named(rest[0], parse_arguments(rest[1:]), renamed)
+        return torchattacks.Torchattack.named(rest[0], parse_arguments(rest[1:]), shared)
     if name in ATTACKS and name not in known:
         raise InputError(
             f"{name} stops at barely adversarial examples, so it is for `robench attack` only: "
@@ -86,19 +83,17 @@ def _parse(spec: str, shared: dict[str, Any], known: Mapping[str, Attack]) -> At
     tunable, given = known[name].tunable, parse_arguments(rest)
     if unknown := given.keys() - tunable:
         raise unknown_name(f"parameter of {name}", min(unknown), tunable)
-    settings = {key: value for key, value in shared.items() if key in tunable} | _checked(given)
+    settings = {key: _checked(key, value) for key, value in (shared | given).items() if key in tunable}
     return replace(known[name], name=":".join([name, *rest]), **settings)  # type: ignore[type-var]
 
 
-def _checked(settings: dict[str, Any]) -> dict[str, Any]:
-    for key, value in settings.items():
-        if key == "step_size":
-            settings[key] = parse_number(value, "--step-size")
-        elif isinstance(value, Integral):
-            settings[key] = value if isinstance(value, bool) else int(value)
-        else:
-            raise InputError(
-                f"{key} must be {'true or false' if key == 'random_start' else 'a whole number'}, not {value!r}"
-            )
-    require_positive(**{key: value for key, value in settings.items() if key != "random_start"})
-    return settings
+def _checked(key: str, value: Any) -> float:
+    if key == "random_start":
+        if value not in (True, False):
+            raise InputError(f"random_start must be true or false, not {value!r}")
+        return bool(value)
+    if key == "step_size":
+        size = parse_number(value, "--step-size")
+        require_positive(step_size=size)
+        return size
+    return positive_count(value, key)

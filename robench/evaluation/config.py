@@ -10,8 +10,8 @@ from robench.attacks.threats import Threat, parse_threats
 from robench.errors import InputError
 from robench.execution.executor import ExecutionOptions, Executor
 from robench.loading.models import Model
-from robench.loading.options import LoadOptions, positive_count, whole_number
-from robench.quantities import listed
+from robench.loading.options import LoadOptions
+from robench.quantities import listed, positive_count, whole_number
 
 Models = Model | Sequence[Model]
 Radii = float | str | Sequence[float | str] | None

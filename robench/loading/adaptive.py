@@ -12,11 +12,10 @@ from robench.errors import InputError, blaming, unknown_name
 from robench.loading.model_and_data import ModelAndData
 from robench.loading.model_check import checking_model
 from robench.loading.models import Model, load_model
-from robench.loading.options import positive_count
 from robench.models.checksum import source_checksum
 from robench.models.classifier import Access, Classifier
 from robench.models.factories import absolute_spec, use_own_code
-from robench.quantities import listed
+from robench.quantities import listed, positive_count
 from robench.runtime.seeding import seeded
 
 IDENTITY = "identity"

@@ -1,7 +1,6 @@
 """The keywords by which every API function is told about a model and its images."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict, get_args
 
@@ -13,7 +12,7 @@ from robench.data.transform import Size, parse_size
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike, data_folder
 from robench.models.factories import absolute_spec
-from robench.quantities import listed, parse_number, parse_share, require_positive
+from robench.quantities import listed, parse_number, parse_share, positive_count, require_positive
 from robench.registry.card import ChannelOrder, Layout
 
 Numbers = str | float | Sequence[float]
@@ -63,20 +62,6 @@ def checked_options(options: LoadOptions) -> dict[str, Any]:
     if isinstance(name := given.get("dataset"), str) and known_name(name) and Path(name).is_dir():
         progress.say(f"Taking the named data set {name}. For the folder of that name, write ./{name}")
     return plain | {"data_root": _absolute(data_folder(given.get("data_root")))}
-
-
-def whole_number(value: Any, name: str) -> int:
-    """Python's own integer, which a record can store, from NumPy's, torch's or text."""
-    with suppress(TypeError, ValueError, OverflowError):
-        if int(value) == value or isinstance(value, str):
-            return int(value)
-    raise InputError(f"--{name} must be a whole number, not {value!r}")
-
-
-def positive_count(value: Any, name: str) -> int:
-    count = whole_number(value, name)
-    require_positive(**{name: count})
-    return count
 
 
 def _absolute(path: PathLike) -> str:

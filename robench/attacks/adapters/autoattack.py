@@ -28,7 +28,7 @@ TUNABLE = {
 }
 DLR_PARTS, FEWEST_CLASSES_FOR_DLR = ("apgd-t", "apgd-dlr"), 4
 
-# robench reports its own findings. The package's would reach standard error once a chunk, even from the API.
+# robench reports its own findings. The package's would reach standard error once per chunk, even from the API.
 logging.getLogger("auto-attack").addHandler(logging.NullHandler())
 
 
@@ -68,11 +68,8 @@ class AutoAttack(Attack):
 
     def run(self, problem: Problem) -> Tensor:
         model, classes = problem.model, problem.clean_scores.shape[1]
-        if (
-            Finding.NO_GRADIENT in problem.log.findings
-            and not model.has_user_gradient
-            and self.needs == Access.GRADIENTS
-        ):
+        lacks_gradients = Finding.NO_GRADIENT in problem.log.findings and not model.has_user_gradient
+        if lacks_gradients and self.needs == Access.GRADIENTS:
             raise InputError(
                 f"{self.name} needs gradients, and this model cannot be differentiated: use sieve or --bpda"
             )

@@ -86,7 +86,7 @@ _MUST_EXCEED = {"n_classes": 1} | dict.fromkeys(
     ),
     0,
 )
-"""At these values an attack stands still, and torchattacks does not complain."""
+"""At these values an attack does not move, and torchattacks does not complain."""
 
 
 def find_class(name: str) -> Any:
@@ -118,9 +118,10 @@ class Torchattack(Attack):
                 raise unknown_name(f"parameter of {PREFIX}{kind}", key, set(accepted) - set(_SET_BY_OPTION))
             if key in _MUST_EXCEED and isinstance(value, int | float) and value <= _MUST_EXCEED[key]:
                 raise InputError(f"{key} of {PREFIX}{kind} must be more than {_MUST_EXCEED[key]}, not {value}")
-        if entry := ENTRIES.get(found.__name__):
-            own_names = {"steps": entry.steps} | ({"alpha": entry.step[0]} if entry.step else {})
-            shared = {own_names.get(key, key): value for key, value in shared.items()}
+        entry = ENTRIES.get(found.__name__, Entry())
+        step_size = entry.step[0] if entry.step else "alpha"
+        own_names = {"steps": entry.steps, "step_size": step_size, "restarts": "n_restarts"}
+        shared = {own_names.get(key, key): value for key, value in shared.items()}
         name = PREFIX + found.__name__ + "".join(f":{key}={value}" for key, value in given.items())
         return cls(name, found.__name__, {key: value for key, value in shared.items() if key in accepted} | dict(given))
 
@@ -147,7 +148,6 @@ class Torchattack(Attack):
             raise InputError(f"{self.name} is untargeted: leave out --target, or use sieve")
 
     def run(self, problem: Problem) -> Tensor:
-        self.check(problem.threat, problem.criterion.targets is not None)
         entry = ENTRIES[self.kind]
         self._check_shapes(entry, problem)
         model = problem.model.as_module(averaged=True)
@@ -167,11 +167,8 @@ class Torchattack(Attack):
         # Where pixels are clipped, DeepFool converges on the boundary without crossing it, and EAD leaves [0, 1].
         examples = torch.lerp(problem.x_clean, examples, 1 + OVERSHOOT).clamp(0, 1)
         # A minimum-norm attack that needs more than ε has failed on that image, and has broken no rule.
-        return torch.where(
-            per_image(problem.threat.distance(examples, problem.x_clean) > problem.threat.eps),
-            problem.x_clean,
-            examples,
-        )
+        too_far = problem.threat.distance(examples, problem.x_clean) > problem.threat.eps
+        return torch.where(per_image(too_far), problem.x_clean, examples)
 
     def _check_shapes(self, entry: Entry, problem: Problem) -> None:
         channels, classes = problem.x_clean.shape[1], problem.clean_scores.shape[1]
