@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robench.analysis.layers import LAST_CONVOLUTION, OUTPUT, Layers, as_maps
-from robench.attacks.losses import score_of
+from robench.attacks.criterion import score_of
 from robench.errors import InputError
 
 INPUT_GRADIENT = "input gradient"

@@ -9,9 +9,9 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
+from robench.attacks.criterion import margin
 from robench.attacks.descent import GradFn, Loss, make_grad_fn
 from robench.attacks.findings import HIDES_GRADIENT, MISLEADING, Finding
-from robench.attacks.losses import margin
 from robench.attacks.masking.adaptive import Adaptive
 from robench.attacks.masking.diagnostics import Diagnostics
 from robench.attacks.masking.examine import examine

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from robench.attacks.base import Problem
+from robench.attacks.criterion import spread
 from robench.attacks.descent import GradientMonitor, Loss, descend
 from robench.attacks.findings import Finding
-from robench.attacks.losses import spread
 from robench.attacks.threats import searchable
 
 NEAREST_CLASSES = 9

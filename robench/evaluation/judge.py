@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from robench.attacks.criterion import Criterion
+from robench.attacks.criterion import Criterion, are_probabilities
 from robench.attacks.findings import Finding
-from robench.attacks.losses import are_probabilities
 from robench.attacks.model import AttackModel
 from robench.attacks.threats import Linf, Threat, per_image
 from robench.execution.chunk import Columns

@@ -24,8 +24,8 @@ from robench.models.factories import absolute_spec, build_from_factory, call_fac
 from robench.models.hubs import HUBS, load_published
 from robench.models.weights import Checkpoint
 from robench.registry import Card, store
-from robench.runtime.copying import duplicate
 from robench.runtime.references import reachable
+from robench.runtime.working_copy import duplicate
 
 Model = PathLike | nn.Module | Callable[[Tensor], Any] | Callable[[], Callable[[Tensor], Any]] | None
 """What `--model` takes, a module or a function of images, a factory of either, or None with `arch` and `weights`."""

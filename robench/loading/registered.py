@@ -20,9 +20,9 @@ from robench.registry import Card, store
 from robench.registry.accuracy import clean_accuracy
 from robench.registry.store import Entry
 from robench.registry.weights import as_classifier, restore, with_weights
-from robench.runtime.copying import duplicate
 from robench.runtime.device import pick_device
 from robench.runtime.seeding import seeded
+from robench.runtime.working_copy import duplicate
 
 IMAGES_TO_TRY = 64
 

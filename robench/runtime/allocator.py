@@ -2,14 +2,9 @@
 
 import ctypes
 import platform
-from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-@cache
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory() -> None:
@@ -17,12 +12,12 @@ def keep_freed_memory() -> None:
 
     It cannot be undone, so it is only for processes that robench owns: the command line and the workers.
     """
-    if libc := _glibc():
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def release_freed_memory() -> None:
     """Hands it back after all, or the holes that each chunk leaves would add up."""
-    if libc := _glibc():
-        libc.malloc_trim(0)
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.backends import cuda, cudnn, mkldnn
 
 from robench.errors import InputError, unknown_name
 
@@ -36,14 +37,7 @@ def half_precision(device: torch.device) -> torch.dtype | None:
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """Turns off TF32 and any autocast of the caller's."""
-    backends: Any = torch.backends
-    switches = [
-        backends.cuda.matmul,
-        backends.cudnn.conv,
-        backends.cudnn.rnn,
-        backends.mkldnn.matmul,
-        backends.mkldnn.conv,
-    ]
+    switches: list[Any] = [cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv]
     before = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:

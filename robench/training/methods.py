@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from robench.attacks.criterion import log_odds
 from robench.attacks.descent import descend, make_grad_fn
-from robench.attacks.losses import log_odds
 from robench.attacks.threats import Ball
 from robench.models.classifier import Classifier
 from robench.runtime.device import half_precision

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from robench.attacks.criterion import margin
 from robench.attacks.descent import cosine_sizes, descend, make_grad_fn
-from robench.attacks.losses import margin
 from robench.data.images import ImageSet
 from robench.models.classifier import Classifier
 from robench.results.statistics import calibration_error

@@ -9,8 +9,7 @@ from torch import nn
 from robench.attacks.masking.surrogates import Surrogate
 from robench.evaluation import judge
 from robench.extras import import_quickly
-from robench.runtime.convolutions import FirstLayer, InnerLayer
-from robench.runtime.tuning import HalfPrecision, streamlined
+from robench.runtime.tuning import FirstLayer, HalfPrecision, InnerLayer, streamlined
 
 CPU = torch.device("cpu")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robench.attacks.losses import are_probabilities
+from robench.attacks.criterion import are_probabilities
 from robench.attacks.masking.surrogates import Surrogate, with_prediction_of
 from robench.attacks.masking.trace import ScoreFn, Wrapper
 from robench.errors import InputError

@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from robench.attacks.criterion import spread
 from robench.attacks.findings import Finding
-from robench.attacks.losses import spread
 from robench.attacks.masking import operators
 from robench.attacks.masking.surrogates import Surrogate
 from robench.runtime.batching import is_out_of_memory

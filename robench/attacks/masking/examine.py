@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from robench.attacks.criterion import are_probabilities, margin, score_of, spread
 from robench.attacks.findings import Finding
-from robench.attacks.losses import are_probabilities, margin, score_of, spread
 from robench.attacks.masking.diagnostics import Diagnostics, agree, or_none
 from robench.attacks.masking.gradient_checks import check_gradients
 from robench.attacks.masking.surrogates import Surrogate

@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from robench.attacks.criterion import margin
 from robench.attacks.descent import make_grad_fn
 from robench.attacks.findings import HIDES_GRADIENT, MISLEADING, Finding
-from robench.attacks.losses import margin
 from robench.attacks.masking import operators
 from robench.attacks.masking.diagnostics import Diagnostics, agree, or_none
 from robench.attacks.masking.replay import Replay

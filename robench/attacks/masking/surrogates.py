@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from robench.attacks.losses import spread
+from robench.attacks.criterion import spread
 from robench.attacks.masking.replay import Replay
 from robench.attacks.masking.trace import Call, ScoreFn, Trace, record
 
