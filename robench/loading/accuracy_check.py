@@ -78,13 +78,10 @@ class AccuracyCheck:
         found = f"{_found(correct / count, count, name)}, near chance ({1 / self.classes:.1%})"
         if (predicted + 1 == labels).sum() > count / 2 and self.classes > 2:
             return f"{found}. The labels seem to count from 1: add --class-map 1-based"
-        causes = (
-            "weights not loaded (--weights)",
-            "an unusual normalisation (--mean, --std)",
-            "classes in another order (--class-map)",
-            "the wrong --dataset or --image-size",
+        return (
+            f"{found}. Likely causes: weights not loaded (--weights), an unusual normalisation (--mean, --std), "
+            "classes in another order (--class-map), the wrong --dataset or --image-size"
         )
-        return f"{found}. Likely causes: {', '.join(causes)}"
 
     def _require_no_better(self, own: Preprocessing, doubt_normalisation: bool) -> None:
         names = present_classes(self.data)

@@ -2,9 +2,10 @@
 
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,21 +18,12 @@ from robench.errors import InputError
 from robench.loading.model_and_data import ModelAndData, load_model_and_data
 from robench.loading.models import Model, load_model
 from robench.loading.options import checked_options
-from robench.models.classifier import Classifier, resize
+from robench.models.classifier import Classifier, Function, resize
 from robench.results.provenance import weights_digest
 from robench.runtime.seeding import seeded
 
 KEPT_BYTES = 16 << 20
 """Models stay loaded while their weights together fit in this, since small ones take longer to load than to attack."""
-
-
-@dataclass(frozen=True)
-class _Unloaded:
-    """What it takes to load a member's network again."""
-
-    model: Model
-    classifier: Classifier
-    images: ImageSet
 
 
 class ModelGroup:
@@ -41,14 +33,15 @@ class ModelGroup:
         self._device, self._options = device, options
         self.members: list[ModelAndData] = []
         """Each takes the group's images, and can be run only inside `in_memory`."""
-        self._unloaded: dict[int, _Unloaded] = {}
+        self._unloaded: dict[int, tuple[Classifier, Callable[[], nn.Module]]] = {}
+        """For the members that do not stay in memory: the emptied classifier, and what loads its network again."""
         self._room = KEPT_BYTES if len(models) > 1 else math.inf
         for model in models:
             self._add(model)
         images = replace(self.members[0].images, transform=self._common_transform())
         for member, name in zip(self.members, distinct([member.name for member in self.members]), strict=True):
             if member.images.shape != images.shape:
-                resized = nn.Sequential(_Resize(member.images.shape), member.classifier)
+                resized = nn.Sequential(Function(partial(_resized, member.images.shape)), member.classifier)
                 member.classifier = Classifier(resized, classes=member.classifier.classes)
             if member.images.transform != images.full_transform():
                 member.expected_card = None
@@ -56,12 +49,13 @@ class ModelGroup:
 
     @contextmanager
     def in_memory(self, index: int) -> Iterator[ModelAndData]:
-        member, unloaded = self.members[index], self._unloaded.get(index)
-        if unloaded:
-            unloaded.classifier.network = self._reloaded(member, unloaded)
-        yield member
-        if unloaded:
-            unloaded.classifier.network = nn.Identity()
+        if index not in self._unloaded:
+            yield self.members[index]
+            return
+        classifier, reload = self._unloaded[index]
+        classifier.network = reload()
+        yield self.members[index]
+        classifier.network = nn.Identity()
 
     def _add(self, model: Model) -> None:
         member = load_model_and_data(model, device=self._device, **self._options)
@@ -76,14 +70,14 @@ class ModelGroup:
         else:
             member.classifier = member.classifier.preprocessing_with()
             member.classifier.network = nn.Identity()
-            self._unloaded[len(self.members)] = _Unloaded(model, member.classifier, member.images)
+            self._unloaded[len(self.members)] = member.classifier, partial(self._reloaded, member, model, member.images)
         self.members.append(member)
 
-    def _reloaded(self, member: ModelAndData, unloaded: _Unloaded) -> nn.Module:
+    def _reloaded(self, member: ModelAndData, model: Model, images: ImageSet) -> nn.Module:
         # A model's traced copies refer to themselves, so those of earlier models would otherwise pile up.
         gc.collect()
         with progress.shown(False), seeded(0):
-            again = load_model(unloaded.model, checked_options(self._options), lambda: unloaded.images, self._device)
+            again = load_model(model, checked_options(self._options), lambda: images, self._device)
         if weights_digest(member.origin, again.card) != member.weights_digest:
             raise InputError(f"the weights of {member.name} were replaced during this run")
         return again.classifier.network
@@ -127,16 +121,11 @@ def _area(transform: ImageTransform) -> int:
     return math.prod(transform.size or ())
 
 
-class _Resize(nn.Module):
+def _resized(shape: tuple[int, int, int], x: Tensor) -> Tensor:
     """From the group's pixels to one model's, differentiably."""
-
-    def __init__(self, shape: tuple[int, int, int]) -> None:
-        super().__init__()
-        self.channels, self.size = shape[0], shape[1:]
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.shape[1] > self.channels:
-            x = (x * x.new_tensor(LUMA).view(-1, 1, 1)).sum(1, keepdim=True)
-        if x.shape[2:] != self.size:
-            x = resize(x, self.size)
-        return x.expand(-1, self.channels, -1, -1).contiguous()
+    channels, size = shape[0], shape[1:]
+    if x.shape[1] > channels:
+        x = (x * x.new_tensor(LUMA).view(-1, 1, 1)).sum(1, keepdim=True)
+    if x.shape[2:] != size:
+        x = resize(x, size)
+    return x.expand(-1, channels, -1, -1).contiguous()

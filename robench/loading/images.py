@@ -98,11 +98,9 @@ def _own_data(card: Card, dataset: Data, parts: Parts) -> Parts | None:
     for name in ("all", "train") if same_name or "all" in parts else ():
         if name == "all" or name in parts:
             pool: Parts = {"all": cache(partial(own_part, parts, name))}
-            enough = len(pool["all"]()) >= len(SPLIT_PARTS)
-            if (
-                enough
-                and divide(pool, card.split, "test").transformed(card.size, card.channels).fingerprint == card.held_out
-            ):
+            if len(pool["all"]()) < len(SPLIT_PARTS):
+                continue
+            if divide(pool, card.split, "test").transformed(card.size, card.channels).fingerprint == card.held_out:
                 return pool
     if same_name:
         raise InputError(

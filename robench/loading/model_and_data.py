@@ -18,10 +18,8 @@ from robench.errors import InputError, unknown_name
 from robench.loading.accuracy_check import AccuracyCheck, takes_any_range
 from robench.loading.images import choose_images, dataset_of
 from robench.loading.model_check import checking_model
-from robench.loading.models import Model as Model
-from robench.loading.models import load_model
-from robench.loading.options import LoadOptions as LoadOptions
-from robench.loading.options import checked_options
+from robench.loading.models import Model, load_model
+from robench.loading.options import LoadOptions, checked_options
 from robench.models.checksum import source_checksum
 from robench.models.classifier import Access, Classifier, access_of
 from robench.models.computation import computation_checksum

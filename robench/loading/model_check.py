@@ -46,18 +46,14 @@ class ModelCheck:
                 failures.append(error)
         if self.model.layout == "nchw":
             channels_last = replace(self, model=self.model.preprocessing_with(layout="nhwc"))
-            if channels_last._takes(images, class_count):
+            fits = False
+            with suppress(InputError), progress.shown(False):
+                fits = channels_last._find_scores(images, class_count) >= class_count
+            if fits:
                 raise InputError("the model takes N×H×W×C input, not N×C×H×W: add --layout nhwc") from failures[0]
         if isinstance(failures[0], ModelError):
             raise self._explained(images, failures[0]) from failures[0]
         raise failures[0]
-
-    def _takes(self, images: ImageSet, class_count: int) -> bool:
-        try:
-            with progress.shown(False):
-                return self._find_scores(images, class_count) >= class_count
-        except InputError:
-            return False
 
     def _find_scores(self, images: ImageSet, class_count: int) -> int:
         x = images.read(torch.arange(2) % len(images)).to(self.device)

@@ -142,13 +142,10 @@ def _as_classifier(network: nn.Module) -> Classifier:
         return Classifier(network)
     if type(network) in (nn.DataParallel, nn.parallel.DistributedDataParallel) and "forward" not in vars(network):
         return _as_classifier(network.get_submodule("module"))
-    if isinstance(compiled := getattr(network, "_orig_mod", None), nn.Module) and not _is_patched(network):
+    compiled = getattr(network, "_orig_mod", None)
+    if isinstance(compiled, nn.Module) and hasattr(network.forward, "_torchdynamo_orig_callable"):  # else it is patched
         return _as_classifier(compiled)
     return network.preprocessing_with() if isinstance(network, Classifier) else Classifier(network)
-
-
-def _is_patched(compiled: nn.Module) -> bool:
-    return not hasattr(compiled.forward, "_torchdynamo_orig_callable")
 
 
 def _named(spec: str, given: dict[str, Any], device: torch.device) -> LoadedModel:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from types import FunctionType
 from typing import Any
@@ -15,7 +16,7 @@ from robench.attacks.masking.gradient_checks import backward_error
 from robench.attacks.masking.trace import ScoreFn
 from robench.attacks.model import Counted, Passes
 from robench.errors import InputError
-from robench.models.classifier import Classifier
+from robench.models.classifier import Classifier, Function
 from robench.own_code import is_installed
 from robench.runtime.device import true_float32
 from robench.runtime.references import modules_in, reachable
@@ -136,22 +137,16 @@ class _Search:
         classifier.workarounds = workarounds
         quiet = warnings.catch_warnings(action="ignore")
         with quiet, working_copy(classifier, self.x.device) as twin, true_float32(self.x.device), torch.no_grad():
-            yield Counted(_AllOutputs(twin), self.passes)
+            yield Counted(Function(partial(_all_outputs, twin)), self.passes)
 
 
-class _AllOutputs(torch.nn.Module):
+def _all_outputs(classifier: Classifier, x: Tensor) -> Tensor:
     """Side by side, since it is not yet known which of them holds the scores."""
-
-    def __init__(self, classifier: Classifier) -> None:
-        super().__init__()
-        self.classifier = classifier
-
-    def forward(self, x: Tensor) -> Tensor:
-        outputs = self.classifier.outputs(self.classifier.prepare(x)).values()
-        fitting = (one for one in outputs if one.shape[:1] == (len(x),) or (len(x) == 1 and one.ndim < 2))
-        if not (rows := [one.reshape(len(x), -1).float() for one in fitting]):
-            raise InputError("the model does not return one row of scores for each image")
-        return torch.cat(rows, 1)
+    outputs = classifier.outputs(classifier.prepare(x)).values()
+    fitting = (one for one in outputs if one.shape[:1] == (len(x),) or (len(x) == 1 and one.ndim < 2))
+    if not (rows := [one.reshape(len(x), -1).float() for one in fitting]):
+        raise InputError("the model does not return one row of scores for each image")
+    return torch.cat(rows, 1)
 
 
 def _scores_or_none(model: ScoreFn, x: Tensor) -> Tensor | None:
