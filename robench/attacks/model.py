@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from robench.attacks.criterion import margin
 from robench.attacks.descent import GradFn, Loss, make_grad_fn
 from robench.attacks.findings import HIDES_GRADIENT, MISLEADING, Finding
-from robench.attacks.masking.adaptive import Adaptive
 from robench.attacks.masking.diagnostics import Diagnostics
 from robench.attacks.masking.examine import examine
 from robench.attacks.masking.gradient_checks import examine_again, gives_another_gradient
 from robench.attacks.masking.softening import softened
-from robench.attacks.masking.surrogates import Surrogate
+from robench.attacks.masking.surrogates import Adaptive, Surrogate
 from robench.attacks.masking.trace import ScoreFn, Wrapper
 from robench.attacks.threats import Ball
 from robench.errors import InputError, blaming
@@ -108,10 +107,9 @@ class AttackModel:
                 self.batcher.size = 1
 
     def _require_gradient(self, surrogate: Wrapper) -> None:
+        x = self.sample[:2]
         with blaming("the model fails under the given --surrogate or --bpda"):
-            _, gradient = self._measure(
-                surrogate(self.unmodified), self.sample[:2], self.exact(self.sample[:2]).argmax(1)
-            )
+            _, gradient = self._measure(surrogate(self.unmodified), x, self.exact(x).argmax(1))
         if not gradient.any():
             raise InputError("the given --surrogate or --bpda leaves the gradient zero: something else blocks it")
         self.diagnostics.findings.add(Finding.USER_GRADIENT)

@@ -71,8 +71,9 @@ class AccuracyCheck:
         if (predicted == NO_ANSWER).all():
             return f"the model returns NaN on {name}: check its weights, --mean and --std"
         if card:
-            too_low = _unlikely(correct, count, _lowest_expected(card))
-            return _below(card, correct / count, count, name) if too_low else None
+            # The card's own accuracy is an estimate too.
+            lowest = (card.clean_accuracy or 0) - BELOW_CARD - 1 / math.sqrt(card.samples or math.inf)
+            return _below(card, correct / count, count, name) if _unlikely(correct, count, lowest) else None
         if not near_chance(correct, count, self.classes):
             return None
         found = f"{_found(correct / count, count, name)}, near chance ({1 / self.classes:.1%})"
@@ -167,11 +168,6 @@ def _is_clearly_fine(correct: int, count: int, classes: int, card: Card | None) 
         return accuracy >= _above_chance(NEAR_CHANCE, classes) + 3 * _chance_std(count, classes)
     fallen = max((card.clean_accuracy or 0) - FOUND_EARLY, 0)
     return accuracy >= fallen + 2.5 * math.sqrt(fallen * (1 - fallen) / count)
-
-
-def _lowest_expected(card: Card) -> float:
-    """The lowest accuracy that fits the card, whose own accuracy is an estimate too."""
-    return max((card.clean_accuracy or 0) - BELOW_CARD - 1 / math.sqrt(card.samples or math.inf), 0)
 
 
 def _above_chance(share: float, classes: int) -> float:

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from robench.attacks.masking.adaptive import Adaptive
+from robench.attacks.masking.surrogates import Adaptive
 from robench.errors import InputError, blaming, unknown_name
 from robench.loading.model_and_data import ModelAndData
 from robench.loading.model_check import checking_model

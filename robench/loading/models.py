@@ -142,8 +142,9 @@ def _as_classifier(network: nn.Module) -> Classifier:
         return Classifier(network)
     if type(network) in (nn.DataParallel, nn.parallel.DistributedDataParallel) and "forward" not in vars(network):
         return _as_classifier(network.get_submodule("module"))
+    # torch.compile's wrapper is dropped too, unless its forward has been replaced.
     compiled = getattr(network, "_orig_mod", None)
-    if isinstance(compiled, nn.Module) and hasattr(network.forward, "_torchdynamo_orig_callable"):  # else it is patched
+    if isinstance(compiled, nn.Module) and hasattr(network.forward, "_torchdynamo_orig_callable"):
         return _as_classifier(compiled)
     return network.preprocessing_with() if isinstance(network, Classifier) else Classifier(network)
 

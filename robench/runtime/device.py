@@ -37,7 +37,7 @@ def half_precision(device: torch.device) -> torch.dtype | None:
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """Turns off TF32 and any autocast of the caller's."""
-    switches: list[Any] = [cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv]
+    switches: list[Any] = [cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv]  # type: ignore[attr-defined]
     before = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:

@@ -7,7 +7,7 @@ import inspect
 import io
 from collections.abc import Mapping
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -103,7 +103,7 @@ def find_class(name: str) -> Any:
 class Torchattack(Attack):
     name: str
     kind: str
-    parameters: Mapping[str, Any] = field(default_factory=dict)
+    parameters: Mapping[str, Any]
     chunk_limit = 250
 
     @classmethod
