@@ -24,8 +24,8 @@ from robench.models.factories import absolute_spec, build_from_factory, call_fac
 from robench.models.hubs import HUBS, load_published
 from robench.models.weights import Checkpoint
 from robench.registry import Card, store
-from robench.runtime.copying import duplicate
 from robench.runtime.references import reachable
+from robench.runtime.working_copy import duplicate
 
 Model = PathLike | nn.Module | Callable[[Tensor], Any] | Callable[[], Callable[[Tensor], Any]] | None
 """What `--model` takes, a module or a function of images, a factory of either, or None with `arch` and `weights`."""
@@ -142,13 +142,11 @@ def _as_classifier(network: nn.Module) -> Classifier:
         return Classifier(network)
     if type(network) in (nn.DataParallel, nn.parallel.DistributedDataParallel) and "forward" not in vars(network):
         return _as_classifier(network.get_submodule("module"))
-    if isinstance(compiled := getattr(network, "_orig_mod", None), nn.Module) and not _is_patched(network):
+    # torch.compile's wrapper is dropped too, unless its forward has been replaced.
+    compiled = getattr(network, "_orig_mod", None)
+    if isinstance(compiled, nn.Module) and hasattr(network.forward, "_torchdynamo_orig_callable"):
         return _as_classifier(compiled)
     return network.preprocessing_with() if isinstance(network, Classifier) else Classifier(network)
-
-
-def _is_patched(compiled: nn.Module) -> bool:
-    return not hasattr(compiled.forward, "_torchdynamo_orig_callable")
 
 
 def _named(spec: str, given: dict[str, Any], device: torch.device) -> LoadedModel:
