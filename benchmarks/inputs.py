@@ -15,7 +15,7 @@ from PIL import Image
 import robench
 from robench.data.images import ImageSet
 from robench.data.sampling import spread_order
-from robench.data.sources import load_images
+from robench.data.sources import open_parts, own_part
 from robench.loading.model_and_data import load_model_and_data
 from robench.quantities import listed
 from robench.registry import store
@@ -32,7 +32,7 @@ def prepare(case: Case, scratch: Path) -> dict[str, Any]:
     options = dict(case.options)
     count, source = options.pop("samples"), options.pop("dataset")
     if case.function == "train":
-        images = load_images(source, split="train")
+        images = own_part(open_parts(source), "train")
         side = max(images.store.size[0], SMALLEST_TRAINING_SIDE) if not case.folder else LARGEST_TRAINING_SIDE
         images = images.transformed(side, 3)
         images = images.subset(spread_order(images.labels))
@@ -56,7 +56,7 @@ def prepare(case: Case, scratch: Path) -> dict[str, Any]:
 def fit_hundred(dataset: str) -> None:
     if (path := INPUTS / "hundred.pt").exists():
         return
-    images = load_images(dataset).subset(slice(FITTED_IMAGES))
+    images = own_part(open_parts(dataset), "test").subset(slice(FITTED_IMAGES))
     torch.manual_seed(0)
     x, y, model = images.read(slice(None)), images.labels, untrained_hundred()
     optimizer = torch.optim.Adam(model.parameters())

@@ -82,9 +82,9 @@ def load_model(spec: str) -> nn.Module:
         return nn.Sequential(Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network)
     if where:
         return runpy.run_path(where)[name]()
-    from robench.loading.registered import load_entry
+    from robench.loading.registered import load_registered
 
-    return load_entry(spec)[1]
+    return load_registered(spec)[1]
 
 
 def _arrays(path: str) -> tuple[Tensor, Tensor]:

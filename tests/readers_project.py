@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from toys import as_pixels, save_folder, save_picture
 
-from robench.loading.registered import load_entry
+from robench.loading.registered import load_registered
 from robench.runtime.seeding import seeded
 
 NETS = """from torch import nn
@@ -43,7 +43,7 @@ def _like_cifar10():
     """Blots of colour on which the zoo's CIFAR-10 models agree. Labelled so, they pass the check of clean accuracy."""
     blots = functional.interpolate(torch.rand(8 * IMAGES, 3, 4, 4), 32, mode="bilinear")
     x = (blots * 255).byte().permute(0, 2, 3, 1).numpy()
-    (card, one), (_, other) = (load_entry(f"{name}@cifar10") for name in ("small-cnn", "sf-resnet18"))
+    (card, one, _), (_, other, _) = (load_registered(f"{name}@cifar10") for name in ("small-cnn", "sf-resnet18"))
     with torch.no_grad():
         y, its = (model(as_pixels(x)).argmax(1).numpy() for model in (one, other))
     agreed = np.flatnonzero(y == its)[:IMAGES]

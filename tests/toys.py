@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from robench.data.sources import open_parts
+from robench.data.sources import open_parts, own_part
 from robench.data.splits import divide
 
 
@@ -28,6 +28,10 @@ def stripe_reader(classes=3, size=(12, 12), channels=3):
 
 def as_pixels(x):
     return torch.from_numpy(x.astype(np.float32) / 255).permute(0, 3, 1, 2)
+
+
+def load_images(dataset, split="test", data_root=None):
+    return own_part(open_parts(dataset, data_root), split)
 
 
 def load_part(dataset, scheme="official", part="test"):

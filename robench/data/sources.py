@@ -25,11 +25,6 @@ PARTS = ("train", "validation", "test", "all")
 ADVERSARIAL_TABLE = "adversarial.csv"
 
 
-def load_images(dataset: Data, *, split: str = "test", data_root: PathLike | None = None) -> ImageSet:
-    """One of the data set's own parts. A data set that has none is given whole."""
-    return own_part(open_parts(dataset, data_root), split)
-
-
 def own_part(parts: Parts, part: str) -> ImageSet:
     if part not in PARTS:
         raise unknown_name("part", part, PARTS)

@@ -174,7 +174,8 @@ def _set_preprocessing(loaded: LoadedModel, checkpoint: Checkpoint | None, given
     """Each setting is applied only once: the user's, else the checkpoint's, else the model's own."""
     changes = {key: given[key] for key in loaded.classifier.preprocessing if key in given}
     if checkpoint and checkpoint.normalisation:
-        loaded.classifier, loaded.declared = loaded.classifier.normalising(*checkpoint.normalisation), False
+        mean, std = checkpoint.normalisation
+        loaded.classifier, loaded.declared = loaded.classifier.preprocessing_with(mean=mean, std=std), False
         if not changes.keys() >= {"mean", "std"}:
             progress.say(f"Taking the normalisation that is saved in {checkpoint.path.name}.")
     loaded.own_preprocessing = loaded.classifier.preprocessing

@@ -27,17 +27,10 @@ from robench.runtime.seeding import seeded
 IMAGES_TO_TRY = 64
 
 
-def load_entry(
-    name: str, dataset: Data = None, *, data_root: PathLike | None = None, device: str | torch.device | None = None
-) -> tuple[Card, Classifier]:
-    """The card and its classifier."""
-    return load_registered(name, dataset, data_root=data_root, device=device)[:2]
-
-
 def load_registered(
     name: str, dataset: Data = None, *, data_root: PathLike | None = None, device: str | torch.device | None = None
 ) -> tuple[Card, Classifier, ImageTransform]:
-    """With the input that it takes. A quick zoo entry is trained on `device` at first use, and then kept."""
+    """The card, its classifier and the input that it takes. A quick zoo entry is trained at first use, and kept."""
     entry, where = choose_entry(name, dataset, data_root=data_root), pick_device(device)
     return _loaded(entry if entry.weights else _built(entry.card, data_root, where), where)
 

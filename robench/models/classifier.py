@@ -117,10 +117,6 @@ class Classifier(nn.Module):
             scores = (scores + TINY).log() - (1 - scores + TINY).log()
         return torch.cat([torch.zeros_like(scores), scores], 1)
 
-    def normalising(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> "Classifier":
-        """A classifier around the same network, with this normalisation in place of its own."""
-        return self.preprocessing_with(mean=mean, std=std)
-
     def preprocessing_with(self, **changes: Any) -> "Classifier":
         """A classifier around the same network, with these entries of `preprocessing`, or `access`, replaced."""
         settings: dict[str, Any] = self.preprocessing | {"access": self.access} | changes

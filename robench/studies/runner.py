@@ -12,7 +12,7 @@ from robench.errors import InputError, writing
 from robench.execution.executor import Devices, Executor
 from robench.execution.resume import code_digest, digest
 from robench.files import data_folder, home, write_text
-from robench.loading.registered import choose_entry, load_entry
+from robench.loading.registered import choose_entry, load_registered
 from robench.registry import Card, store
 from robench.registry.card import LAST, slug
 from robench.results.attack import AttackResult
@@ -72,7 +72,7 @@ class StudyRunner:
         entry = choose_entry(model.registered or "", model.dataset)
         if entry.usable and not build:
             return entry.card
-        return load_entry(model.registered or "", model.dataset, device=self.device)[0]
+        return load_registered(model.registered or "", model.dataset, device=self.device)[0]
 
     def _ending(self, model: StudyModel, version_1: bool = False) -> str:
         """The end of its name: a digest of all that decides its weights, so that a stale model is never reused."""

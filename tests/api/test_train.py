@@ -18,7 +18,7 @@ from toys import load_part
 
 import robench
 from robench.errors import InputError
-from robench.loading.registered import load_entry
+from robench.loading.registered import load_registered
 from robench.registry import store
 from robench.results.training import Epoch
 from robench.training import run, trainer
@@ -56,7 +56,7 @@ def test_a_run_logs_plots_and_registers(cli):
     assert sorted(path.name for path in folder.iterdir()) == ["curves.png", "log.csv"]
     log = list(csv.DictReader((folder / "log.csv").read_text().splitlines()))
     assert [float(line["calibration_error"]) for line in log] == [e["calibration_error"] for e in row["history"]]
-    card, classifier = load_entry("mine-last")
+    card, classifier, _ = load_registered("mine-last")
     images = make_plan("m", "wrn-10-1", "digits", Recipe(image_size="8"), samples=96).test
     assert card.clean_accuracy == (classifier(images.read(slice(None))).argmax(1) == images.labels).sum().item() / 96
 
@@ -71,8 +71,8 @@ def test_the_best_checkpoint_is_chosen_on_validation_images_alone(monkeypatch):
 
     monkeypatch.setattr(run, "validate", validate)
     assert train(recipe="pgd-at").best_epoch == 2
-    assert torch.equal(load_entry("m")[1].network.fc.weight, weights[1])
-    assert torch.equal(load_entry("m-last")[1].network.fc.weight, weights[2])
+    assert torch.equal(load_registered("m")[1].network.fc.weight, weights[1])
+    assert torch.equal(load_registered("m-last")[1].network.fc.weight, weights[2])
     assert seen and seen <= set(load_part("digits", part="validation").store_rows)
 
 
@@ -160,7 +160,7 @@ def test_any_data_set_trains_and_holds_out_test_images(tmp_path):
     x = np.random.default_rng(0).integers(0, 100, (200, 6, 10, 1)) + 150 * y[:, None, None, None]
     np.savez(tmp_path / "my set.npz", x=x.astype(np.uint8), y=y)
     result = robench.train("small-cnn", tmp_path / "my set.npz", name="m", epochs=2, batch_size=32, validation_steps=1)
-    card = load_entry("m")[0]
+    card = load_registered("m")[0]
     assert (result.clean_accuracy, result.samples, result.recipe["flip"]) == (1, 20, False)
     assert (card.dataset, card.split, card.size, card.classes) == (str(tmp_path / "my set.npz"), "80/10/10", (6, 10), 2)
     assert make_plan("m", "sf-resnet18", tmp_path / "my set.npz", Recipe()).card.size == (8, 16)

@@ -7,11 +7,11 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
-from toys import as_pixels, everything, striped
+from toys import as_pixels, everything, load_images, striped
 
 from robench import InputError
 from robench.data import array_files
-from robench.data.sources import load_images, open_parts
+from robench.data.sources import open_parts
 
 X, Y = striped(9, size=(6, 10))
 

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 from test_named import X, Y, write_cifar
-from toys import everything
+from toys import everything, load_images
 
 from robench import InputError
 from robench.data import download
-from robench.data.sources import load_images
 
 MEGABYTE = 2**20
 

@@ -9,11 +9,10 @@ import pytest
 import torch
 from PIL import Image
 from pyarrow import parquet
-from toys import as_pixels, everything, save_folder, save_picture, striped
+from toys import as_pixels, everything, load_images, save_folder, save_picture, striped
 
 from robench import InputError
 from robench.data import pictures
-from robench.data.sources import load_images
 from robench.data.transform import ImageTransform
 
 X, Y = striped(6, size=(8, 12))

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import torch
 from scipy.io import savemat
-from toys import as_pixels, everything, load_part, save_folder, save_picture, striped
+from toys import as_pixels, everything, load_images, load_part, save_folder, save_picture, striped
 
 from robench import InputError
 from robench.data import download
-from robench.data.sources import load_images
 
 X, Y = striped(6, size=(32, 32))
 

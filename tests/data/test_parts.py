@@ -9,11 +9,10 @@ import torch
 from PIL import Image
 from pyarrow import parquet
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler
-from toys import everything, load_part, save_picture, stripe_reader, striped
+from toys import everything, load_images, load_part, save_picture, stripe_reader, striped
 
 import robench
 from robench import InputError
-from robench.data.sources import load_images
 from robench.data.transform import ImageTransform
 from robench.loading.images import choose_images
 

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import save_folder, stripe_reader, striped
+from toys import load_images, save_folder, stripe_reader, striped
 
 from robench.data import shuffling
 from robench.data.sampling import subset_rows
-from robench.data.sources import load_images
 from robench.loading.model_and_data import load_model_and_data
 
 COUNT = 2000

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from toys import as_pixels, everything, save_folder, stripe_reader, striped
+from toys import as_pixels, everything, load_images, save_folder, stripe_reader, striped
 
 from robench import InputError
 from robench.data.saving import adversarial_writer
-from robench.data.sources import load_images
 from robench.loading.model_and_data import load_model_and_data
 
 

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from toys import accuracy, load_part, save_folder, stripe_reader, striped
+from toys import accuracy, load_images, load_part, save_folder, stripe_reader, striped
 
 import robench
 from robench import InputError
 from robench.data.classes import match_classes, read_class_map
-from robench.data.sources import load_images
 from robench.loading.accuracy_check import near_chance
 from robench.loading.model_and_data import load_model_and_data
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from toys import load_images
 
 import robench
-from robench.data.sources import load_images
 from robench.errors import InputError
 from robench.loading.model_and_data import load_model_and_data
-from robench.loading.registered import choose_entry, load_entry
+from robench.loading.registered import choose_entry, load_registered
 from robench.models.architectures import ARCHITECTURES, check_architecture
 from robench.registry import Card, store
 from robench.training.plan import recipe_of
@@ -118,7 +118,7 @@ def test_add_keeps_a_whole_model_file_and_the_options_of_its_data(fitted, tmp_pa
 
 def test_add_takes_weights_for_a_built_in_architecture(tmp_path):
     trained = robench.train("wrn-10-1", name="m", image_size=8, epochs=2, lr=0.01, shift=0, batch_size=32)
-    old, classifier = load_entry("m")
+    old, classifier, _ = load_registered("m")
     save_file(classifier.network.state_dict(), tmp_path / "w.safetensors")
     new = robench.add_model("n", arch="wrn-10-1", weights=tmp_path / "w.safetensors", mean=old.mean, std=old.std)
     assert (new.clean_accuracy, new.checksum) == (trained.clean_accuracy, old.checksum)
@@ -140,7 +140,7 @@ def test_damaged_weights_are_refused(damage):
     entry = store.save_entry(card(), b"weights")
     entry.weights.write_bytes(damage(b"weights"))
     with pytest.raises(InputError, match="checksum"):
-        load_entry("m")
+        load_registered("m")
 
 
 @pytest.mark.parametrize("failing", ["write_bytes", "write_text"])
@@ -210,7 +210,7 @@ def test_a_card_builds_its_model_with_flags_overriding():
 
 def test_a_card_without_weights_says_how_to_build_them_and_at_what_cost():
     with pytest.raises(InputError, match=r"`robench train --model sf-vgg11 --dataset flowers102`.*on two cores"):
-        load_entry("sf-vgg11", "flowers102")
+        load_registered("sf-vgg11", "flowers102")
 
 
 def test_every_card_in_the_zoo_can_be_built():
@@ -227,7 +227,7 @@ def test_shipped_weights_match_their_cards_and_stay_small():
     assert {entry.card.name for entry in shipped} == {"sf-resnet18", "small-cnn"}
     assert sum(entry.weights.stat().st_size for entry in shipped) < 25_000_000
     for entry in shipped:
-        card, classifier = load_entry(entry.card.name, "cifar10")
+        card, classifier, _ = load_registered(entry.card.name, "cifar10")
         assert classifier(torch.rand(2, 3, *card.size)).isfinite().all() and classifier.classes[0] == "airplane"
 
 
@@ -241,10 +241,10 @@ def test_adversarial_images_go_to_the_entry_that_takes_their_shape():
 
 
 def test_a_quick_entry_is_trained_once_and_then_kept(cli, tmp_path, monkeypatch):
-    built = load_entry("small-cnn")[0]
+    built = load_registered("small-cnn")[0]
     assert built.clean_accuracy > 0.9
     monkeypatch.setattr("robench.training.trainer.Trainer", None)
-    assert load_entry("small-cnn")[0] == built
+    assert load_registered("small-cnn")[0] == built
     # A path stands for whichever entry knows its images.
     test = load_images("digits")
     np.savez(tmp_path / "some.npz", x=test.read(slice(None)).numpy(), y=test.labels.numpy())

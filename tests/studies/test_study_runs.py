@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from toys import load_images
 
 import robench
 from robench.data import download
-from robench.data.sources import load_images
 from robench.render.report import Pages
 from robench.studies.location import BUILT_IN
 from robench.studies.plan import StudyPlan

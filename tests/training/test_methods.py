@@ -9,7 +9,7 @@ from toys import load_part
 
 import robench
 from robench.data.arrays import from_arrays
-from robench.loading.registered import load_entry
+from robench.loading.registered import load_registered
 from robench.models.architectures.network import Network
 from robench.models.classifier import Classifier
 from robench.models.dct import dct_kernels
@@ -118,7 +118,7 @@ def test_fsr_rises_to_its_weight_over_the_warm_up():
 def test_fsr_flattens_the_spectrum():
     def top_share(name, fsr):
         robench.train("wrn-10-1", name=name, epochs=4, optimizer="muon", lr=0.03, fsr=fsr, **TINY)
-        model = load_entry(f"{name}-last")[1]
+        model = load_registered(f"{name}-last")[1]
         x = load_part("digits").read(slice(None))
         eigenvalues = torch.linalg.eigvalsh(model.network.penultimate(model.prepare(x)).T.cov())
         return eigenvalues[-1] / eigenvalues.sum()

@@ -6,7 +6,7 @@ from torch import nn
 
 import robench
 from robench.errors import InputError
-from robench.loading.registered import load_entry
+from robench.loading.registered import load_registered
 from robench.studies.location import BUILT_IN
 from robench.studies.plan import StudyPlan
 from robench.training.plan import make_plan, recipe_of
@@ -78,7 +78,7 @@ def test_quick_trains_any_network(nets, network):
 
 def test_batch_norm_has_the_statistics_of_the_final_weights():
     robench.train("wrn-10-1", "digits", name="m", epochs=2, samples=64, batch_size=64, lr=0.05, **SMALL)
-    card, model = load_entry("m-last")
+    card, model, _ = load_registered("m-last")
     x = make_plan("m", "wrn-10-1", "digits", load_recipe(recipe_of(card)), samples=64).train.read(slice(None))
     mean = model.network.conv1(model.prepare(x)).mean((0, 2, 3))
     torch.testing.assert_close(model.network.block1.layer[0].bn1.running_mean, mean)
@@ -129,6 +129,6 @@ def test_the_run_says_what_it_adapted_and_its_card_repeats_it(cli, nets):
     flags = ["--image-size", 8, "--set", "channels=1", "--epochs", 1, "--steps", 1, "--samples", 200, "--name", "m"]
     ran = cli("train", "--arch", f"{nets}:one_layer", "--recipe", "pgd-at", *flags)
     assert "Adapted to a short run: batch_size=32, optimizer=adam" in ran.err
-    card = load_entry("m")[0]
+    card = load_registered("m")[0]
     again = make_plan("m", card.architecture, "digits", load_recipe(recipe_of(card)), samples=200).card
     assert (card.recipe["lr"], again.recipe, again.run) == (0.001, card.recipe, card.run)
