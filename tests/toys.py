@@ -5,8 +5,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from robench.data.sources import open_parts, own_part
-from robench.data.splits import divide
+from robench.data.sources import divide, open_parts, own_part
 
 
 def striped(count=60, classes=3, size=(12, 12), channels=3):

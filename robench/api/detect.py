@@ -11,9 +11,8 @@ from robench import progress
 from robench.analysis.detector import Detector, flagged, histograms
 from robench.attacks.base import Attack
 from robench.attacks.threats import Threat, parse_threats
-from robench.data.folders import picture_files
 from robench.data.images import ImageSet, require_images, row_chunks
-from robench.data.pictures import FileStore
+from robench.data.pictures import FileStore, picture_files
 from robench.errors import InputError, writing
 from robench.evaluation.config import EvalConfig, EvalOptions, Models, Names, Radii, parse_options
 from robench.evaluation.detection import FEWEST_IMAGES, fit_and_test

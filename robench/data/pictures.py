@@ -1,4 +1,4 @@
-"""Images kept in formats such as JPEG and PNG, decoded as they are read."""
+"""Image files such as JPEG and PNG: finding them, and decoding them as they are read."""
 
 import io
 import os
@@ -28,6 +28,11 @@ HEADERS_SAMPLED = 128
 BYTES_WORTH_A_THREAD = 4096
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
+# The last of these cannot be decoded. They are listed so that such an image is reported, not skipped as a stray file.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".jp2", ".tga"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif", ".jxl", ".dcm", ".dng", ".cr2", ".nef"),
+)
 
 
 class PictureStore(Store):
@@ -122,6 +127,32 @@ class FileStore(PictureStore):
 
     def describe(self, row: int) -> str:
         return f"{self.folder}{os.sep}{self.files[row]}"
+
+
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    """In order of name, without what operating systems and notebooks leave behind."""
+    with blaming(f"cannot read {folder}"), os.scandir(folder) as found:
+        visible = [entry for entry in found if entry.name[0] != "." and entry.name not in ("__MACOSX", "__pycache__")]
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def picture_files(folder: Path) -> list[str]:
+    return list(filter(is_picture, files_under(folder)))
+
+
+def files_under(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Paths relative to `folder`. `above` holds the folders on the way here, so that no link leads in a circle."""
+    if (real := folder.resolve()) in above:
+        return
+    for entry in entries(folder):
+        if entry.is_dir():
+            yield from files_under(folder / entry.name, f"{prefix}{entry.name}/", above | {real})
+        else:
+            yield prefix + entry.name
 
 
 def read_picture_file(path: Path) -> bytes:

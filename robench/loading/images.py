@@ -12,8 +12,7 @@ from robench.data.images import ImageSet, Parts, row_chunks
 from robench.data.named import DEFAULT, READERS, is_downloaded
 from robench.data.parts import is_training_path
 from robench.data.sampling import spread_order
-from robench.data.sources import Data, open_parts, own_part
-from robench.data.splits import SPLIT_PARTS, divide
+from robench.data.sources import SPLIT_PARTS, Data, divide, open_parts, own_part
 from robench.data.transform import ImageTransform
 from robench.errors import InputError
 from robench.registry import Card

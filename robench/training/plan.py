@@ -11,8 +11,7 @@ import torch
 from robench import progress
 from robench.data.images import ImageSet
 from robench.data.sampling import spread_order
-from robench.data.sources import Data, dataset_key, open_parts
-from robench.data.splits import divide
+from robench.data.sources import Data, dataset_key, divide, open_parts
 from robench.errors import InputError
 from robench.files import PathLike
 from robench.models.architectures import build_architecture, check_architecture, is_backbone, takes_raw_pixels

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import load_images, save_folder, stripe_reader, striped
 
-from robench.data import shuffling
+from robench.data import sampling
 from robench.data.sampling import subset_rows
 from robench.loading.model_and_data import load_model_and_data
 
@@ -25,7 +25,7 @@ ORDERS = {
     "a sorted start": np.r_[np.argsort(Y[:250]), 250:COUNT],
 }
 easy_first = ORDERS["difficulty"]
-ORDERS["classes in turn"] = easy_first[np.lexsort((Y[easy_first], shuffling.ranks_within(Y[easy_first])))]
+ORDERS["classes in turn"] = easy_first[np.lexsort((Y[easy_first], sampling.ranks_within(Y[easy_first])))]
 
 
 @pytest.mark.parametrize("name", ORDERS)
@@ -61,7 +61,7 @@ def test_a_shuffled_set_gives_its_start(classes, size):
 def test_mnist_gives_its_start_though_its_labels_have_a_pattern(monkeypatch):
     labels = np.r_[Y[:1000], np.arange(1000) % 10]
     assert subset_rows(load_images((X, labels)), 40).max() > 1000
-    monkeypatch.setattr(shuffling, "MNIST_TEST_LABELS", hashlib.sha256(labels.astype("<i8")).hexdigest())
+    monkeypatch.setattr(sampling, "MNIST_TEST_LABELS", hashlib.sha256(labels.astype("<i8")).hexdigest())
     assert subset_rows(load_images((X, labels)), 40).tolist() == list(range(40))
 
 
