@@ -23,9 +23,9 @@ from robench.models.architectures import build_architecture
 from robench.runtime import tuning
 from robench.runtime.allocator import keep_freed_memory
 from robench.runtime.device import half_precision, pick_device
+from robench.training.methods import top_eigenvalue_sum
 from robench.training.optimizers import Optimizer
 from robench.training.recipe import load_recipe
-from robench.training.regularisers import top_eigenvalue_sum
 
 IMPORTS = (
     "torch",

@@ -15,9 +15,8 @@ from robench.loading.registered import choose_entry, model_of
 from robench.models.architectures import Network, is_architecture
 from robench.models.classifier import Classifier
 from robench.registry import Card, store
-from robench.registry.accuracy import clean_accuracy
 from robench.registry.card import IN_MEMORY, DataOption, check_name
-from robench.registry.weights import encode_weights
+from robench.registry.weights import clean_accuracy, encode_weights
 from robench.results.models import Registered
 from robench.runtime.device import pick_device, true_float32
 from robench.runtime.seeding import seeded

@@ -22,9 +22,8 @@ from robench.loading.models import Model as Model
 from robench.loading.models import load_model
 from robench.loading.options import LoadOptions as LoadOptions
 from robench.loading.options import checked_options
-from robench.models.checksum import source_checksum
+from robench.models.checksum import computation_checksum, source_checksum
 from robench.models.classifier import Access, Classifier, access_of
-from robench.models.computation import computation_checksum
 from robench.models.factories import factory_hint
 from robench.registry import Card
 from robench.results.provenance import weights_digest

@@ -17,9 +17,8 @@ from robench.models.factories import build_from_factory
 from robench.models.hubs import HUBS, load_published
 from robench.models.weights import Checkpoint
 from robench.registry import Card, store
-from robench.registry.accuracy import clean_accuracy
 from robench.registry.store import Entry
-from robench.registry.weights import as_classifier, restore, with_weights
+from robench.registry.weights import as_classifier, clean_accuracy, restore, with_weights
 from robench.runtime.copying import duplicate
 from robench.runtime.device import pick_device
 from robench.runtime.seeding import seeded

@@ -1,16 +1,24 @@
-"""Between networks and the bytes of their weights files."""
+"""The weights of an entry: storing them, restoring the classifier, and measuring the accuracy for its card."""
 
 from collections.abc import Mapping
+from math import prod
 
 import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
+from robench import progress
+from robench.data.images import ImageSet
 from robench.errors import blaming
 from robench.models.architectures import Network, build_architecture
 from robench.models.classifier import Classifier
 from robench.registry.card import Card
+from robench.runtime.batching import Batcher
+from robench.runtime.device import true_float32
 from robench.runtime.seeding import seeded
+from robench.runtime.working_copy import working_copy
+
+VALUES_PER_BATCH = 2**20
 
 
 def encode_weights(state: Mapping[str, Tensor], precision: str | None = None) -> bytes:
@@ -43,3 +51,20 @@ def with_weights(network: nn.Module, card: Card, weights: bytes) -> nn.Module:
     with blaming(f"the weights of {card.name} no longer fit {card.architecture}"):
         network.load_state_dict(load(weights))
     return network
+
+
+def clean_accuracy(classifier: Classifier, images: ImageSet, device: torch.device) -> float:
+    with (
+        working_copy(classifier, device) as model,
+        true_float32(device),
+        torch.no_grad(),
+        progress.task(f"Measuring on {images.name}", len(images)) as advance,
+    ):
+
+        def count_correct(part: slice) -> int:
+            predicted = model(images.read(part).to(device)).argmax(1).cpu()
+            advance(len(predicted))
+            return int((predicted == images.labels[part]).sum())
+
+        batcher = Batcher(max(8, VALUES_PER_BATCH // prod(images.shape)))
+        return sum(batcher.run(len(images), count_correct)) / len(images)

@@ -1,19 +1,20 @@
-"""The training methods: which images a batch is trained on, and by what loss. Inner attacks are `descend`."""
+"""The training methods, and the regularisers that go with any of them. Inner attacks are `descend`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from robench.attacks.descent import descend, make_grad_fn
 from robench.attacks.losses import log_odds
-from robench.attacks.threats import Ball
+from robench.attacks.threats import TINY, Ball
 from robench.models.classifier import Classifier
 from robench.runtime.device import half_precision
 from robench.training.recipe import Recipe
-from robench.training.regularisers import perturbed_weights, top_eigenvalue_sum
 
 TRADES_NOISE = 0.001
 FSR_WARMUP = 0.1
@@ -119,3 +120,43 @@ class Method:
         with autocast(x.device, self.recipe):
             features = network.penultimate(self.model.prepare(x))  # type: ignore[operator]
             return features, network.head(features).float()  # type: ignore[operator]
+
+
+def top_eigenvalue_sum(features: Tensor, top: int) -> Tensor:
+    """FSR's penalty: the sum of the `top` largest squared singular values of the centred batch."""
+    centred = features.float() - features.float().mean(0)
+    gram = centred @ centred.T if len(centred) <= centred.shape[1] else centred.T @ centred
+    # The solver would raise on a diverged batch, which the loss reports by itself.
+    return torch.linalg.eigvalsh(gram.nan_to_num(0, 0, 0))[-top:].sum()
+
+
+@contextmanager
+def perturbed_weights(model: nn.Module, gamma: float, loss: Callable[[], Tensor]) -> Iterator[None]:
+    """AWP: moves each matrix up the gradient of `loss` by `gamma` of its norm, then puts it back exactly."""
+    if not gamma:
+        yield
+        return
+    weights = [weight for weight in model.parameters() if weight.ndim > 1 and weight.requires_grad]
+    with _restoring(list(model.buffers())):  # the trial pass must not count in batch norm's statistics
+        gradients = torch.autograd.grad(loss(), weights, materialize_grads=True)
+    with _restoring(weights):
+        with torch.no_grad():
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.addcmul_(gradient, gamma * weight.norm() / gradient.norm().clamp_min(TINY))
+        yield
+
+
+@contextmanager
+def _restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
+    before = [tensor.detach().clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, value in zip(tensors, before, strict=True):
+            tensor.detach().copy_(value)
+
+
+def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
+    """An exponential moving average whose decay starts low, so that a brief run is not mostly its first weights."""
+    old, new = ([t for t in (*net.parameters(), *net.buffers()) if t.is_floating_point()] for net in (average, model))
+    get_ema_multi_avg_fn(min(decay, step / (step + 9)))(old, new, step)

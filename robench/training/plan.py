@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from robench import progress
 from robench.data.images import ImageSet
@@ -18,12 +19,10 @@ from robench.models.architectures import build_architecture, check_architecture,
 from robench.models.dct import BLOCK, require_whole_blocks
 from robench.models.factories import absolute_spec
 from robench.registry import Card
-from robench.registry.accuracy import clean_accuracy
 from robench.registry.card import IN_MEMORY
-from robench.registry.weights import restore
+from robench.registry.weights import clean_accuracy, restore
 from robench.runtime.seeding import seeded
-from robench.training.recipe import Recipe
-from robench.training.short_runs import adaptations
+from robench.training.recipe import USUAL_LR, Recipe
 
 PAPER_SIZES = {"cifar10": 96, "imagenette": 256, "flowers102": 320}
 """What the SF-CNN paper resizes each data set to for its backbones."""
@@ -31,6 +30,12 @@ DIGITS_SIZE = 32
 PHOTOGRAPHS = ("cifar10", "cifar100", "imagenette", "flowers102")
 """Sets in which a mirrored image is known to keep its class."""
 VALUES_FOR_STATISTICS = 2**23
+
+MANY_UPDATES, MANY_IMAGES, MANY_EPOCHS = 5000, 5000, 20
+ENOUGH_UPDATES = {"sgd": 300, "adam": 300, "muon": 50}
+"""Muon needs fewer, and each of its updates costs more."""
+SMALLEST_BATCH = 32
+"""Below it, batch norm's statistics are too noisy."""
 
 
 @dataclass(frozen=True)
@@ -137,3 +142,48 @@ def _statistics(images: ImageSet) -> tuple[list[float], list[float]]:
     sample = _at_most(max(1, VALUES_FOR_STATISTICS // torch.Size(images.shape).numel()), images).read(slice(None))
     std, mean = torch.std_mean(sample, (0, 2, 3))
     return [round(value, 3) for value in mean.tolist()], [round(max(value, 0.01), 3) for value in std.tolist()]
+
+
+def _is_short(recipe: Recipe, images: int) -> bool:
+    few_updates = _updates(recipe, images, recipe.batch_size) < MANY_UPDATES
+    return few_updates and (images < MANY_IMAGES or recipe.epochs < MANY_EPOCHS)
+
+
+def adaptations(recipe: Recipe, images: int, build: Callable[[], nn.Module]) -> dict[str, Any]:
+    """The settings that change for a run on so many training images, of those that `recipe.adapt` leaves open."""
+    if not _is_short(recipe, images):
+        return {}
+    # The rates of SGD are made for batch norm. Without it they leave a network near chance.
+    to_adam = recipe.optimizer == "sgd" and "optimizer" in recipe.adapt and not _has_batch_norm(build())
+    optimizer = "adam" if to_adam else recipe.optimizer
+    suitable = {
+        "batch_size": _batch_size(recipe, images),
+        "optimizer": optimizer,
+        "clip_norm": 1.0 if optimizer == "sgd" else recipe.clip_norm,  # Adam and Muon bound their own steps
+        "schedule": "linear" if recipe.schedule in ("step", "constant") else recipe.schedule,
+        # Large steps, an attack or a penalty push an untrained network to a constant output, which is slow to leave.
+        "warmup": max(recipe.warmup, 0.2),
+        "eps_warmup": recipe.eps_warmup if recipe.method == "standard" else max(recipe.eps_warmup, 0.3),
+        "awp_start": max(recipe.awp_start, 0.5) if recipe.awp else recipe.awp_start,
+        "fsr_warmup": float(recipe.epochs) if recipe.fsr else recipe.fsr_warmup,
+        # Small shifts are enough against overfitting, and larger ones slow learning down.
+        "shift": min(recipe.shift, 1 / 16),
+    }
+    changes: dict[str, Any] = {key: suitable[key] for key in recipe.adapt if suitable[key] != getattr(recipe, key)}
+    return changes | {"lr": USUAL_LR["adam"]} if to_adam else changes
+
+
+def _has_batch_norm(network: nn.Module) -> bool:
+    return any(isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) for layer in network.modules())
+
+
+def _batch_size(recipe: Recipe, images: int) -> int:
+    size = recipe.batch_size
+    while size > SMALLEST_BATCH and _updates(recipe, images, size) < ENOUGH_UPDATES[recipe.optimizer]:
+        size = max(size // 2, SMALLEST_BATCH)
+    return size
+
+
+def _updates(recipe: Recipe, images: int, batch_size: int) -> int:
+    replays = recipe.replays if recipe.method == "free" else 1
+    return max(images // batch_size, 1) * recipe.epochs * replays

@@ -17,10 +17,9 @@ from robench.runtime.batching import is_out_of_memory
 from robench.runtime.seeding import derive_seed, seeded
 from robench.training.batches import BatchLoader, augment
 from robench.training.distributed import Distributed
-from robench.training.methods import Method
+from robench.training.methods import Method, update_average
 from robench.training.optimizers import Optimizer, initialise, rate_factor
 from robench.training.plan import TrainingPlan
-from robench.training.regularisers import update_average
 
 STEPS_BETWEEN_CHECKS = 50
 """Reading the loss synchronises a GPU with the host."""

@@ -16,11 +16,10 @@ from robench.models.dct import dct_kernels
 from robench.registry.weights import fresh_network
 from robench.training import batches
 from robench.training.distributed import Distributed
-from robench.training.methods import Method
+from robench.training.methods import Method, perturbed_weights, top_eigenvalue_sum, update_average
 from robench.training.optimizers import rate_factor
 from robench.training.plan import make_plan
 from robench.training.recipe import Recipe, load_recipe
-from robench.training.regularisers import perturbed_weights, top_eigenvalue_sum, update_average
 from robench.training.trainer import Trainer
 
 TINY = {"image_size": 8, "channels": 1, "shift": 0, "batch_size": 64, "validation_steps": 5, "device": "cpu"}
