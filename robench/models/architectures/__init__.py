@@ -1,4 +1,7 @@
-"""The built-in architectures, by name. A name may carry options, as in `substitution:beta=1/4,frequencies=highest`."""
+"""The built-in architectures, by name. A name may carry options, as in `substitution:beta=1/4,frequencies=highest`.
+
+Each is a function of a `Task`, whose keyword-only parameters are its options.
+"""
 
 import inspect
 import re
@@ -14,10 +17,10 @@ from robench.models.dct import require_whole_blocks
 from robench.models.factories import build_from_factory, is_own_code, use_own_code
 from robench.quantities import listed, parse_number
 
+_FROM_TORCHVISION = ("vgg11", "efficientnet", "densenet")
 _PLAIN = ("vgg11", "resnet18", "efficientnet", "densenet")
 _ON_BLOCKS = (*(f"sf-{name}" for name in _PLAIN), "c88-resnet18", "interpolation", "substitution")
 _BACKBONES = (*_PLAIN, *_ON_BLOCKS)
-_RESNETS = ("resnet18", "sf-resnet18", "c88-resnet18", "interpolation", "substitution")
 ARCHITECTURES = (*_BACKBONES, "cifar-resnet18", "preact-resnet18", "wideresnet", "small-cnn")
 
 _WIDERESNET = re.compile(r"(?:wrn|wideresnet)-?(\d+)-(\d+)")
@@ -72,11 +75,11 @@ def _builder(name: str) -> tuple[Callable[..., Network], dict[str, float | str]]
     if family not in ARCHITECTURES:
         raise unknown_name("architecture", family, ARCHITECTURES)
     # Only `backbones` needs torchvision, which takes a second to import.
-    module_name = "small_images" if family not in _BACKBONES else "resnets" if family in _RESNETS else "backbones"
+    module_name = "backbones" if family.removeprefix("sf-") in _FROM_TORCHVISION else "resnets"
     module = import_quickly(f"{__name__}.{module_name}")
     build = getattr(module, family.replace("-", "_"))
-    _, *parameters = inspect.signature(build).parameters.values()
-    kinds = {parameter.name: parameter.annotation for parameter in parameters}
+    signature = inspect.getfullargspec(build)
+    kinds = {option: signature.annotations[option] for option in signature.kwonlyargs}
     for key, value in settings.items():
         if key not in kinds:
             raise unknown_name(f"{family} option", key, kinds)

@@ -11,15 +11,7 @@ from robench.models.architectures.spatial_frequency import SFLayer
 EFFICIENTNET_HEAD = 1792
 
 
-def vgg11(task: Task) -> Network:
-    return _vgg(task, None)
-
-
-def sf_vgg11(task: Task) -> Network:
-    return _vgg(task, SFLayer(task.channels))
-
-
-def _vgg(task: Task, first: SFLayer | None) -> Network:
+def vgg11(task: Task, first: SFLayer | None = None) -> Network:
     features = models.vgg.make_layers(models.vgg.cfgs["A"][4 if first else 0 :])
     features[0] = with_channels(first.width if first else task.channels, features[0])
     # torchvision always pools to 7×7, which for small images only repeats values and adds 100 M weights.
@@ -39,6 +31,10 @@ def _vgg(task: Task, first: SFLayer | None) -> Network:
     if not first:  # without batch norm, activations vanish under the default init; DCT coefficients are large enough
         kaiming_init(features)
     return network
+
+
+def sf_vgg11(task: Task) -> Network:
+    return vgg11(task, SFLayer(task.channels))
 
 
 def efficientnet(task: Task) -> Network:
@@ -67,15 +63,7 @@ def _efficientnet(task: Task, stages: list[nn.Module]) -> Network:
     )
 
 
-def densenet(task: Task) -> Network:
-    return _densenet(task, None)
-
-
-def sf_densenet(task: Task) -> Network:
-    return _densenet(task, SFLayer(task.channels))
-
-
-def _densenet(task: Task, first: SFLayer | None) -> Network:
+def densenet(task: Task, first: SFLayer | None = None) -> Network:
     whole = models.DenseNet(num_init_features=192 if first else 64, num_classes=task.classes)
     whole.features.conv0 = with_channels(first.width if first else task.channels, whole.features.conv0)
     for layer in whole.features:
@@ -87,6 +75,10 @@ def _densenet(task: Task, first: SFLayer | None) -> Network:
         avgpool=nn.Sequential(nn.ReLU(), global_pool()),
         classifier=whole.classifier,
     )
+
+
+def sf_densenet(task: Task) -> Network:
+    return densenet(task, SFLayer(task.channels))
 
 
 def _round_pools_up(block: nn.Module) -> list[int]:

@@ -61,10 +61,6 @@ def global_pool() -> nn.Module:
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
-def convolution(before: int, width: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(before, width, size, stride, (size - 1) // 2, bias=False)
-
-
 def with_channels(channels: int, conv: nn.Conv2d) -> nn.Conv2d:
     """`conv`, or one like it with another number of input channels."""
     if conv.in_channels == channels:
