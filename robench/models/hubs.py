@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import Any
@@ -11,11 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from robench.data.transform import ImageTransform
+from robench.data.transform import ImageTransform, hub_transform
 from robench.errors import InputError, blaming, unknown_name
 from robench.extras import import_extra
 from robench.models.classifier import Classifier
-from robench.models.hub_transforms import hub_transform
 from robench.models.weights import Checkpoint
 
 Published = tuple[Classifier, ImageTransform]
@@ -57,10 +56,8 @@ def _timm(name: str, checkpoint: Checkpoint | None) -> Published:
     nearest = ImageTransform((height, width), channels, crop, _interpolation(config["interpolation"]))
     transform = timm.data.create_transform(**config | {"mean": mean, "std": std})
     settings = [config[key] for key in ("crop_mode", "crop_pct", "interpolation")]
-    return (
-        Classifier(network, mean=mean, std=std, classes=_timm_classes(timm, network)),
-        hub_transform(nearest, f"timm {settings}", transform, mean, std),
-    )
+    classifier = Classifier(network, mean=mean, std=std, classes=_timm_classes(timm, network))
+    return classifier, hub_transform(nearest, f"timm {settings}", transform, mean, std)
 
 
 def _timm_classes(timm: Any, network: Any) -> list[str] | None:
@@ -98,14 +95,11 @@ def _torchvision(name: str, checkpoint: Checkpoint | None) -> Published:
         return models.get_model(name, num_classes=classes or len(names), **settings)
 
     network = checkpoint.built(build) if checkpoint else models.get_model(name, weights=weights, progress=False)
-    nearest = ImageTransform(
-        (side, side), 3, min(side / steps.resize_size[0], 1), _interpolation(steps.interpolation.value)
-    )
+    crop = min(side / steps.resize_size[0], 1)
+    nearest = ImageTransform((side, side), 3, crop, _interpolation(steps.interpolation.value))
     method = f"torchvision {steps.resize_size} {steps.interpolation.value}"
-    return (
-        Classifier(network, mean=steps.mean, std=steps.std, classes=names or None),
-        hub_transform(nearest, method, steps, steps.mean, steps.std),
-    )
+    classifier = Classifier(network, mean=steps.mean, std=steps.std, classes=names or None)
+    return classifier, hub_transform(nearest, method, steps, steps.mean, steps.std)
 
 
 class _BlueFirst(nn.Module):
@@ -136,15 +130,13 @@ def _hugging_face(repo: str, checkpoint: Checkpoint | None) -> Published:
     scale = 1 / (white - black)
     mean, std = (-black * scale).tolist(), scale.tolist()
     resample = Image.Resampling(getattr(processor, "resample", None) or Image.Resampling.BILINEAR)
-    nearest = ImageTransform(
-        (height, width), channels, _hugging_face_crop(processor, height), _interpolation(resample.name)
-    )
+    crop = _hugging_face_crop(processor, height)
+    nearest = ImageTransform((height, width), channels, crop, _interpolation(resample.name))
     saved = json.loads(processor.to_json_string())
     settings = [saved.get(key) for key in _GEOMETRY]
-    return (
-        Classifier(network, mean=mean, std=std, classes=names if len(names) > 1 else None),
-        hub_transform(nearest, f"hf {type(processor).__name__.partition('Image')[0]} {settings}", transform, mean, std),
-    )
+    method = f"hf {type(processor).__name__.partition('Image')[0]} {settings}"
+    classifier = Classifier(network, mean=mean, std=std, classes=names if len(names) > 1 else None)
+    return classifier, hub_transform(nearest, method, transform, mean, std)
 
 
 def _processed(processor: Any, picture: Image.Image) -> Tensor:
@@ -175,8 +167,4 @@ def _quiet(logging: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-HUBS: dict[str, Callable[[str, Checkpoint | None], Published]] = {
-    "timm": _timm,
-    "hf": _hugging_face,
-    "torchvision": _torchvision,
-}
+HUBS = {"timm": _timm, "hf": _hugging_face, "torchvision": _torchvision}
