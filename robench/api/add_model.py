@@ -61,10 +61,9 @@ def _card_and_weights(name: str, loaded: ModelAndData, device: torch.device) -> 
         outputs = network.head.out_features  # a single logit counts as two scores
     mean, std = classifier.normalisation
     # A registered model that is added again, under another name, has still seen the same images.
-    same_data = loaded.card is not None and loaded.card.dataset == dataset
-    history = (
-        loaded.card.model_dump(include={"split", "held_out", "recipe", "seed"}) if loaded.card and same_data else {}
-    )
+    history = {}
+    if loaded.card and loaded.card.dataset == dataset:
+        history = loaded.card.model_dump(include={"split", "held_out", "recipe", "seed"})
     card = Card(
         name=name,
         architecture=architecture,

@@ -15,7 +15,7 @@ def list_models(dataset: PathLike | None = None) -> list[Registered]:
 
 
 def show_model(name: str, dataset: PathLike | None = None) -> list[Registered]:
-    """The entries of this name: one a data set."""
+    """The entries of this name: one per data set."""
     name, dataset = _unpinned(name, dataset)
     entries = store.entries_named(name)
     if found := [describe(entry) for entry in entries if _is_for(entry.path, dataset)]:

@@ -104,5 +104,5 @@ def _register(run: TrainingRun, replace: bool) -> tuple[Card, Card]:
     last = last.model_copy(update={"name": last.name + LAST})
     store.save_entry(last, last_weights, replace=replace)
     store.save_entry(best, run.best_weights, replace=replace)
-    run.discard_state()
+    (run.folder / STATE_FILE).unlink(missing_ok=True)
     return best, last

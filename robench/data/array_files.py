@@ -39,6 +39,7 @@ class StoredArray:
 
     def __init__(self, path: Path, member: zipfile.ZipInfo | None = None) -> None:
         self.path, self.member = path, member
+        self.name = member.filename.removesuffix(".npy") if member else path.name
         self._inflated: IO[bytes] | None = None
         with self._opened() as stream:
             read_header = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
@@ -48,10 +49,6 @@ class StoredArray:
         present = (member.file_size if member else path.stat().st_size) - self.header_bytes
         if present < self.nbytes and not self.dtype.hasobject:
             raise InputError(f"{path} is cut short: it has {present:,} of an array's {self.nbytes:,} bytes")
-
-    @property
-    def name(self) -> str:
-        return self.member.filename.removesuffix(".npy") if self.member else self.path.name
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_inflated": None}
@@ -111,15 +108,14 @@ def npy_parts(path: Path, labels: Path | None) -> Parts:
 
 def npz_parts(path: Path) -> Parts:
     with blaming(f"cannot read {path} as NumPy arrays"), zipfile.ZipFile(path) as archive:
-        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        stored = [StoredArray(path, member) for member in archive.infolist() if member.filename.endswith(".npy")]
         adversarial = archive.comment == ADVERSARIAL_COMMENT
     groups: dict[str, dict[str, StoredArray]] = {}
-    for member in members:
-        name = member.filename.removesuffix(".npy")
-        groups.setdefault(part_in(name) or "all", {})["_".join(other_words(name))] = StoredArray(path, member)
+    for array in stored:
+        groups.setdefault(part_in(array.name) or "all", {})["_".join(other_words(array.name))] = array
     pairs = {part: pair for part, arrays in groups.items() if (pair := _pair(arrays))}
     if not pairs:
-        found = ", ".join(member.filename.removesuffix(".npy") for member in members) or "none"
+        found = ", ".join(array.name for array in stored) or "none"
         raise InputError(f"{path} needs an array x of images and an array y of labels; its arrays are: {found}")
     every_y = [y for _, y in pairs.values()]
     parts: Parts = {part: partial(_image_set, x, y, every_y, adversarial) for part, (x, y) in pairs.items()}

@@ -39,7 +39,7 @@ def match_classes(
         indices = _by_name(images, present, outputs, model_names)
     else:
         indices = {label: label for label in present}
-    _require_within(images.name, present, indices, outputs)
+    _require_within(images.name, indices, outputs)
     if not model_names and images.classes:
         placed = {indices[label]: name for label, name in present.items()}
         model_names = [placed.get(index, str(index)) for index in range(outputs)]
@@ -53,13 +53,14 @@ def present_classes(images: ImageSet) -> dict[int, str]:
     return {label: images.classes[label] if images.classes else str(label) for label in images.labels.unique().tolist()}
 
 
-def _require_within(name: str, present: dict[int, str], indices: dict[int, int], outputs: int) -> None:
+def _require_within(name: str, indices: dict[int, int], outputs: int) -> None:
     low, high = min(indices.values()), max(indices.values())
     if low < 0 or high >= outputs:
-        hint = "if they count from 1, add --class-map 1-based" if (low, high) == (1, outputs) else ""
+        hint = "use the model's own data set, or see --class-map"
+        if (low, high) == (1, outputs):
+            hint = "if they count from 1, add --class-map 1-based"
         raise InputError(
-            f"{name} has labels from {low} to {high}, but the model has {outputs} classes (0 to {outputs - 1}): "
-            + (hint or "use the model's own data set, or see --class-map")
+            f"{name} has labels from {low} to {high}, but the model has {outputs} classes (0 to {outputs - 1}): {hint}"
         )
 
 
@@ -68,10 +69,13 @@ def _by_name(
 ) -> dict[int, int]:
     found = _look_up(present, model_names or [])
     if len(found) < len(present) and outputs in (IMAGENET_CLASSES, IMAGENET_CLASSES + 1):
-        # The extra class of TensorFlow's ImageNet models is a background that comes first.
-        known = _look_up(present, _imagenet_ids())
+        wordnet_ids = (files("robench.data") / "imagenet_wordnet_ids.txt").read_text(encoding="ascii").split()
+        known = _look_up(present, wordnet_ids)
         if len(known) < len(present) and not model_names:
-            known = _look_up(present, _imagenet_names())
+            from torchvision.models import ResNet18_Weights
+
+            known = _look_up(present, ResNet18_Weights.IMAGENET1K_V1.meta["categories"])
+        # The extra class of TensorFlow's ImageNet models is a background that comes first.
         found = {label: index + outputs - IMAGENET_CLASSES for label, index in known.items()} | found
     if len(found) == len(present):
         return found
@@ -111,16 +115,6 @@ def _spellings(name: str) -> list[str]:
     """The whole name, its WordNet id, and each synonym, without case, spaces or punctuation."""
     forms = [name, *re.findall(r"(?<![a-z])n\d{8}", name), *name.split(",")]
     return [re.sub(r"[\s_'\-,.()]", "", form.casefold()) for form in forms]
-
-
-def _imagenet_ids() -> list[str]:
-    return (files("robench.data") / "imagenet_wordnet_ids.txt").read_text(encoding="ascii").split()
-
-
-def _imagenet_names() -> list[str]:
-    from torchvision.models import ResNet18_Weights
-
-    return ResNet18_Weights.IMAGENET1K_V1.meta["categories"]
 
 
 def mapped_classes(
@@ -166,9 +160,9 @@ def _pairs_in_json(path: Path) -> list[tuple[Any, Any]]:
     with blaming(f"cannot read {path} as a JSON object or list"):
         check_json_limits(path)
         content = json.loads(path.read_bytes())
-        return (
-            [(name, index) for index, name in enumerate(content)] if isinstance(content, list) else [*content.items()]
-        )
+        if isinstance(content, list):
+            return [(name, index) for index, name in enumerate(content)]
+        return list(content.items())
 
 
 def _pairs_in_table(path: Path) -> list[tuple[Any, Any]]:

@@ -24,6 +24,9 @@ class Access(IntEnum):
     GRADIENTS = 3
 
 
+_ACCESS_NAMES = {level.name.lower(): level for level in Access}
+
+
 class Classifier(nn.Module):
     """Maps pixels in [0, 1] to one score per class, for two classes or more. Preprocessing happens inside."""
 
@@ -61,7 +64,10 @@ class Classifier(nn.Module):
         # Attributes go into the checksum, which must stay as it is in stored results of models that have the defaults.
         if (channel_order, layout) != (self.channel_order, self.layout):
             self.channel_order, self.layout = channel_order, layout
-        if (level := _parse_access(access)) != self.access:
+        level = _ACCESS_NAMES.get(str(access), access)
+        if not isinstance(level, Access):
+            raise unknown_name("access", str(access), _ACCESS_NAMES)
+        if level != self.access:
             self.access = level
 
     def prepare(self, pixels: Tensor) -> Tensor:
@@ -95,7 +101,12 @@ class Classifier(nn.Module):
 
     def _read(self, output: Any) -> dict[str, Tensor]:
         if self.access == Access.LABELS and isinstance(output, Tensor) and not output.is_floating_point():
-            output = _one_hot(output.long().flatten(), self.classes)
+            indices, count = output.long().flatten(), len(self.classes or ())
+            if not count:
+                raise InputError("the model returns class indices, so its Classifier needs `classes`, the name of each")
+            if ((indices < 0) | (indices >= count)).any():
+                raise InputError(f"the model returned a class index outside 0 to {count - 1}: check its `classes`")
+            output = functional.one_hot(indices, count).float()
         return outputs_of(output)
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -154,21 +165,6 @@ class Function(nn.Module):
 def access_of(model: nn.Module) -> Access:
     """The least that any classifier in `model` offers, so that wrapping one does not hide its limit."""
     return min((one.access for one in model.modules() if isinstance(one, Classifier)), default=Access.GRADIENTS)
-
-
-def _parse_access(access: Access | str) -> Access:
-    levels = {level.name.lower(): level for level in Access}
-    if access not in (*levels, *Access):
-        raise unknown_name("access", str(access), levels)
-    return levels[access] if isinstance(access, str) else Access(access)
-
-
-def _one_hot(indices: Tensor, classes: Sequence[str] | None) -> Tensor:
-    if not classes:
-        raise InputError("the model returns class indices, so its Classifier needs `classes`, the name of each")
-    if ((indices < 0) | (indices >= len(classes))).any():
-        raise InputError(f"the model returned a class index outside 0 to {len(classes) - 1}: check its `classes`")
-    return functional.one_hot(indices, len(classes)).float()
 
 
 def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:

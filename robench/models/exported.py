@@ -17,6 +17,8 @@ from robench.errors import InputError, blaming
 from robench.models.checkpoints import read_checkpoint, require_file
 
 _TRAINING_FLAGS = ("training", "train")
+_SAVED_WHILE_TRAINING = "was captured in training mode, which cannot be undone: call model.eval() and save it again"
+_PICKLES = (".pt", "serialized_state_dict.json", "serialized_constants.json")
 
 
 def load_model_file(path: Path, device: torch.device, layout: str) -> tuple[nn.Module, ImageTransform]:
@@ -35,19 +37,13 @@ def load_model_file(path: Path, device: torch.device, layout: str) -> tuple[nn.M
     raise InputError(f"{path} holds only weights: add --arch NAME, or use --model file.py:factory --weights {path}")
 
 
-def _saved_while_training(path: Path) -> InputError:
-    return InputError(
-        f"{path} was captured in training mode, which cannot be undone: call model.eval() and save it again"
-    )
-
-
 def _torchscript(path: Path, device: torch.device) -> nn.Module:
     network = torch.jit.load(path, map_location=device)  # a frozen model's weights are constants, and move no later
     graph = network.inlined_graph
     for kind, place in (("aten::batch_norm", 5), ("aten::dropout", 2)):
         # Scripting leaves the flag a variable; only tracing makes it a constant.
         if any(node.inputsAt(place).toIValue() is True for node in graph.findAllNodes(kind, False)):
-            raise _saved_while_training(path)
+            raise InputError(f"{path} {_SAVED_WHILE_TRAINING}")
     return network
 
 
@@ -67,10 +63,7 @@ def _is_plain(name: str, archive: zipfile.ZipFile) -> bool:
         return False
     if name.endswith("_config.json"):
         return not any(entry["use_pickle"] for entry in json.loads(archive.read(name))["config"].values())
-    if (
-        name.endswith((".pt", "serialized_state_dict.json", "serialized_constants.json"))
-        and archive.getinfo(name).file_size
-    ):
+    if name.endswith(_PICKLES) and archive.getinfo(name).file_size:
         try:
             torch.load(io.BytesIO(archive.read(name)), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
@@ -86,7 +79,7 @@ def _exported(path: Path, device: torch.device, layout: str) -> tuple[nn.Module,
     for node in program.graph.nodes:
         arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
         if any(arg.name in _TRAINING_FLAGS and value is True for arg, value in zip(arguments, node.args, strict=False)):
-            raise _saved_while_training(path)
+            raise InputError(f"{path} {_SAVED_WHILE_TRAINING}")
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     if len(inputs) != 1 or inputs[0].ndim != 4:
         raise InputError(f"{path} must take one input, a batch of images of shape N×C×H×W or N×H×W×C")

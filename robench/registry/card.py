@@ -112,7 +112,3 @@ class Card(Document):
     @property
     def class_count(self) -> int:
         return self.classes if isinstance(self.classes, int) else len(self.classes)
-
-    @property
-    def class_names(self) -> list[str] | None:
-        return None if isinstance(self.classes, int) else self.classes

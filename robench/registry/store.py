@@ -123,6 +123,7 @@ def work_lock(name: str, dataset: str, location: Location = "user") -> Path:
 
 def save_entry(card: Card, weights: bytes, *, location: Location = "user", replace: bool = False) -> Entry:
     card = card.model_copy(update={"checksum": hashlib.sha256(weights).hexdigest()})
+    values = card.model_dump(mode="json", exclude_defaults=True)
     entry = Entry(card, location, card_path(card.name, card.dataset, location))
     assert entry.weights
     with writing(f"{card.name} to {entry.path.parent}"), locked(_roots()[location] / ".lock"):
@@ -132,16 +133,12 @@ def save_entry(card: Card, weights: bytes, *, location: Location = "user", repla
         try:
             with replacing(entry.weights) as scratch:
                 scratch.write_bytes(weights)
-            write_text(entry.path, card_text(card))
+            write_text(entry.path, to_yaml({"format": card.format} | values))
             obsolete = _files_beside(entry.path) - {entry.weights}
         finally:
             for file in obsolete:
                 file.unlink(missing_ok=True)
     return entry
-
-
-def card_text(card: Card) -> str:
-    return to_yaml({"format": card.format} | card.model_dump(mode="json", exclude_defaults=True))
 
 
 def removable(name: str) -> list[Path]:

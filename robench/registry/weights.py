@@ -37,7 +37,8 @@ def fresh_network(card: Card) -> Network:
 
 def as_classifier(network: nn.Module, card: Card) -> Classifier:
     preprocessing = card.model_dump(include={"mean", "std", "channel_order", "layout"})
-    return Classifier(network, size=card.size, classes=card.class_names, **preprocessing)
+    names = None if isinstance(card.classes, int) else card.classes
+    return Classifier(network, size=card.size, classes=names, **preprocessing)
 
 
 def restore(card: Card, weights: bytes) -> Classifier:

@@ -1,4 +1,4 @@
-"""Resolves the settings that a recipe leaves open, for one architecture and data set."""
+"""Resolves the settings that a recipe leaves open, for one architecture, data set and length of run."""
 
 import hashlib
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from robench.data.sources import Data, dataset_key, divide, open_parts
 from robench.errors import InputError
 from robench.files import PathLike
 from robench.models.architectures import build_architecture, check_architecture, is_backbone, takes_raw_pixels
+from robench.models.architectures.network import batch_norms
 from robench.models.dct import BLOCK, require_whole_blocks
 from robench.models.factories import absolute_spec
 from robench.registry import Card
@@ -32,6 +33,7 @@ PHOTOGRAPHS = ("cifar10", "cifar100", "imagenette", "flowers102")
 VALUES_FOR_STATISTICS = 2**23
 
 MANY_UPDATES, MANY_IMAGES, MANY_EPOCHS = 5000, 5000, 20
+"""Recipes are made for tens of thousands of updates. Below these, a run is short."""
 ENOUGH_UPDATES = {"sgd": 300, "adam": 300, "muon": 50}
 """Muon needs fewer, and each of its updates costs more."""
 SMALLEST_BATCH = 32
@@ -76,7 +78,7 @@ def make_plan(
     key = dataset_key(dataset, data_root) or IN_MEMORY
     parts = open_parts(dataset, data_root, labels)
     whole = [divide(parts, recipe.split, part) for part in ("train", "validation", "test")]
-    size = recipe.image_size or default_size(architecture, key, lambda: whole[0].shape)
+    size = recipe.image_size or _default_size(architecture, key, whole[0])
     channels = recipe.channels or (3 if key == "digits" else whole[0].transformed(size).shape[0])
     train, validation, test = (_at_most(samples, part).transformed(size, channels) for part in whole)
     if takes_raw_pixels(architecture):
@@ -110,20 +112,20 @@ def make_plan(
     return TrainingPlan(card, recipe, seed, train, _at_most(recipe.validation_samples, validation), test)
 
 
-def default_size(architecture: str, dataset: str, own_shape: Callable[[], tuple[int, ...]]) -> int | tuple[int, ...]:
-    """`own_shape` is only asked when needed, since photographs of many sizes have none."""
+def _default_size(architecture: str, dataset: str, images: ImageSet) -> int | tuple[int, ...]:
+    """The images' own shape comes last, since photographs of many sizes have none."""
     if dataset == "digits":
         return DIGITS_SIZE
     if is_backbone(architecture) and dataset in PAPER_SIZES:
         return PAPER_SIZES[dataset]
     multiple = BLOCK if takes_raw_pixels(architecture) else 1
-    return tuple(-(-side // multiple) * multiple for side in own_shape()[1:])
+    return tuple(-(-side // multiple) * multiple for side in images.shape[1:])
 
 
 def _adapted(recipe: Recipe, architecture: str, train: ImageSet, classes: int) -> Recipe:
     """The recipe as it is run, and as the card records it, so that training from the card repeats the run."""
 
-    def build() -> torch.nn.Module:
+    def build() -> nn.Module:
         with seeded(0):
             return build_architecture(architecture, classes=classes, channels=train.shape[0], size=train.shape[1:])
 
@@ -144,17 +146,13 @@ def _statistics(images: ImageSet) -> tuple[list[float], list[float]]:
     return [round(value, 3) for value in mean.tolist()], [round(max(value, 0.01), 3) for value in std.tolist()]
 
 
-def _is_short(recipe: Recipe, images: int) -> bool:
-    few_updates = _updates(recipe, images, recipe.batch_size) < MANY_UPDATES
-    return few_updates and (images < MANY_IMAGES or recipe.epochs < MANY_EPOCHS)
-
-
 def adaptations(recipe: Recipe, images: int, build: Callable[[], nn.Module]) -> dict[str, Any]:
     """The settings that change for a run on so many training images, of those that `recipe.adapt` leaves open."""
-    if not _is_short(recipe, images):
+    many_updates = _updates(recipe, images, recipe.batch_size) >= MANY_UPDATES
+    if many_updates or (images >= MANY_IMAGES and recipe.epochs >= MANY_EPOCHS):
         return {}
     # The rates of SGD are made for batch norm. Without it they leave a network near chance.
-    to_adam = recipe.optimizer == "sgd" and "optimizer" in recipe.adapt and not _has_batch_norm(build())
+    to_adam = recipe.optimizer == "sgd" and "optimizer" in recipe.adapt and not batch_norms(build())
     optimizer = "adam" if to_adam else recipe.optimizer
     suitable = {
         "batch_size": _batch_size(recipe, images),
@@ -171,10 +169,6 @@ def adaptations(recipe: Recipe, images: int, build: Callable[[], nn.Module]) -> 
     }
     changes: dict[str, Any] = {key: suitable[key] for key in recipe.adapt if suitable[key] != getattr(recipe, key)}
     return changes | {"lr": USUAL_LR["adam"]} if to_adam else changes
-
-
-def _has_batch_norm(network: nn.Module) -> bool:
-    return any(isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) for layer in network.modules())
 
 
 def _batch_size(recipe: Recipe, images: int) -> int:

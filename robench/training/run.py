@@ -128,9 +128,6 @@ class TrainingRun:
         if self.distributed.first:
             self._write_log()
 
-    def discard_state(self) -> None:
-        self._state_path.unlink(missing_ok=True)
-
     def _write_log(self) -> None:
         text = io.StringIO()
         writer = csv.DictWriter(text, list(Epoch.model_fields), lineterminator="\n")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
 from robench.errors import InputError, ModelError
+from robench.models.architectures.network import batch_norms
 from robench.models.factories import is_own_code
 from robench.progress import Advance
 from robench.registry.weights import as_classifier, encode_weights, fresh_network
@@ -67,7 +68,9 @@ class Trainer:
             self._totals = torch.zeros(3, device=self.distributed.device)
             for x, y in self.loader.batches(self._order(epoch)):
                 if self.step * BN_MOMENTUM < 1:
-                    _set_bn_momentum(self.model, 1 / (self.step + 1))
+                    # A plain mean of the batches at first, so that the placeholder statistics do not persist.
+                    for layer in batch_norms(self.model):
+                        layer.momentum = 1 / (self.step + 1)
                 method.done = (self.step + 1) / self.steps
                 method.train(augment(x, self.recipe.shift, bool(self.recipe.flip)), y)
                 if self.recipe.ema:
@@ -124,13 +127,6 @@ def _layout(model: nn.Module, plan: TrainingPlan) -> torch.memory_format:
         except ModelError:
             return torch.preserve_format
     return torch.channels_last
-
-
-def _set_bn_momentum(model: nn.Module, momentum: float) -> None:
-    """Batch norm starts with a plain mean of the batches, so that its placeholder statistics do not persist."""
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
-            layer.momentum = momentum
 
 
 def _require_finite(tensors: list[Tensor]) -> None:

@@ -69,6 +69,10 @@ def with_channels(channels: int, conv: nn.Conv2d) -> nn.Conv2d:
     return nn.Conv2d(channels, conv.out_channels, size, stride, padding, bias=conv.bias is not None)
 
 
+def batch_norms(network: nn.Module) -> list[nn.BatchNorm1d | nn.BatchNorm2d]:
+    return [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)]
+
+
 def kaiming_init(network: nn.Module) -> None:
     """He initialisation of every convolution."""
     for layer in network.modules():
