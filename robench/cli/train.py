@@ -66,9 +66,9 @@ def train(*, assignments: list[str] | None = None, **given: Any) -> None:
 
 def recipes(name: Annotated[str | None, typer.Argument(help="A built-in recipe.", metavar="[NAME]")] = None) -> None:
     """List the built-in training recipes, or print one."""
-    from robench.training.recipe import built_in_recipes
+    from robench.training.recipe import recipe_names, recipe_path
 
-    texts = built_in_recipes()
+    texts = {key: recipe_path(key).read_text(encoding="utf-8") for key in recipe_names()}
     if name is None:
         for key, text in texts.items():
             print(f"{key:12}{text.splitlines()[0].removeprefix('# ')}")

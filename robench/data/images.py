@@ -65,9 +65,6 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __repr__(self) -> str:
-        return f"ImageSet({self.name!r}, {len(self)} images)"
-
     @cached_property
     def store_rows(self) -> np.ndarray:
         return np.arange(len(self)) if self.rows is None else self.rows

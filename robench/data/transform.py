@@ -18,8 +18,9 @@ Transform = Callable[[Image.Image], Tensor]
 
 MAX_SIDE = 4096
 MAX_ELONGATION = 8
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 MAX_HUB_ELONGATION = 64
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
 TEST_SHAPES = ((500, 333), (37, 61))
 MAX_ROUNDING_LEVELS = 2
 """How many levels two implementations of the same resizing differ by."""
@@ -50,7 +51,7 @@ class ImageTransform:
 
     def plain(self) -> "ImageTransform":
         """With nothing but these four fields, which can be stored and changed."""
-        return self
+        return ImageTransform(self.size, self.channels, self.crop, self.interpolation)
 
     def apply(self, images: np.ndarray) -> np.ndarray:
         """N×H×W×C to the same. An image that has the size already is untouched, so saved examples read back exactly."""
@@ -95,9 +96,6 @@ class HubTransform(ImageTransform):
     @property
     def stored_form(self) -> str:
         return f"HubFraming({self._stored_fields()}, transform=HubTransform(name={self.name!r}))"
-
-    def plain(self) -> ImageTransform:
-        return ImageTransform(self.size, self.channels, self.crop, self.interpolation)
 
     def resized(self, images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         if images.shape[3] not in (1, 3):

@@ -36,7 +36,7 @@ RANDOM_FUNCTIONS = re.compile("rand|normal_?$|bernoulli|multinomial|uniform")
 
 
 def source_checksum(model: object, prefix: str = "()") -> str:
-    """Of its tensors, its settings and the user's own code, on any device and in either mode, after `prefix`."""
+    """A digest of `prefix` and of the model's tensors, settings and own code, whatever its device and mode."""
     digest = hashlib.sha256(prefix.encode())
     for piece in _pieces(model, {}):
         digest.update(piece.encode() if isinstance(piece, str) else piece)
@@ -123,7 +123,7 @@ def _function_parts(function: FunctionType) -> list[Any]:
 
 
 def computation_checksum(model: nn.Module, network: nn.Module, x: Tensor, *more: object) -> str:
-    """Of its weights and of what it computes, however its code or its card spells that.
+    """A digest of the model's weights and of what it computes, however its code or its card spells that.
 
     `model` is a working copy that has run before, and `network` the user's own. `x` is a batch of images.
     The torch functions that a forward pass calls, with their arguments, say all that it computes, on any device.

@@ -42,7 +42,7 @@ def as_classifier(network: nn.Module, card: Card) -> Classifier:
 
 
 def restore(card: Card, weights: bytes) -> Classifier:
-    """The built-in architecture that `card` names, with `weights`, in evaluation mode on the CPU."""
+    """The architecture that `card` names, with `weights`, in evaluation mode on the CPU."""
     with seeded(0):
         network = fresh_network(card)
     return as_classifier(with_weights(network, card, weights), card).eval()

@@ -113,7 +113,7 @@ def make_plan(
 
 
 def _default_size(architecture: str, dataset: str, images: ImageSet) -> int | tuple[int, ...]:
-    """The images' own shape comes last, since photographs of many sizes have none."""
+    """The images' own shape is read only if needed, since photographs of many sizes have none."""
     if dataset == "digits":
         return DIGITS_SIZE
     if is_backbone(architecture) and dataset in PAPER_SIZES:

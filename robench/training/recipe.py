@@ -123,12 +123,8 @@ class Recipe(Document):
 
 
 def recipe_names() -> list[str]:
+    """The built-in recipes. The first line of each file says what it is."""
     return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
-
-
-def built_in_recipes() -> dict[str, str]:
-    """The text of each. Its first line says what it is."""
-    return {name: recipe_path(name).read_text(encoding="utf-8") for name in recipe_names()}
 
 
 def recipe_path(recipe: PathLike, folder: Path = Path()) -> Path:

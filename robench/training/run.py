@@ -12,7 +12,7 @@ import torch
 
 from robench import progress
 from robench.errors import InputError, blaming
-from robench.files import home, replacing, write_text
+from robench.files import home, replacing
 from robench.registry.card import Card, dataset_key
 from robench.results.training import Epoch
 from robench.training.distributed import Distributed
@@ -129,11 +129,10 @@ class TrainingRun:
             self._write_log()
 
     def _write_log(self) -> None:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(Epoch.model_fields), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(epoch.model_dump() for epoch in self.history)
-        write_text(self.folder / LOG_FILE, text.getvalue())
+        with replacing(self.folder / LOG_FILE) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list(Epoch.model_fields), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(epoch.model_dump() for epoch in self.history)
 
     def _save_good_weights(self) -> str:
         """Writes out the weights of the epochs that went well, and says what to do."""
