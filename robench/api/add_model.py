@@ -15,9 +15,8 @@ from robench.loading.registered import choose_entry, model_of
 from robench.models.architectures import Network, is_architecture
 from robench.models.classifier import Classifier
 from robench.registry import Card, store
-from robench.registry.accuracy import clean_accuracy
 from robench.registry.card import IN_MEMORY, DataOption, check_name
-from robench.registry.weights import encode_weights
+from robench.registry.weights import clean_accuracy, encode_weights
 from robench.results.models import Registered
 from robench.runtime.device import pick_device, true_float32
 from robench.runtime.seeding import seeded
@@ -62,10 +61,9 @@ def _card_and_weights(name: str, loaded: ModelAndData, device: torch.device) -> 
         outputs = network.head.out_features  # a single logit counts as two scores
     mean, std = classifier.normalisation
     # A registered model that is added again, under another name, has still seen the same images.
-    same_data = loaded.card is not None and loaded.card.dataset == dataset
-    history = (
-        loaded.card.model_dump(include={"split", "held_out", "recipe", "seed"}) if loaded.card and same_data else {}
-    )
+    history = {}
+    if loaded.card and loaded.card.dataset == dataset:
+        history = loaded.card.model_dump(include={"split", "held_out", "recipe", "seed"})
     card = Card(
         name=name,
         architecture=architecture,

@@ -20,9 +20,8 @@ from robench.loading.images import choose_images, dataset_of
 from robench.loading.model_check import checking_model
 from robench.loading.models import Model, load_model
 from robench.loading.options import LoadOptions, checked_options
-from robench.models.checksum import source_checksum
+from robench.models.checksum import computation_checksum, source_checksum
 from robench.models.classifier import Access, Classifier, access_of
-from robench.models.computation import computation_checksum
 from robench.models.factories import factory_hint
 from robench.registry import Card
 from robench.results.provenance import weights_digest

@@ -17,9 +17,8 @@ from robench.models.factories import build_from_factory
 from robench.models.hubs import HUBS, load_published
 from robench.models.weights import Checkpoint
 from robench.registry import Card, store
-from robench.registry.accuracy import clean_accuracy
 from robench.registry.store import Entry
-from robench.registry.weights import as_classifier, restore, with_weights
+from robench.registry.weights import as_classifier, clean_accuracy, restore, with_weights
 from robench.runtime.device import pick_device
 from robench.runtime.seeding import seeded
 from robench.runtime.working_copy import duplicate
@@ -27,17 +26,10 @@ from robench.runtime.working_copy import duplicate
 IMAGES_TO_TRY = 64
 
 
-def load_entry(
-    name: str, dataset: Data = None, *, data_root: PathLike | None = None, device: str | torch.device | None = None
-) -> tuple[Card, Classifier]:
-    """The card and its classifier."""
-    return load_registered(name, dataset, data_root=data_root, device=device)[:2]
-
-
 def load_registered(
     name: str, dataset: Data = None, *, data_root: PathLike | None = None, device: str | torch.device | None = None
 ) -> tuple[Card, Classifier, ImageTransform]:
-    """With the input that it takes. A quick zoo entry is trained on `device` at first use, and then kept."""
+    """The card, its classifier and the input that it takes. A quick zoo entry is trained at first use, and kept."""
     entry, where = choose_entry(name, dataset, data_root=data_root), pick_device(device)
     return _loaded(entry if entry.weights else _built(entry.card, data_root, where), where)
 

@@ -1,4 +1,4 @@
-"""Resolves the settings that a recipe leaves open, for one architecture and data set."""
+"""Resolves the settings that a recipe leaves open, for one architecture, data set and length of run."""
 
 import hashlib
 from collections.abc import Callable
@@ -7,24 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from robench import progress
 from robench.data.images import ImageSet
 from robench.data.sampling import spread_order
-from robench.data.sources import Data, dataset_key, open_parts
-from robench.data.splits import divide
+from robench.data.sources import Data, dataset_key, divide, open_parts
 from robench.errors import InputError
 from robench.files import PathLike
 from robench.models.architectures import build_architecture, check_architecture, is_backbone, takes_raw_pixels
+from robench.models.architectures.network import batch_norms
 from robench.models.dct import BLOCK, require_whole_blocks
 from robench.models.factories import absolute_spec
 from robench.registry import Card
-from robench.registry.accuracy import clean_accuracy
 from robench.registry.card import IN_MEMORY
-from robench.registry.weights import restore
+from robench.registry.weights import clean_accuracy, restore
 from robench.runtime.seeding import seeded
-from robench.training.recipe import Recipe
-from robench.training.short_runs import adaptations
+from robench.training.recipe import USUAL_LR, Recipe
 
 PAPER_SIZES = {"cifar10": 96, "imagenette": 256, "flowers102": 320}
 """What the SF-CNN paper resizes each data set to for its backbones."""
@@ -32,6 +31,13 @@ DIGITS_SIZE = 32
 PHOTOGRAPHS = ("cifar10", "cifar100", "imagenette", "flowers102")
 """Sets in which a mirrored image is known to keep its class."""
 VALUES_FOR_STATISTICS = 2**23
+
+MANY_UPDATES, MANY_IMAGES, MANY_EPOCHS = 5000, 5000, 20
+"""Recipes are made for tens of thousands of updates. Below these, a run is short."""
+ENOUGH_UPDATES = {"sgd": 300, "adam": 300, "muon": 50}
+"""Muon needs fewer, and each of its updates costs more."""
+SMALLEST_BATCH = 32
+"""Below it, batch norm's statistics are too noisy."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ def make_plan(
     key = dataset_key(dataset, data_root) or IN_MEMORY
     parts = open_parts(dataset, data_root, labels)
     whole = [divide(parts, recipe.split, part) for part in ("train", "validation", "test")]
-    size = recipe.image_size or default_size(architecture, key, lambda: whole[0].shape)
+    size = recipe.image_size or _default_size(architecture, key, whole[0])
     channels = recipe.channels or (3 if key == "digits" else whole[0].transformed(size).shape[0])
     train, validation, test = (_at_most(samples, part).transformed(size, channels) for part in whole)
     if takes_raw_pixels(architecture):
@@ -106,20 +112,20 @@ def make_plan(
     return TrainingPlan(card, recipe, seed, train, _at_most(recipe.validation_samples, validation), test)
 
 
-def default_size(architecture: str, dataset: str, own_shape: Callable[[], tuple[int, ...]]) -> int | tuple[int, ...]:
-    """`own_shape` is only asked when needed, since photographs of many sizes have none."""
+def _default_size(architecture: str, dataset: str, images: ImageSet) -> int | tuple[int, ...]:
+    """The images' own shape is read only if needed, since photographs of many sizes have none."""
     if dataset == "digits":
         return DIGITS_SIZE
     if is_backbone(architecture) and dataset in PAPER_SIZES:
         return PAPER_SIZES[dataset]
     multiple = BLOCK if takes_raw_pixels(architecture) else 1
-    return tuple(-(-side // multiple) * multiple for side in own_shape()[1:])
+    return tuple(-(-side // multiple) * multiple for side in images.shape[1:])
 
 
 def _adapted(recipe: Recipe, architecture: str, train: ImageSet, classes: int) -> Recipe:
     """The recipe as it is run, and as the card records it, so that training from the card repeats the run."""
 
-    def build() -> torch.nn.Module:
+    def build() -> nn.Module:
         with seeded(0):
             return build_architecture(architecture, classes=classes, channels=train.shape[0], size=train.shape[1:])
 
@@ -138,3 +144,40 @@ def _statistics(images: ImageSet) -> tuple[list[float], list[float]]:
     sample = _at_most(max(1, VALUES_FOR_STATISTICS // torch.Size(images.shape).numel()), images).read(slice(None))
     std, mean = torch.std_mean(sample, (0, 2, 3))
     return [round(value, 3) for value in mean.tolist()], [round(max(value, 0.01), 3) for value in std.tolist()]
+
+
+def adaptations(recipe: Recipe, images: int, build: Callable[[], nn.Module]) -> dict[str, Any]:
+    """The settings that change for a run on so many training images, of those that `recipe.adapt` leaves open."""
+    many_updates = _updates(recipe, images, recipe.batch_size) >= MANY_UPDATES
+    if many_updates or (images >= MANY_IMAGES and recipe.epochs >= MANY_EPOCHS):
+        return {}
+    # The rates of SGD are made for batch norm. Without it they leave a network near chance.
+    to_adam = recipe.optimizer == "sgd" and "optimizer" in recipe.adapt and not batch_norms(build())
+    optimizer = "adam" if to_adam else recipe.optimizer
+    suitable = {
+        "batch_size": _batch_size(recipe, images),
+        "optimizer": optimizer,
+        "clip_norm": 1.0 if optimizer == "sgd" else recipe.clip_norm,  # Adam and Muon bound their own steps
+        "schedule": "linear" if recipe.schedule in ("step", "constant") else recipe.schedule,
+        # Large steps, an attack or a penalty push an untrained network to a constant output, which is slow to leave.
+        "warmup": max(recipe.warmup, 0.2),
+        "eps_warmup": recipe.eps_warmup if recipe.method == "standard" else max(recipe.eps_warmup, 0.3),
+        "awp_start": max(recipe.awp_start, 0.5) if recipe.awp else recipe.awp_start,
+        "fsr_warmup": float(recipe.epochs) if recipe.fsr else recipe.fsr_warmup,
+        # Small shifts are enough against overfitting, and larger ones slow learning down.
+        "shift": min(recipe.shift, 1 / 16),
+    }
+    changes: dict[str, Any] = {key: suitable[key] for key in recipe.adapt if suitable[key] != getattr(recipe, key)}
+    return changes | {"lr": USUAL_LR["adam"]} if to_adam else changes
+
+
+def _batch_size(recipe: Recipe, images: int) -> int:
+    size = recipe.batch_size
+    while size > SMALLEST_BATCH and _updates(recipe, images, size) < ENOUGH_UPDATES[recipe.optimizer]:
+        size = max(size // 2, SMALLEST_BATCH)
+    return size
+
+
+def _updates(recipe: Recipe, images: int, batch_size: int) -> int:
+    replays = recipe.replays if recipe.method == "free" else 1
+    return max(images // batch_size, 1) * recipe.epochs * replays

@@ -9,18 +9,17 @@ from toys import load_part
 
 import robench
 from robench.data.arrays import from_arrays
-from robench.loading.registered import load_entry
+from robench.loading.registered import load_registered
 from robench.models.architectures.network import Network
 from robench.models.classifier import Classifier
 from robench.models.dct import dct_kernels
 from robench.registry.weights import fresh_network
 from robench.training import batches
 from robench.training.distributed import Distributed
-from robench.training.methods import Method
+from robench.training.methods import Method, perturbed_weights, top_eigenvalue_sum, update_average
 from robench.training.optimizers import rate_factor
 from robench.training.plan import make_plan
 from robench.training.recipe import Recipe, load_recipe
-from robench.training.regularisers import perturbed_weights, top_eigenvalue_sum, update_average
 from robench.training.trainer import Trainer
 
 TINY = {"image_size": 8, "channels": 1, "shift": 0, "batch_size": 64, "validation_steps": 5, "device": "cpu"}
@@ -118,7 +117,7 @@ def test_fsr_rises_to_its_weight_over_the_warm_up():
 def test_fsr_flattens_the_spectrum():
     def top_share(name, fsr):
         robench.train("wrn-10-1", name=name, epochs=4, optimizer="muon", lr=0.03, fsr=fsr, **TINY)
-        model = load_entry(f"{name}-last")[1]
+        model = load_registered(f"{name}-last")[1]
         x = load_part("digits").read(slice(None))
         eigenvalues = torch.linalg.eigvalsh(model.network.penultimate(model.prepare(x)).T.cov())
         return eigenvalues[-1] / eigenvalues.sum()
