@@ -20,7 +20,7 @@ from robench.loading.model_and_data import load_model_and_data
 from robench.quantities import listed
 from robench.registry import store
 from robench.results.attack import pack_bits, unpack_bits
-from robench.results.store import store_run
+from robench.results.record import store_run
 
 PHOTOGRAPH = (500, 375)
 FITTED_IMAGES, FITTED_EPOCHS = 2000, 12

@@ -15,14 +15,10 @@ class InputError(ValueError):
 
 
 class ModelError(InputError):
-    """The model itself raised an exception, which `cause` quotes."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(cause)
-        self.cause = cause
+    """The model itself raised an exception, which its argument quotes."""
 
     def __str__(self) -> str:
-        return f"the model failed ({self.cause})"
+        return f"the model failed ({self.args[0]})"
 
 
 class OutputError(OSError):

@@ -52,7 +52,7 @@ class Head(torch.nn.Module):
     def forward(self, x):
         return (x.flatten(1) - 0.5) @ self.weight.T
 """
-A_CHUNK_IS_KEPT = "home/unfinished/*/*.npz"
+A_CHUNK_IS_KEPT = "home/unfinished/*/*.pt"
 _COMMON = ["--dataset", "data.npz", "--eps", "0.05", "--attack", "pgd:steps=3", "--format", "json"]
 ANALYSES = {
     "transfer-matrix": ["transfer-matrix", "--models", "nets.py:Net,nets.py:louder", "--ensemble", *_COMMON],

@@ -1,14 +1,17 @@
-"""The SF paper's detector: a histogram of block-DCT coefficients, and a decision tree."""
+"""The SF paper's detector (a decision tree on block-DCT histograms), and benign changes that it should not flag."""
 
+import io
 import json
 from typing import Annotated, Literal, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from robench.analysis.frequency import jpeg_coefficients
+from robench.attacks.threats import Ball
 from robench.data.transform import MAX_SIDE, ImageTransform
 from robench.documents import Document, parse_document
 from robench.files import PathLike, write_text
@@ -20,6 +23,7 @@ SMALLEST_LEAF = 0.05
 """As a share of the images. Leaves of one image would overfit, and give every score as 0 or 1."""
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+JPEG_QUALITY = 75
 
 
 def histograms(x: Tensor) -> np.ndarray:
@@ -93,3 +97,21 @@ class Detector(Document):
 
 def flagged(scores: np.ndarray) -> np.ndarray:
     return scores > 0.5
+
+
+def noisy(x: Tensor, threat: Ball) -> Tensor:
+    """A full step in a random direction: as large as an attack, which uniform noise is not."""
+    return threat.step(x, torch.randn_like(x), 1, x)
+
+
+def recompressed(x: Tensor) -> Tensor:
+    """As saved in a JPEG and read again. Channels other than RGB are compressed one by one."""
+    planes = x if x.shape[1] == 3 else x.flatten(0, 1)[:, None]
+    pixels = (planes * 255).round().byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy()
+    again = np.stack([_through_jpeg(image) for image in pixels]).reshape(len(planes), *x.shape[2:], -1)
+    return torch.from_numpy(again).permute(0, 3, 1, 2).reshape(x.shape).to(x) / 255
+
+
+def _through_jpeg(pixels: np.ndarray) -> np.ndarray:
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
+    return np.asarray(Image.open(file))

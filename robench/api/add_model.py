@@ -15,9 +15,8 @@ from robench.loading.registered import choose_entry, model_of
 from robench.models.architectures import Network, is_architecture
 from robench.models.classifier import Classifier
 from robench.registry import Card, store
-from robench.registry.card import IN_MEMORY, DataOption, check_name
+from robench.registry.card import IN_MEMORY, DataOption, Registered, check_name
 from robench.registry.weights import clean_accuracy, encode_weights
-from robench.results.models import Registered
 from robench.runtime.device import pick_device, true_float32
 from robench.runtime.seeding import seeded
 from robench.runtime.working_copy import working_copy
@@ -29,12 +28,12 @@ def add_model(
     *,
     replace: bool = False,
     device: str | torch.device | None = None,
-    **source: Unpack[LoadOptions],
+    **options: Unpack[LoadOptions],
 ) -> Registered:
     """Checks a model against its images, measures its clean accuracy, and registers it with a copy of its weights."""
     check_name(name)
     where = pick_device(device)
-    loaded = load_model_and_data(model, device=where, **source)
+    loaded = load_model_and_data(model, device=where, **options)
     card, weights = _card_and_weights(name, loaded, where)
     store.check_free(name, card.dataset, replace=replace)
     _require_same_scores(card, weights, loaded, where)

@@ -48,9 +48,10 @@ def explain(
                 with group.in_memory(index) as loaded, inspecting(loaded, executor.device) as layers:
                     layers.require(layer)
         if listed(source):
-            with group.in_memory(index := models.index(*listed(source))):
-                shared = make_examples(tasks[index], executor)
+            with group.in_memory(index := models.index(*listed(source))) as loaded:
+                shared = loaded.name, make_examples(tasks[index], executor)
         for index, task in enumerate(tasks[: len(shown)]):
-            with group.in_memory(index):
-                results += explanations(task, executor.device, layer, shared or make_examples(task, executor))
+            with group.in_memory(index) as loaded:
+                name, examples = shared or (loaded.name, make_examples(task, executor))
+                results += explanations(task, executor.device, layer, name, examples)
     return sorted(results, key=lambda row: row.image)

@@ -11,7 +11,7 @@ from robench.quantities import listed, parse_number
 from robench.results.attack import AttackResult, TransferResult, threat_key
 from robench.results.leaderboard import Key, LeaderboardEntry, ranked
 from robench.results.provenance import Staleness, provenance_of, with_todays_checksums
-from robench.results.store import stored_records
+from robench.results.record import stored_records
 
 
 def leaderboard(
@@ -43,17 +43,18 @@ def leaderboard(
     # The same weights may go by several names, and what broke one of them broke them all.
     evidence = defaultdict(list)
     for row in fitting:
-        evidence[row.board, row.model_checksum].append(row)
+        evidence[row.data_fingerprint, row.threat, row.model_checksum].append(row)
     boards: dict[tuple[str, str], dict[Key, list[AttackResult]]] = defaultdict(dict)
     replaced = set()
     for row in wanted:
         if staleness.is_current(provenance := provenance_of(row)):
-            boards[row.board][provenance.name, row.model_checksum] = evidence[row.board, row.model_checksum]
+            board = row.data_fingerprint, row.threat
+            boards[board][provenance.name, row.model_checksum] = evidence[*board, row.model_checksum]
         else:
             replaced.add(row.model)
     if replaced:
         progress.say(f"Left out, as their weights were replaced or removed: results of {', '.join(sorted(replaced))}.")
-    rankings = [ranked(board, staleness) for board in boards.values()]
+    rankings = [ranked(models, staleness) for models in boards.values()]
     rankings.sort(key=lambda board: (board[0].dataset, board[0].norm, board[0].eps, -board[0].samples))
     return [entry for board in rankings for entry in board]
 

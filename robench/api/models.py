@@ -5,8 +5,7 @@ from pathlib import Path
 from robench.errors import InputError
 from robench.files import PathLike
 from robench.registry import store
-from robench.registry.card import dataset_key
-from robench.results.models import Registered
+from robench.registry.card import Registered, dataset_key
 
 
 def list_models(dataset: PathLike | None = None) -> list[Registered]:

@@ -21,8 +21,7 @@ from robench.results.training import Epoch, TrainResult
 from robench.training.distributed import joining
 from robench.training.plan import make_plan, recipe_of
 from robench.training.recipe import load_recipe
-from robench.training.run import LOG_FILE, STATE_FILE, TrainingRun, run_folder
-from robench.training.validation import overfitting_began
+from robench.training.run import LOG_FILE, STATE_FILE, TrainingRun, overfitting_began, run_folder
 
 
 def train(

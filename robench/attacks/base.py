@@ -94,9 +94,6 @@ class Attack(ABC):
         """The attacks that it runs in turn, if it is a sequence of them."""
         return []
 
-    def settings(self) -> dict[str, object]:
-        return {key: value for key, value in vars(self).items() if key != "name"}
-
     @abstractmethod
     def run(self, problem: Problem) -> Tensor:
         """One example per image. The judge decides what they are worth."""

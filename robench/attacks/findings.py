@@ -24,16 +24,14 @@ class Finding(Enum):
     SATURATED = "Most of the model's tanh or sigmoid units are saturated, so their gradients vanish."
     ZERO_GRADIENT = "Gradients are zero on some correctly classified images, a sign of gradient masking."
     BAD_GRADIENT = "Some gradients are NaN or infinite, so those values were set to zero."
-    NO_GRADIENT = "The model is not differentiable."
+    NO_GRADIENT = "The model gives no gradient."
     BAD_OUTPUT = "The model returned NaN for some images, which were counted as misclassified."
     BPDA = "The attack used BPDA in place of the model's own gradient."
     USER_GRADIENT = "The attack used the gradient of the given --surrogate or --bpda."
     TRANSFER_ONLY = "Unlike sieve, this attack tried no other gradient, so it is only as strong as the one given."
     UNBREAKABLE = "An unbounded gradient attack failed on some images, a sign of obfuscated gradients."
     RECHECK_FAILED = "A recheck found adversarial examples for some images that sieve had pruned as robust."
-    ESCALATED = (
-        "Sieve retried all robust images: from the boundary, with smoothed gradients and by Square-style random search."
-    )
+    ESCALATED = "Sieve escalated: it attacked every remaining image again, with its stronger and independent attacks."
     MISLED = "Many images that looked safe to gradient descent fell to other attacks, a sign of gradient masking."
     UNSETTLED = "The attacks were still finding adversarial examples when sieve reached its limit."
     FEW_CLASSES = "AutoAttack's DLR losses need four classes, so only its other attacks ran."

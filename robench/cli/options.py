@@ -62,7 +62,7 @@ DATA = group(
 LOADING = [*WEIGHTS, *PREPROCESSING, *DATA]
 STEPS = group(
     "Attack",
-    Option("--steps", "N", "Attack steps. Default for pgd and cw: 100 in `robench attack`, else 20.", int),
+    Option("--steps", "N", "Attack steps. Default: 20, but 100 for pgd and cw in `robench attack`.", int),
     Option("--step-size", "SIZE", "Step size, in the units of --eps. Default: eps/4."),
     Option("--random-start/--no-random-start", None, "Start at a random point. Default: pgd and cw do.", bool),
 )

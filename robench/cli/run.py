@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     ),
     options.OUTPUT,
     options.WORKERS,
-    group("Execution", Option("--dry-run", None, "Check the file, its models and its data, then stop.", bool)),
+    group("Execution", Option("--dry-run", None, "Check the file, count a study's work, and stop.", bool)),
 )
 def run(
     suite: Annotated[Path, typer.Argument(help="A suite or study file, or sf-cnn or fsr.", metavar="SUITE.yaml")],

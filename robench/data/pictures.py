@@ -24,9 +24,6 @@ from robench.errors import InputError, blaming
 MAX_FILE_BYTES = 2**28
 MAX_THREADS = 16
 HEADERS_SAMPLED = 128
-# Below this, decoding is mostly Python, and threads only contend for the GIL.
-BYTES_WORTH_A_THREAD = 4096
-
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
 # The last of these cannot be decoded. They are listed so that such an image is reported, not skipped as a stray file.
 IMAGE_SUFFIXES = (
@@ -84,11 +81,8 @@ class PictureStore(Store):
 
     def _each(self, rows: np.ndarray, work: Callable[[int], None]) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        if len(self.encoded(rows[0])) < BYTES_WORTH_A_THREAD:
-            list(map(work, range(len(rows))))
-        else:
-            with ThreadPoolExecutor(min(cores, MAX_THREADS)) as pool:
-                list(pool.map(work, range(len(rows))))
+        with ThreadPoolExecutor(min(cores, MAX_THREADS)) as pool:
+            list(pool.map(work, range(len(rows))))
 
     @cached_property
     def _sampled_headers(self) -> list[tuple[tuple[int, int], bool]]:

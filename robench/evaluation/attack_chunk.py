@@ -11,7 +11,7 @@ from robench.attacks.findings import Finding
 from robench.attacks.model import AttackModel
 from robench.attacks.threats import Linf, Threat
 from robench.evaluation import judge
-from robench.evaluation.eight_bits import round_examples
+from robench.evaluation.saving import round_examples
 from robench.execution.chunk import Chunk, Cost, PerImageResults, spent
 from robench.progress import Advance, shares_of
 

@@ -4,14 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robench.analysis import benign
-from robench.analysis.detector import Detector, flagged, histograms
+from robench.analysis.detector import Detector, flagged, histograms, noisy, recompressed
 from robench.analysis.frequency import jpeg_coefficients
 from robench.attacks.base import Attack, Problem
 from robench.attacks.threats import Threat, searchable
 from robench.data.sampling import stratified_split
-from robench.evaluation.eight_bits import to_eight_bits
 from robench.evaluation.measurement import analysis_fields, measure, scores
+from robench.evaluation.saving import to_eight_bits
 from robench.evaluation.task import Run
 from robench.execution.chunk import Columns
 from robench.extras import import_quickly
@@ -54,7 +53,7 @@ def fit_and_test(
         its = detector.scores(tested.columns["attacked"].numpy()[held_out])
         unseen.append(UnseenAttack(attack=other.name, eps=its_threat.eps, tpr=flagged(its).mean(), auroc=auroc(its)))
     return detector, DetectionResult(
-        **analysis_fields(run.task, attack, threat, measured),
+        **analysis_fields(run.task, attack, measured),
         held_out=len(held_out),
         accuracy=(rates["attacked"] + 1 - rates["clean"]) / 2,
         tpr=rates["attacked"],
@@ -83,8 +82,8 @@ def _all_versions(problem: Problem, x: Tensor) -> Columns:
     versions = {
         "clean": clean,
         "attacked": x,
-        "noise": benign.noisy(clean, threat),
-        "jpeg": benign.recompressed(clean),
+        "noise": noisy(clean, threat),
+        "jpeg": recompressed(clean),
         "rounded clean": (clean * 255).round() / 255,
         "rounded attacked": to_eight_bits(threat, x, clean),
     }

@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from PIL import Image
@@ -11,8 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from robench.analysis.gradcam import GradCam
-from robench.attacks.base import Attack
-from robench.attacks.threats import Threat
 from robench.evaluation import judge
 from robench.evaluation.measurement import Measured, analysis_fields, measure, pixels
 from robench.evaluation.spectrum import layers_of
@@ -23,46 +21,36 @@ from robench.results.analysis import Explanation
 from robench.runtime.device import true_float32
 
 
-@dataclass(frozen=True)
-class Examples:
-    source: str
-    attack: Attack
-    threat: Threat
-    measured: Measured
-
-
-def make_examples(task: EvalTask, executor: Executor) -> list[Examples]:
+def make_examples(task: EvalTask, executor: Executor) -> list[Measured]:
     with task.started(executor) as run:
-        return [Examples(task.loaded.name, *pair, measure(run, *pair, [pixels])) for pair in task.config.pairs]
+        return [measure(run, attack, threat, [pixels]) for attack, threat in task.config.pairs]
 
 
 def explanations(
-    task: EvalTask, device: torch.device, layer: str | None, made: list[Examples]
+    task: EvalTask, device: torch.device, layer: str | None, source: str, made: list[Measured]
 ) -> Iterator[Explanation]:
     """The first of `made` are the clean images. They are so few that their maps are made in this process."""
-    loaded, x_clean = task.loaded, made[0].measured.columns["example"].to(device)
+    loaded, x_clean = task.loaded, made[0].columns["example"].to(device)
     names = loaded.images.classes or [str(label) for label in range(loaded.class_count)]
     setup = ModelSetup.of(loaded.images, task.config.batch_size)
-    with setup.prepared(loaded.classifier, device, loaded.diagnostics) as (model, _):
+    with setup.prepared([loaded.classifier], device, [loaded.diagnostics]) as ([model], _):
         layers = layers_of(model.unmodified, x_clean, loaded.name, loaded.class_count)
         grad_cam = GradCam.at(layers, model.differentiable(model.unmodified), x_clean[:2], layer)
         for examples in made:
-            x, findings = examples.measured.columns["example"].to(device), set(examples.measured.findings)
+            x, findings = examples.columns["example"].to(device), set(examples.findings)
             scored = judge.score(model, x, task.criterion.to(device), findings)
             with true_float32(device):
                 cams = model.batcher.map(grad_cam, x, scored["prediction"])
             if examples is made[0]:
                 clean_cams = cams
             similarity = functional.cosine_similarity(cams.flatten(1), clean_cams.flatten(1)).clamp_max(1)
-            fields = analysis_fields(
-                task, examples.attack, examples.threat, replace(examples.measured, findings=findings)
-            )
+            fields = analysis_fields(task, task.config.attacks[0], replace(examples, findings=findings))
             for at, label in enumerate(loaded.images.labels.tolist()):
                 predicted, distance = int(scored["prediction"][at]), float((x[at] - x_clean[at]).abs().max())
                 fields["pixel_distance"] = distance
                 yield Explanation(
                     **fields,
-                    source=examples.source,
+                    source=source,
                     image=at,
                     label=names[label],
                     prediction=names[predicted],

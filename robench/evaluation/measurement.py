@@ -1,7 +1,7 @@
 """Full-strength examples of every image, and per-image measurements of them, for the commands that study examples."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -86,9 +86,10 @@ def pixels(problem: Problem, x: Tensor) -> Columns:
 
 @dataclass
 class Measured:
-    columns: Columns
-    findings: set[Finding]
-    cost: Cost
+    threat: Threat
+    columns: Columns = field(default_factory=dict)
+    findings: set[Finding] = field(default_factory=set)
+    cost: Cost = field(default_factory=Cost)
 
 
 def measure(
@@ -107,7 +108,7 @@ def measure(
     task, count = run.task, len(run.runner.images)
     title = f"{task.loaded.name}: {examples.name if isinstance(examples, Attack) else 'scoring'}"
     chunks: Iterable[Chunk]
-    total = Measured({}, set(), Cost())
+    total = Measured(threat)
     with progress.task(title, count if rows is None else len(rows)) as advance:
         if isinstance(examples, Spool):
             seed = derive_seed(task.config.seed, "scoring")
@@ -148,7 +149,7 @@ def load_tasks(
     return [EvalTask(one, config) for one in loaded]
 
 
-def analysis_fields(task: EvalTask, attack: Attack, threat: Threat, measured: Measured) -> dict[str, Any]:
+def analysis_fields(task: EvalTask, attack: Attack, measured: Measured) -> dict[str, Any]:
     """Those of an AnalysisRecord."""
     steps = attack.steps if isinstance(attack, FullStrength) else None
-    return common_fields(task, attack.name, threat, measured.columns, measured.findings) | {"steps": steps}
+    return common_fields(task, attack.name, measured.threat, measured.columns, measured.findings) | {"steps": steps}

@@ -1,6 +1,7 @@
 """From per-image results to the records that commands return."""
 
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from robench.execution.chunk import Columns, Cost, PerImageResults
 from robench.loading.accuracy_check import require_cards_accuracy
 from robench.results.attack import WORST_CASE, AttackResult, ClassResult, pack_bits
 from robench.results.statistics import calibration_error, wilson_interval
-from robench.results.store import timestamp
 
 
 def attack_records(run: Run, attack: Attack | None, results: PerImageResults) -> list[AttackResult]:
@@ -27,8 +27,6 @@ def attack_records(run: Run, attack: Attack | None, results: PerImageResults) ->
             **accuracy_fields(run, clean, attacked, cost),
             **_optional_fields(task, clean, attacked),
             **(_attack_fields(attack, task.loaded.class_count, clean, attacked) if attack else {}),
-            threat=threat.key,
-            finding_codes=codes(results.findings),
             weak=weak or task.config.target is not None,
             repeat=task.loaded.origin | task.config.as_arguments(),
         )
@@ -46,11 +44,13 @@ def common_fields(
         "dataset": loaded.images.name,
         "norm": threat.norm,
         "eps": threat.eps,
+        "threat": threat.key,
         "attack": attack,
         "samples": len(loaded.images),
         "pixel_distance": float(attacked["pixel_distance"].max()),
         "verdict": "suspect" if findings & SUSPECT else "ok",
         "findings": sentences(findings),
+        "finding_codes": codes(findings),
         "seed": task.config.seed,
         "model_checksum": loaded.checksum,
         "data_fingerprint": loaded.images.fingerprint,
@@ -78,7 +78,7 @@ def accuracy_fields(run: Run, clean: Columns, attacked: Columns, cost: Cost) -> 
         "environment": run.environment,
         "source_checksum": loaded.source_checksum,
         "weights_digest": loaded.weights_digest,
-        "created": timestamp(),
+        "created": datetime.now(UTC).isoformat(timespec="milliseconds"),
     }
 
 

@@ -1,4 +1,4 @@
-"""Saving adversarial examples as they come, in such a way that a full disk costs no result."""
+"""Saving adversarial examples as they come, rounded to 8 bits for image files. A full disk costs no result."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from robench import progress
+from robench.attacks.base import Problem
+from robench.attacks.descent import cosine_sizes, descend
+from robench.attacks.threats import Ball, Linf, Threat, per_image
 from robench.data.images import ImageSet
 from robench.data.saving import Writer, adversarial_writer
 from robench.errors import InputError
@@ -55,3 +58,37 @@ def saving_examples(path: PathLike, images: ImageSet) -> Iterator[WorstExamples]
     if saving.writer.eight_bit and not saving.failure:
         right = f"{saving.correct.sum():g} of {len(images)}"
         progress.say(f"Rounded to 8 bits and scored again, the saved images leave {right} correct.")
+
+
+def to_eight_bits(threat: Threat, x: Tensor, x_clean: Tensor) -> Tensor:
+    """`x` rounded, and moved towards the clean image until it is inside the threat model again."""
+    nearest = (x_clean * 255).round()
+    if isinstance(threat, Linf):
+        slack = 1e-3
+        low, high = ((x_clean - threat.eps) * 255 - slack).ceil(), ((x_clean + threat.eps) * 255 + slack).floor()
+        return (x * 255).round().clamp(torch.minimum(low, nearest), torch.maximum(high, nearest)) / 255
+    rounded = nearest / 255
+    for share in (1 - torch.linspace(0.97, 0, 40) ** 3).tolist():
+        candidate = (torch.lerp(x_clean, x, share) * 255).round() / 255
+        rounded = torch.where(per_image(threat.contains(candidate, x_clean)), candidate, rounded)
+    return rounded
+
+
+def round_examples(problem: Problem, x: Tensor, success: Tensor) -> tuple[Tensor, Tensor]:
+    """The rounded examples, and the judge's `correct` for each. `success` says which worked before rounding.
+
+    Attacks stop as soon as an image is wrong, so examples that rounding undoes are first pushed further.
+    """
+    model, threat = problem.model, problem.threat
+    rounded = to_eight_bits(threat, x, problem.x_clean)
+    scored = judge.score(model, rounded, problem.criterion, set())
+    lost = (scored["success"] < success).nonzero()[:, 0]
+    if len(lost) and isinstance(threat, Ball) and model.has_gradients:
+        problem = problem.subset(lost)
+        grad_fn = model.grad_fn(problem.criterion.margin, threat, precise=True)
+        further = descend(
+            grad_fn, threat, problem.x_clean, x[lost], cosine_sizes(30, 0.5), momentum=0.5, batcher=model.batcher
+        )
+        rounded[lost] = to_eight_bits(threat, further, problem.x_clean)
+        scored["correct"][lost] = judge.score(model, rounded[lost], problem.criterion, set())["correct"]
+    return rounded, scored["correct"]

@@ -60,7 +60,7 @@ def spectrum_records(run: Run, views: list[View]) -> Iterator[SpectrumResult]:
             spool = Spool(file)
             measured = measure(run, attack, threat, [view.measurement for view in views], spools={"features": spool})
             for view in views:
-                yield from view.records(measured.columns, spool, analysis_fields(run.task, attack, threat, measured))
+                yield from view.records(measured.columns, spool, analysis_fields(run.task, attack, measured))
 
 
 @contextmanager

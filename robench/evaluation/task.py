@@ -17,7 +17,7 @@ from robench.errors import InputError
 from robench.evaluation.config import EvalConfig
 from robench.execution.executor import Executor
 from robench.execution.resume import ResumeCache
-from robench.execution.runner import ModelSetup, Runner, chunk_size
+from robench.execution.runner import LocalRunner, ModelSetup, Runner, chunk_size
 from robench.loading.model_and_data import ModelAndData
 from robench.models.checksum import source_checksum
 from robench.runtime.seeding import derive_seed
@@ -60,7 +60,9 @@ class EvalTask:
             # The file is on disk twice for a moment.
             room = 2 * 4 * len(images) * math.prod(images.shape) if saves else 0
             cache = executor.cache(self.loaded.name, identity, room)
-            yield Run(self, runner, cache, environment | runner.environment())
+            if not isinstance(runner, LocalRunner):
+                environment["workers"] = f"up to {runner.workers} on {runner.device_type}"
+            yield Run(self, runner, cache, environment)
 
 
 @dataclass(frozen=True)

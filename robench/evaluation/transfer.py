@@ -2,7 +2,7 @@
 
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import torch
@@ -18,7 +18,6 @@ from robench.evaluation.measurement import Measured, analysis_fields, measure, p
 from robench.evaluation.records import accuracy_fields
 from robench.evaluation.robustness import attack_images
 from robench.evaluation.task import EvalTask, Run
-from robench.execution.chunk import Cost
 from robench.execution.executor import Executor
 from robench.loading.group import ModelGroup
 from robench.loading.model_and_data import ModelAndData
@@ -35,7 +34,6 @@ class _Examples:
 
     sources: list[ModelAndData]
     attack: Attack
-    threat: Threat
     spool: Spool
     made: Measured
     payer: ModelAndData
@@ -65,7 +63,7 @@ def transfer_cells(
             run = stack.enter_context(tasks[members[0]].started(executor, ensemble=models[1:]))
             for attack, threat in config.pairs:
                 measured = measure(run, attack, threat, [pixels], spools={"example": (spool := Spool(file))})
-                made.append(_Examples(models, attack, threat, spool, measured, payer))
+                made.append(_Examples(models, attack, spool, measured, payer))
         return made
 
     def score_target(index: int, made: list[_Examples]) -> list[TransferResult]:
@@ -91,13 +89,13 @@ class _Target:
         scored = [(examples, self._score(examples)) for examples in made]
         scored[0][1].cost += self.clean.cost
         white_box = {
-            (examples.attack.name, examples.threat): its.columns["correct"] > 0.5
+            (examples.attack.name, its.threat): its.columns["correct"] > 0.5
             for examples, its in scored
             if len(examples.sources) == 1 and self._is_white_box(examples)
         }
         wins = [
             not self._is_white_box(examples)
-            and self._beats_white_box(examples.threat, its, white_box.get((examples.attack.name, examples.threat)))
+            and self._beats_white_box(its, white_box.get((examples.attack.name, its.threat)))
             for examples, its in scored
         ]
         # The other findings say how an attack was run on a model, and none was on a target.
@@ -111,7 +109,7 @@ class _Target:
         return any(source.checksum == self.loaded.checksum for source in examples.sources)
 
     def _score(self, examples: _Examples) -> Measured:
-        measured = measure(self.run, examples.spool, examples.threat, [scores])
+        measured = measure(self.run, examples.spool, examples.made.threat, [scores])
         self.findings |= measured.findings
         if examples.payer is self.loaded:
             measured.cost += examples.made.cost
@@ -121,40 +119,40 @@ class _Target:
             measured.columns[name][wrong] = self.clean.columns[name][wrong]
         return measured
 
-    def _beats_white_box(self, threat: Threat, transfer: Measured, robust: Tensor | None) -> bool:
+    def _beats_white_box(self, transfer: Measured, robust: Tensor | None) -> bool:
         """`robust` is under the target's own examples, if it is a source."""
         correct = self.clean.columns["correct"] > 0.5
         broken = correct & (transfer.columns["correct"] <= 0.5)
         if robust is None:
             # On an honest model, what a transfer broke falls in a step or two, and the other images are spared.
-            robust = self._control(threat, broken, transfer)
+            robust = self._control(broken, transfer)
             if (robust & broken).any():
-                robust = self._control(threat, correct, transfer)
+                robust = self._control(correct, transfer)
         lost, gained = int((robust & broken).sum()), int((correct & ~robust & ~broken).sum())
         return lost > gained and paired_p_value(lost, gained, one_sided=True) < CHANCE
 
-    def _control(self, threat: Threat, wanted: Tensor, payer: Measured) -> Tensor:
+    def _control(self, wanted: Tensor, transfer: Measured) -> Tensor:
         """Which images are robust to the control attack, of those `wanted` now or earlier."""
-        correct = self._correct_under_control.setdefault(threat, torch.full(wanted.shape, torch.nan))
+        correct = self._correct_under_control.setdefault(transfer.threat, torch.full(wanted.shape, torch.nan))
         if len(rows := (wanted & correct.isnan()).nonzero()[:, 0]):
-            results = attack_images(self.run, CONTROL, [threat], rows)
+            results = attack_images(self.run, CONTROL, [transfer.threat], rows)
             correct[rows] = results.attacked[0]["correct"][rows]
             self.findings |= results.findings
-            payer.cost += results.costs[0]
+            transfer.cost += results.costs[0]
         return correct > 0.5
 
     def _cell(self, examples: _Examples, scored: Measured, won: bool, repeat: dict[str, Any]) -> TransferResult:
         findings = {self.loaded.name: self.findings}
         findings[examples.name] = findings.get(examples.name, set()) | examples.made.findings
-        both = Measured(scored.columns, self.findings | examples.made.findings, Cost())
-        fields = analysis_fields(self.run.task, examples.attack, examples.threat, both)
+        both = replace(scored, findings=self.findings | examples.made.findings)
+        fields = analysis_fields(self.run.task, examples.attack, both)
         fields |= accuracy_fields(self.run, self.clean.columns, scored.columns, scored.cost)
         fields["findings"] = [f"{name}: {text}" for name, found in findings.items() for text in sentences(found)]
+        fields["finding_codes"] = codes(findings[self.loaded.name])
         clean, robust = fields["clean_accuracy"], fields["robust_accuracy"]
         return TransferResult(
             **fields,
-            threat=examples.threat.key,
-            finding_codes=codes(findings[self.loaded.name]),
+            source_finding_codes=codes(examples.made.findings),
             weak=True,
             repeat=repeat,
             source=examples.name,

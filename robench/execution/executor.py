@@ -15,12 +15,11 @@ from robench.execution.chunk import Cost
 from robench.execution.pool import Pool, PoolRunner
 from robench.execution.resume import ResumeCache, discard_abandoned
 from robench.execution.runner import LocalRunner, ModelSetup, Runner, chunk_size
-from robench.execution.worker import ModelPayload
+from robench.execution.worker import ModelPayload, pickled
 from robench.extras import import_extra
 from robench.loading.model_and_data import ModelAndData
 from robench.quantities import listed
-from robench.results.record import Record
-from robench.results.store import store_run
+from robench.results.record import Record, store_run
 from robench.runtime.device import pick_device, torch_defaults
 from robench.runtime.seeding import seeded
 
@@ -98,14 +97,11 @@ class Executor:
             yield runner
 
     def _local_runner(self, models: Sequence[ModelAndData], setup: ModelSetup, stack: ExitStack) -> Runner:
-        runner = LocalRunner(models[0].images, self.device.type, 1, [])
-        for loaded in models:
-            model, cost = stack.enter_context(setup.prepared(loaded.attacked, self.device, loaded.diagnostics))
+        prepared = setup.prepared([one.attacked for one in models], self.device, [one.diagnostics for one in models])
+        attack_models, cost = stack.enter_context(prepared)
+        for loaded, model in zip(models, attack_models, strict=True):
             loaded.diagnostics = model.diagnostics
-            runner.models.append(model)
-            runner.setup_cost += cost
-        stack.callback(runner.models.clear)
-        return runner
+        return LocalRunner(models[0].images, self.device.type, 1, attack_models, setup_cost=cost)
 
     def _pool_runner(self, models: Sequence[ModelAndData], setup: ModelSetup) -> Runner | None:
         images = models[0].images
@@ -113,7 +109,7 @@ class Executor:
         if not (self._workers_required or worth_starting):
             return None
         try:
-            payload = ModelPayload.of(models, setup)
+            payload = ModelPayload([pickled(one) for one in models], setup)
         except InputError as error:
             if self._workers_required:
                 raise

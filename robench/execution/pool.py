@@ -22,9 +22,6 @@ class RemoteWorker(Protocol):
     def submit(self, request: str, *arguments: Any) -> Future[Any]:
         """Calls `Worker.answer`. The future fails only if the worker is lost."""
 
-    def cause(self, error: BaseException) -> str:
-        """Why it was lost, in a few words."""
-
     def kill(self) -> None: ...
 
 
@@ -69,9 +66,6 @@ class PoolRunner(Runner):
     pool: Pool
     payload: ModelPayload
 
-    def environment(self) -> dict[str, str]:
-        return {"workers": f"up to {self.workers} on {self.device_type}"}
-
     def run(self, chunks: Iterable[C], advance: progress.Advance) -> Finished[C]:
         slots, wanted = self.pool.slots, min(length_hint(chunks, 1), self.pool.size)
         slots += [_Slot(self.pool.start(index, wanted)) for index in range(len(slots), wanted)]
@@ -95,7 +89,7 @@ class PoolRunner(Runner):
                 future, job = slot.future, slot.job
                 slot.future = slot.job = None
                 if error := future.exception():
-                    self._replace_worker(index, job, slot.worker.cause(error))
+                    self._replace_worker(index, job, error)
                     if job:
                         waiting.append(job)
                 elif isinstance(answer := future.result(), Exception):
@@ -107,13 +101,14 @@ class PoolRunner(Runner):
                     slot.failed_starts = 0
                     self.setup_cost += answer
 
-    def _replace_worker(self, index: int, job: _Job | None, cause: str) -> None:
+    def _replace_worker(self, index: int, job: _Job | None, error: BaseException) -> None:
         slots, slot = self.pool.slots, self.pool.slots[index]
+        cause = " ".join(str(error).split())
         if job:
             job.losses += 1
             if job.losses == TRIES:
                 raise RuntimeError(f"{TRIES} workers in a row were lost on the same images: {cause}")
-            progress.say(f"A worker was lost ({cause}), so its {len(job.chunk.rows):,} images are run again.")
+            progress.say(f"A worker was lost, so its {len(job.chunk.rows):,} images are run again.")
         else:
             slot.failed_starts += 1
             if all(one.failed_starts == TRIES for one in slots):

@@ -4,7 +4,6 @@ They are loky's, since `multiprocessing` would run the caller's script again in 
 """
 
 import os
-import re
 import signal
 import sys
 import threading
@@ -55,10 +54,6 @@ class Process:
             failed: Future[Any] = Future()
             failed.set_exception(error)
             return failed
-
-    def cause(self, error: BaseException) -> str:
-        status = re.search(r"exit codes of the workers are \{(.*)\}", str(error))
-        return f"ended by {status[1]}" if status else str(error)
 
     def kill(self) -> None:
         self._executor.shutdown(kill_workers=True)

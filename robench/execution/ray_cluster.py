@@ -42,7 +42,10 @@ def connected(address: str) -> Iterator[Any]:
         options = _private_instance(stack) if address == LOCAL else {}
         stack.callback(ray.shutdown)
         # Ray draws from the global generator, and sets a SIGTERM handler whose exit status is not the usual one.
-        with blaming(f"cannot use Ray at {address}"), seeded(secrets.randbits(32)), _sigterm_kept():
+        handler = signal.getsignal(signal.SIGTERM)
+        with blaming(f"cannot use Ray at {address}"), seeded(secrets.randbits(32)), ExitStack() as after:
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                after.callback(signal.signal, signal.SIGTERM, handler)
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
         yield ray
 
@@ -78,16 +81,6 @@ def _private_instance(stack: ExitStack) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def _sigterm_kept() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
-
-
 def ray_pool(ray: Any, device_type: str | None) -> Pool:
     """One worker per GPU. Without GPUs, the cores are shared among as many workers as there are chunks."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -113,10 +106,6 @@ class Actor:
 
     def submit(self, request: str, *arguments: Any) -> Future[Any]:
         return self.handle.answer.remote(request, *arguments).future()
-
-    def cause(self, error: BaseException) -> str:
-        """It comes last, after Ray's account of the actor."""
-        return str(error).strip().rpartition("\n")[2].partition(". ")[0][:200]
 
     def kill(self) -> None:
         self.ray.kill(self.handle)

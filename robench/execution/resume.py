@@ -1,12 +1,14 @@
 """The finished chunks of an unfinished run, kept under ROBENCH_HOME so that the same command resumes."""
 
 import hashlib
+import io
 import json
 import shutil
 import time
+import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import astuple, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
@@ -19,7 +21,7 @@ from torch import Tensor
 import robench
 from robench import progress
 from robench.attacks.findings import Finding
-from robench.execution.chunk import Chunk, Columns, Cost, PerImageResults
+from robench.execution.chunk import Chunk, Cost, PerImageResults
 from robench.execution.runner import C, Finished, Runner
 from robench.files import home, replacing
 
@@ -45,7 +47,7 @@ class ResumeCache:
         self.enabled = self._is_writable = enabled
 
     def has_work(self) -> bool:
-        return self.enabled and any(self.folder.glob("*.npz"))
+        return self.enabled and any(self.folder.glob("*.pt"))
 
     def run(self, runner: Runner, chunks: Sequence[C], advance: progress.Advance) -> Finished[C]:
         """As `runner.run`, but attacks nothing twice."""
@@ -82,21 +84,23 @@ class ResumeCache:
         )
 
     def _path(self, chunk: Chunk) -> Path:
-        return self.folder / f"{digest(chunk)}.npz"
+        return self.folder / f"{digest(chunk)}.pt"
 
     def _read(self, chunk: Chunk) -> PerImageResults | None:
         """A file that is missing, or fails the archive's checksums, only means that its work is done again."""
-        with suppress(Exception), self._path(chunk).open("rb") as file:
-            return _from_arrays(dict(np.load(file)))
+        with suppress(Exception), torch.serialization.safe_globals([PerImageResults, Cost, Finding]):
+            with zipfile.ZipFile(self._path(chunk)) as archive:
+                is_damaged = archive.testzip()
+            return None if is_damaged else torch.load(self._path(chunk), weights_only=True)
         return None
 
     def _write(self, chunk: Chunk, results: PerImageResults) -> None:
-        arrays = _as_arrays(results)
+        torch.save(results, content := io.BytesIO())  # given a file, it would not report a full disk as such
         try:
-            with replacing(self._path(chunk)) as scratch, scratch.open("wb") as file:
-                if shutil.disk_usage(self.folder).free < self.spare_bytes + sum(a.nbytes for a in arrays.values()):
+            with replacing(self._path(chunk)) as scratch:
+                if shutil.disk_usage(self.folder).free < self.spare_bytes + content.tell():
                     raise OSError(0, "The disk is nearly full")
-                np.savez(file, **arrays)
+                scratch.write_bytes(content.getbuffer())
         except FileNotFoundError:
             pass  # an identical command has just finished, and removed the folder
         except OSError as error:
@@ -133,23 +137,3 @@ def code_digest() -> str:
     """An install from git changes the code, and this file's format, without changing the version."""
     sources = sorted(Path(robench.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
-def _as_arrays(results: PerImageResults) -> dict[str, Any]:
-    arrays = {
-        "costs": np.array([astuple(cost) for cost in results.costs]),
-        "findings": np.array([finding.name for finding in results.findings], str),
-    }
-    for index, columns in enumerate([results.clean, *results.attacked]):
-        arrays |= {f"{index}:{name}": values.numpy() for name, values in columns.items()}
-    return arrays
-
-
-def _from_arrays(arrays: dict[str, np.ndarray]) -> PerImageResults:
-    costs = [Cost(int(forward), int(backward), seconds) for forward, backward, seconds in arrays.pop("costs").tolist()]
-    findings = {Finding[name] for name in arrays.pop("findings").tolist()}
-    tables: list[Columns] = [{} for _ in range(len(costs) + 1)]
-    for key, values in arrays.items():
-        index, _, name = key.partition(":")
-        tables[int(index)][name] = torch.from_numpy(values)
-    return PerImageResults(tables[0], tables[1:], costs, findings)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import TypeVar
 
 import torch
@@ -49,20 +50,22 @@ class ModelSetup:
 
     @contextmanager
     def prepared(
-        self, classifier: nn.Module, device: torch.device, diagnostics: Diagnostics | None = None
-    ) -> Iterator[tuple[AttackModel, Cost]]:
-        """The model, and what it cost to prepare."""
-        started = Cost(seconds=time.perf_counter())
+        self, classifiers: Sequence[nn.Module], device: torch.device, diagnostics: Sequence[Diagnostics | None] = ()
+    ) -> Iterator[tuple[list[AttackModel], Cost]]:
+        """The models, and what they cost to prepare."""
+        started, models = Cost(seconds=time.perf_counter()), []
         with ExitStack() as stack:
-            # No torch mode is held over the yield: one that the garbage collector ends would upset unrelated code.
-            with torch.inference_mode(False), seeded(0):
-                copy = stack.enter_context(working_copy(classifier, device))
-                model = AttackModel(copy, self.sample.to(device), self.batch_size, diagnostics)
-                # It picks a precision on first meeting a threat. Left to a chunk, a resumed run would count that twice.
-                for threat in self.threats:
-                    if isinstance(threat, Ball):
-                        model.scorer(threat)
-            yield model, spent([model]) - started
+            for classifier, known in zip_longest(classifiers, diagnostics):
+                # No mode is held over the yield: one that the garbage collector ends would upset unrelated code.
+                with torch.inference_mode(False), seeded(0):
+                    copy = stack.enter_context(working_copy(classifier, device))
+                    models.append(AttackModel(copy, self.sample.to(device), self.batch_size, known))
+                    # It picks a precision on first meeting a threat. In a chunk, a resumed run would count that twice.
+                    for threat in self.threats:
+                        if isinstance(threat, Ball):
+                            models[-1].scorer(threat)
+            yield models, spent(models) - started
+            models.clear()
 
 
 @dataclass
@@ -70,7 +73,7 @@ class Runner(ABC):
     images: ImageSet
     device_type: str
     workers: int
-    setup_cost: Cost = field(default_factory=Cost, init=False)
+    setup_cost: Cost = field(default_factory=Cost, kw_only=True)
 
     @abstractmethod
     def run(self, chunks: Iterable[C], advance: Advance) -> Finished[C]:
@@ -80,10 +83,6 @@ class Runner(ABC):
         """What preparing the model has cost since the last call, so that only one result includes it."""
         cost, self.setup_cost = self.setup_cost, Cost()
         return cost
-
-    def environment(self) -> dict[str, str]:
-        """What a record should say about where it was made, beyond this process's own device."""
-        return {}
 
 
 @dataclass

@@ -3,9 +3,8 @@
 import io
 import pickle
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
@@ -30,11 +29,7 @@ class ModelPayload:
 
     pickles: list[bytes]
     setup: ModelSetup
-    code_digest: str
-
-    @classmethod
-    def of(cls, models: Sequence[ModelAndData], setup: ModelSetup) -> "ModelPayload":
-        return cls([_pickled(model) for model in models], setup, code_digest())
+    code_digest: str = field(default_factory=code_digest)
 
 
 class Worker:
@@ -60,22 +55,18 @@ class Worker:
         if payload.code_digest != code_digest():
             raise InputError("a worker has another version of robench: install the same one on every machine")
         self._in_use.close()
-        self.models = []
-        device, total = pick_device(self.device_type), Cost()
-        for pickled in payload.pickles:
-            with blaming("a worker cannot load the model: it needs the same libraries"):
-                classifier = _Unpickler(pickled, device).load()
-            model, cost = self._in_use.enter_context(payload.setup.prepared(classifier, device))
-            self.models.append(model)
-            total += cost
-        return total
+        device = pick_device(self.device_type)
+        with blaming("a worker cannot load the model: it needs the same libraries"):
+            classifiers = [_Unpickler(one, device).load() for one in payload.pickles]
+        self.models, cost = self._in_use.enter_context(payload.setup.prepared(classifiers, device))
+        return cost
 
     def run(self, chunk: Chunk, pixels: np.ndarray) -> PerImageResults:
         writable = np.require(pixels, requirements="W")  # Ray lends its arrays read-only
         return chunk.run(self.models, torch.from_numpy(writable), lambda done: None)
 
 
-def _pickled(loaded: ModelAndData) -> bytes:
+def pickled(loaded: ModelAndData) -> bytes:
     """Libraries are pickled by name, and the user's own modules by value."""
     registered = cloudpickle.list_registry_pickle_by_value()
     with blaming(f"{loaded.name} cannot be sent to a worker"), ExitStack() as stack:
@@ -86,8 +77,8 @@ def _pickled(loaded: ModelAndData) -> bytes:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         model = stack.enter_context(working_copy(loaded.attacked, torch.device("cpu")))
-        _Pickler(pickled := io.BytesIO()).dump(model)
-    return pickled.getvalue()
+        _Pickler(file := io.BytesIO()).dump(model)
+    return file.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -100,8 +91,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, device: torch.device) -> None:
-        super().__init__(io.BytesIO(pickled))
+    def __init__(self, content: bytes, device: torch.device) -> None:
+        super().__init__(io.BytesIO(content))
         self.device = device
 
     def persistent_load(self, saved: bytes) -> torch.nn.Module:

@@ -36,7 +36,7 @@ FOUND_EARLY = 0.15
 """A fall this far below the card is looked for before the run. A smaller one may show only after it."""
 MAX_FIXES = 4
 
-OVERRIDE = "--allow-low-accuracy goes on regardless"
+OVERRIDE = "--allow-low-accuracy skips this check"
 
 
 class AccuracyCheck:
@@ -111,7 +111,7 @@ class AccuracyCheck:
         before, after = (setup.right(ENOUGH, self._try).float() for setup in (self.given, best))
         raise InputError(
             f"{_found(float(before.mean()), len(before), self.data.name)}, but {after.mean():.0%} "
-            f"{' and '.join(options)}. Run it so, or exactly as the model was trained; {OVERRIDE}"
+            f"{' and '.join(options)}. Use those options, or the ones that the model was trained with; {OVERRIDE}"
         )
 
     def _predict(self, preprocessing: Preprocessing, rows: Tensor) -> Tensor:

@@ -101,9 +101,9 @@ class ModelCheck:
                     break
                 return InputError(
                     f"the model cannot take {these}, though it takes {'×'.join(map(str, (shape[0], *shape[1])))}: "
-                    f"check --dataset and --image-size ({error.cause})"
+                    f"check --dataset and --image-size ({error.args[0]})"
                 )
-        return InputError(f"the model fails on {these} ({error.cause})")
+        return InputError(f"the model fails on {these} ({error.args[0]})")
 
     def predictions(self, preprocessing: Preprocessing, images: ImageSet) -> Tensor:
         """The model's class for each image under this preprocessing, or NO_ANSWER where its scores are NaN."""

@@ -112,3 +112,14 @@ class Card(Document):
     @property
     def class_count(self) -> int:
         return self.classes if isinstance(self.classes, int) else len(self.classes)
+
+
+class Registered(Card):
+    """A card, and the state of its entry."""
+
+    source: str
+    """user, built (a zoo entry trained on first use) or zoo."""
+    status: str
+    """ready, trains on first use, or no weights."""
+    weights: str | None
+    """The path of the weights file."""

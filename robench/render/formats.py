@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 Records = Sequence["BaseModel"]
 
 SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html", ".htm": "html"}
+_JSON_ONLY = {"threat", "finding_codes", "source_finding_codes"}
+"""Programs may read CSV by position, so its columns stay those of version 1."""
 FORMATS = ("table", "json", "csv", "markdown", "latex", "html")
 
 _LATEX = str.maketrans(
@@ -130,7 +132,10 @@ def _latex(table: Table) -> str:
 
 
 def _csv(records: Records) -> str:
-    dumps = (record.model_dump(mode="json", exclude=getattr(record, "not_in_csv", None)) for record in records)
+    dumps = (
+        record.model_dump(mode="json", exclude=_JSON_ONLY.union(getattr(record, "not_in_csv", ())))
+        for record in records
+    )
     rows = [{key: _csv_cell(value) for key, value in dump.items()} for dump in dumps]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")

@@ -5,8 +5,8 @@ from pathlib import Path
 from textwrap import wrap
 from typing import Any
 
+from robench.registry.card import Registered
 from robench.render.table import Cell, Table, percent
-from robench.results.models import Registered
 
 MAX_LISTED, WIDTH = 12, 54
 

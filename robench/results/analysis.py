@@ -23,6 +23,8 @@ class AnalysisRecord(Record):
     seed: int
     model_checksum: str
     data_fingerprint: str
+    threat: str
+    finding_codes: list[str]
 
 
 class UnseenAttack(Record):

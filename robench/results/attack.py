@@ -4,7 +4,7 @@ import base64
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from robench.results.record import Record
 
@@ -93,11 +93,7 @@ class AttackResult(Record):
     finding_codes: list[str]
     """The findings about this model, as codes that stay the same from release to release."""
 
-    not_in_csv: ClassVar[set[str]] = {"clean_bits", "robust_bits", "threat", "finding_codes"}
-
-    @property
-    def board(self) -> tuple[str, str]:
-        return self.data_fingerprint, self.threat
+    not_in_csv: ClassVar[set[str]] = {"clean_bits", "robust_bits"}
 
     @model_validator(mode="before")
     @classmethod
@@ -133,6 +129,7 @@ class TransferResult(AttackResult):
     """This transfer broke more than the target's own gradients did, beyond chance: a sign of masking."""
     suspects: list[str]
     """Which of the target and the source make the verdict suspect."""
+    source_finding_codes: list[str] = Field(default_factory=list)
     steps: int | None
     pixel_space: tuple[int, int, int]
     """Channels, height and width of the images in which ε applies, for every model alike."""

@@ -135,5 +135,5 @@ class Gate:
         if row.verdict != "suspect":
             return Outcome.PASSED, reason
         if self.allow_suspect:
-            return Outcome.PASSED, f"{reason}, and the figure is suspect, which was allowed"
-        return Outcome.INCONCLUSIVE, f"{reason}, but the figure is suspect (--allow-suspect accepts it)"
+            return Outcome.PASSED, f"{reason}, and the result is suspect, which was allowed"
+        return Outcome.INCONCLUSIVE, f"{reason}, but the result is suspect (--allow-suspect accepts it)"

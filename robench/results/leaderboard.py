@@ -47,8 +47,9 @@ class LeaderboardEntry(Record):
     transfers: list[TransferResult]
     """The cells of transfer matrices in which it is the target."""
     threat: str
+    finding_codes: list[str]
 
-    not_in_csv: ClassVar[set[str]] = {"transfers", "threat"}
+    not_in_csv: ClassVar[set[str]] = {"transfers"}
 
 
 def ranked(board: dict[Key, list[AttackResult]], staleness: Staleness) -> list[LeaderboardEntry]:
@@ -88,8 +89,9 @@ def _transfers(key: Key, rows: list[AttackResult], names: dict[Key, str], stalen
 def _entry(name: str, rows: list[AttackResult], transfers: list[TransferResult]) -> tuple[LeaderboardEntry, np.ndarray]:
     """One model's worst case, and which images are robust."""
     latest, lowest = rows[-1], min(rows, key=lambda row: row.robust_accuracy)
+    finding_codes = list(dict.fromkeys(code for row in rows for code in row.finding_codes))
     # Over many runs, a random model would lose every image once by chance.
-    is_random = any(RANDOM_MODEL in row.finding_codes for row in rows)
+    is_random = RANDOM_MODEL in finding_codes
     bits = [unpack_bits(row.robust_bits, row.samples) for row in ([lowest] if is_random else rows)]
     robust = np.logical_and.reduce(bits)
     count = lowest.robust_accuracy * lowest.samples if is_random else int(robust.sum())
@@ -105,6 +107,7 @@ def _entry(name: str, rows: list[AttackResult], transfers: list[TransferResult])
         attacks=sorted({_attack_name(row) for row in rows if row.attack != WORST_CASE}),
         verdict="suspect" if any(map(_is_suspect, rows)) else "ok",
         findings=list(dict.fromkeys(finding for row in rows for finding in _own_findings(row))),
+        finding_codes=finding_codes,
         weak=all(row.weak for row in rows),
         transfers=transfers,
     ), robust

@@ -1,13 +1,17 @@
-"""What every result has in common."""
+"""Result records, their JSON, and the finished runs that are kept as such files under ROBENCH_HOME."""
 
 import json
+import uuid
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from robench import progress
 from robench.errors import InputError, first_line
+from robench.files import home, write_text
 
 SCHEMA = 1
 
@@ -41,3 +45,29 @@ def read_records(path: Path, record_type: type[R]) -> list[R]:
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or is not robench's JSON ({first_line(error)})") from error
     raise InputError(f"{path} has schema {document['schema']!r}, and this release reads {SCHEMA}: upgrade robench")
+
+
+def runs_folder(command: str) -> Path:
+    return home() / "results" / command
+
+
+def store_run(command: str, records: Sequence[Record]) -> bool:
+    """Whether it was stored. A run that cannot be is still returned to whoever asked for it."""
+    path = runs_folder(command) / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}.json"
+    try:
+        write_text(path, to_json(records))
+    except OSError as error:
+        progress.say(f"This run could not be stored in {path.parent}: {error.strerror}.")
+        return False
+    return True
+
+
+def stored_records(command: str, record_type: type[R]) -> list[R]:
+    """Those of the oldest run first. A file that cannot be read is named, and hides no other."""
+    records = []
+    for path in sorted(runs_folder(command).glob("*.json")):
+        try:
+            records += read_records(path, record_type)
+        except InputError as error:
+            progress.say(f"Left out: {error}")
+    return records

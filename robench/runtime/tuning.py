@@ -7,15 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
-from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from robench.runtime.working_copy import duplicate
 
 MAX_PIXELS_FOR_PLAIN_ATTENTION = 384**2
 """Its memory grows with the square of the pixels, and the fused kernel's does not."""
-MIN_EXTENT = 224
-"""The image's side times the kernel's. Below it, rearranging the pixels costs what it saves."""
 MAX_CELLS = 4
 """The size of a feature map up to which most of a kernel would meet only padding."""
 
@@ -25,8 +22,9 @@ _WEIGHTED = (nn.Conv2d, nn.Linear)
 def streamlined(model: nn.Module, device: torch.device) -> nn.Module:
     """A channels-last copy, with batch norm folded into the layer before it wherever the code can be traced."""
     twin = _folded(duplicate(model)).to(memory_format=torch.channels_last)
-    if device.type == "cpu":
-        _rewrite_convolutions(twin)
+    for layer in twin.modules() if device.type == "cpu" else ():
+        if type(layer) is nn.Conv2d and layer.groups == 1 and layer.in_channels > 4 and max(layer.kernel_size) > 1:
+            layer.__class__ = InnerLayer
     return twin
 
 
@@ -95,17 +93,8 @@ class _InFloat32(nn.Module):
             return self.layer(x.float())
 
 
-def _rewrite_convolutions(model: nn.Module) -> None:
-    """In place, for two kinds at which a CPU's kernels are slow. Scores and gradients change only by rounding."""
-    for layer in model.modules():
-        if type(layer) is nn.Conv2d and _has_slow_gradient(layer):
-            layer.__class__ = FirstLayer
-        elif type(layer) is nn.Conv2d and layer.groups == 1 and layer.in_channels > 4 and max(layer.kernel_size) > 1:
-            layer.__class__ = InnerLayer
-
-
 class InnerLayer(nn.Conv2d):
-    """On a tiny map, as deep in an ImageNet network that is given 32 pixels, it is one matrix product."""
+    """On a tiny map, as deep in an ImageNet network that is given 32 pixels, it is one matrix product, which is faster."""
 
     _dense: tuple[object, Tensor] | None = None
 
@@ -125,40 +114,3 @@ class InnerLayer(nn.Conv2d):
             outputs = torch.einsum("ithw,oct->ichwo", meets, self.weight.detach().flatten(2))
             self._dense = key, outputs.flatten(0, 1).contiguous()
         return self._dense[1]
-
-
-def _has_slow_gradient(layer: nn.Conv2d) -> bool:
-    square = all(len(set(pair)) == 1 for pair in (layer.kernel_size, layer.stride, layer.padding))
-    plain = square and layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
-    return plain and layer.in_channels <= 4 and layer.stride[0] > 1 and layer.kernel_size[0] > 3
-
-
-class FirstLayer(nn.Conv2d):
-    """With a stride and few channels, the input gradient can cost five times the forward pass.
-
-    So each block of stride×stride pixels is taken as channels, which leaves a convolution of stride 1 to transpose.
-    """
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not x.requires_grad or min(x.shape[2:]) * self.kernel_size[0] < MIN_EXTENT:
-            return super().forward(x)
-        return _BlockwiseGradient.apply(x, self)
-
-
-class _BlockwiseGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, layer: nn.Conv2d) -> Tensor:
-        context.layer, context.size = layer, x.shape[2:]
-        return nn.Conv2d.forward(layer, x)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        layer, (height, width) = context.layer, context.size
-        stride, margin = layer.stride[0], layer.padding[0]
-        spare = -layer.kernel_size[0] % stride
-        kernels = functional.pixel_unshuffle(functional.pad(layer.weight, (0, spare, 0, spare)), stride)
-        blocks = functional.conv_transpose2d(gradient, kernels.to(gradient.dtype))
-        padded = functional.pixel_shuffle(blocks.contiguous(), stride)
-        # A negative pad crops. A positive one is for last rows and columns that no window reached.
-        ends = (-margin, width + margin - padded.shape[3], -margin, height + margin - padded.shape[2])
-        return functional.pad(padded, ends), None

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robench.runtime.references import modules_in
-from robench.runtime.state import preserved
+from robench.runtime.references import modules_in, preserved
 
 Reader = Callable[[Any], dict[str, Tensor]]
 

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from robench.errors import InputError
-from robench.runtime.references import is_empty, modules_in, outermost, own_globals, reachable
-from robench.runtime.state import preserved
+from robench.runtime.references import is_empty, modules_in, outermost, own_globals, preserved, reachable
 from robench.runtime.workarounds import workarounds_in
 
 M = TypeVar("M", bound=nn.Module)

@@ -78,4 +78,4 @@ def _adaptation(arguments: dict[str, Any]) -> str:
 
 def _essence(attacks: list[Attack]) -> set[str]:
     """The same for `pgd:steps=20` as for `pgd` with `--steps 20`."""
-    return {f"{type(attack).__name__}{attack.settings()}" for attack in attacks}
+    return {f"{type(attack).__name__}{vars(attack) | {'name': None}}" for attack in attacks}

@@ -9,7 +9,7 @@ from sklearn.tree import DecisionTreeClassifier
 from toys import save_picture
 
 import robench
-from robench.analysis import benign, detector
+from robench.analysis import detector
 from robench.analysis.detector import Detector, histograms
 from robench.attacks.threats import Linf
 from robench.data.transform import ImageTransform
@@ -45,8 +45,8 @@ def test_a_saved_tree_scores_as_scikit_learn_does(tmp_path):
 @pytest.mark.parametrize("channels", [1, 2, 3])
 def test_benign_changes_are_of_the_right_size(channels):
     x = smooth(4)[0][:, :channels, :, :12]
-    assert 0 < (benign.recompressed(x) - x).abs().mean() < 0.01
-    assert torch.allclose((benign.noisy(x, Linf(0.03)) - x).abs(), torch.tensor(0.03), atol=1e-6)
+    assert 0 < (detector.recompressed(x) - x).abs().mean() < 0.01
+    assert torch.allclose((detector.noisy(x, Linf(0.03)) - x).abs(), torch.tensor(0.03), atol=1e-6)
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", "8/255"), ("dct", 0.003)])
@@ -86,7 +86,7 @@ def test_the_command_saves_a_detector_and_applies_it_to_files(cli, tmp_path):
     assert "mostly detects noise" in ran.out and (tmp_path / "d.pdf").read_bytes().startswith(b"%PDF")
     assert "at least 20 images" in cli(*common, "--samples", 5).err
 
-    for name, image in {"=a.png": x[0], "deep/b.PNG": benign.noisy(x[:1], Linf(8 / 255))[0]}.items():
+    for name, image in {"=a.png": x[0], "deep/b.PNG": detector.noisy(x[:1], Linf(8 / 255))[0]}.items():
         save_picture(tmp_path / "in" / name, (image * 255).round().byte().permute(1, 2, 0).numpy())
     (tmp_path / "in" / "notes.txt").write_text("not an image")
     applied = "detect", "--detector", tmp_path / "d.json", "--images", tmp_path / "in"

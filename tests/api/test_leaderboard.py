@@ -16,7 +16,7 @@ from linear import Linear, Rounding, as_dataset, mid_grey, saved
 import robench
 from robench.attacks.findings import Finding, codes
 from robench.results.attack import pack_bits, threat_key
-from robench.results.store import store_run
+from robench.results.record import store_run
 
 X, Y = mid_grey(100)
 NASTY = '=1+<img src=x onerror="document.title=1">|\\input{x}_$[red]\x1b[2J'

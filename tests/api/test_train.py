@@ -24,7 +24,7 @@ from robench.results.training import Epoch
 from robench.training import run, trainer
 from robench.training.plan import make_plan
 from robench.training.recipe import Recipe, load_recipe, recipe_names
-from robench.training.validation import overfitting_began
+from robench.training.run import overfitting_began
 
 TINY = {"image_size": 8, "samples": 96, "batch_size": 32, "steps": 1, "validation_steps": 1, "device": "cpu"}
 FLAGS = ["--arch", "wrn-10-1", "--image-size", 8, "--samples", 96, "--batch-size", 32, "--device", "cpu"]

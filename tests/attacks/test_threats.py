@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from robench import InputError
 from robench.attacks.threats import L2, Dct, Linf, parse_threat
-from robench.evaluation.eight_bits import to_eight_bits
+from robench.evaluation.saving import to_eight_bits
 from robench.quantities import format_eps, parse_share
 from robench.results.statistics import calibration_error, wilson_interval
 from robench.runtime.seeding import seeded

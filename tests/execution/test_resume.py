@@ -20,7 +20,7 @@ from robench.evaluation.attack_chunk import AttackChunk
 from robench.evaluation.config import parse_options
 from robench.evaluation.task import EvalTask
 from robench.execution import resume
-from robench.execution.chunk import Chunk
+from robench.execution.chunk import Chunk, Cost
 from robench.execution.runner import CHUNK_IMAGES
 from robench.files import scratch_folder
 from robench.loading.model_and_data import load_model_and_data
@@ -122,10 +122,10 @@ def test_seconds_include_the_earlier_run(cli, attacked):
     interrupt(cli, attacked, QUICK)
     earlier = 0
     for path in kept():
-        arrays = dict(np.load(path))
-        arrays["costs"][:, 2] = 100
+        results = torch.load(path, weights_only=False)
+        results.costs[0] += Cost(seconds=100)
         earlier += 100
-        np.savez(path, **arrays)
+        torch.save(results, path)
     assert cli(*QUICK).rows[0]["seconds"] > earlier == 200
 
 
@@ -265,7 +265,7 @@ def test_state_never_takes_the_last_of_the_disk(cli, attacked, monkeypatch):
 
 def test_state_stays_until_the_result_is_stored(cli, attacked, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("robench.results.store.write_text", disk_full)
+        patch.setattr("robench.results.record.write_text", disk_full)
         first = cli(*QUICK)
     attacked.clear()
     assert without(cli(*QUICK).rows) == without(first.rows)

@@ -29,7 +29,7 @@ from robench.execution.executor import Executor
 from robench.execution.pool import TRIES, Pool
 from robench.execution.ray_cluster import connected
 from robench.execution.runner import CHUNK_IMAGES, LocalRunner, ModelSetup
-from robench.execution.worker import ModelPayload, Worker
+from robench.execution.worker import ModelPayload, Worker, pickled
 from robench.loading.model_and_data import load_model_and_data
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -51,9 +51,6 @@ class InProcess:
         else:
             future.set_result(pickle.loads(pickle.dumps(self.worker.answer(*pickle.loads(pickle.dumps(request))))))
         return future
-
-    def cause(self, error):
-        return str(error)
 
     def kill(self):
         pass
@@ -84,7 +81,7 @@ def test_two_processes_give_the_results_of_one_though_one_is_killed(cli, monkeyp
     alone = cli(*command, "--save-adversarial", "alone.npz")
     kill_a_worker_part_way(monkeypatch)
     shared = cli(*command, "--save-adversarial", "shared.npz", "--device", "cpu,cpu")
-    assert "A worker was lost (ended by SIGKILL(-9))" in shared.err
+    assert "A worker was lost" in shared.err
     assert without(shared.rows, *OF_THE_WORKERS) == without(alone.rows, *OF_THE_WORKERS)
     assert np.array_equal(np.load("shared.npz")["x"], np.load("alone.npz")["x"])
     assert shared.rows[-1]["forward_passes"] >= alone.rows[-1]["forward_passes"]
@@ -180,12 +177,12 @@ def test_a_slot_where_no_worker_starts_holds_nothing_up(cli, nearby):
 def test_workers_that_keep_dying_end_the_run(cli, nearby, fatal, message):
     nearby(lambda slot, request: request == fatal)
     ran = cli(*QUICK, "--device", "cpu,cpu")
-    assert (ran.status, ran.out) == (4, "") and message in ran.err
+    assert (ran.status, ran.out) == (4, "") and message in ran.err and "unplugged" in ran.err
 
 
 def test_a_worker_with_other_code_is_refused(cli, nearby, monkeypatch):
     nearby()
-    monkeypatch.setattr("robench.execution.worker.code_digest", iter(["newer", "older", "older"]).__next__)
+    monkeypatch.setattr("robench.execution.worker.code_digest", lambda: "older")
     ran = cli(*QUICK, "--device", "cpu,cpu")
     assert ran.status == 2 and "another version of robench" in ran.err
 
@@ -244,7 +241,7 @@ def exported():
 @pytest.mark.parametrize("make", [linear, local_class, scripted, exported, lambda: "nets.py:Net"])
 def test_any_kind_of_model_reaches_a_worker_without_its_files(make):
     loaded = load_model_and_data(make(), dataset="data.npz")
-    payload = ModelPayload.of([loaded], ModelSetup.of(loaded.images, None))
+    payload = ModelPayload([pickled(loaded)], ModelSetup.of(loaded.images, None))
     for file in [*Path().glob("*.py"), *Path().glob("model.*")]:
         file.unlink()
     worker = Worker("cpu")

@@ -1,12 +1,12 @@
 import pytest
 
+from robench.registry.card import Registered
 from robench.render import kinds
 from robench.render.formats import FORMATS, render
 from robench.render.table import Table
 from robench.results.analysis import DetectionResult, FileVerdict
 from robench.results.attack import AttackResult, TransferResult
 from robench.results.leaderboard import LeaderboardEntry
-from robench.results.models import Registered
 from robench.results.report import Comparison, Workload
 from robench.results.training import TrainResult
 

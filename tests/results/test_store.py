@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robench import progress
-from robench.results.record import Record
+from robench.results.record import Record, runs_folder, store_run, stored_records
 from robench.results.statistics import paired_p_value
-from robench.results.store import runs_folder, store_run, stored_records
 
 
 class Row(Record):

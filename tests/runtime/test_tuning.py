@@ -6,10 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from robench.attacks.masking.surrogates import Surrogate
 from robench.evaluation import judge
 from robench.extras import import_quickly
-from robench.runtime.tuning import FirstLayer, HalfPrecision, InnerLayer, streamlined
+from robench.runtime.tuning import HalfPrecision, InnerLayer, streamlined
 
 CPU = torch.device("cpu")
 
@@ -17,20 +16,6 @@ CPU = torch.device("cpu")
 def gradient(model, x):
     x = x.clone().requires_grad_()
     return torch.autograd.grad(model(x).float().square().sum(), x)[0]
-
-
-@pytest.mark.parametrize(
-    ("size", "stride", "padding"), [(7, 2, 3), (16, 16, 0), (4, 4, 0), (5, 3, 1), (11, 4, 2), (4, 6, 0)]
-)
-@pytest.mark.parametrize("shape", [(3, 64, 64), (1, 67, 81)])
-def test_the_rewritten_first_layer_has_the_convolutions_own_gradient(size, stride, padding, shape):
-    torch.manual_seed(0)
-    model, x = nn.Sequential(nn.Conv2d(shape[0], 5, size, stride, padding)).double(), torch.rand(2, *shape).double()
-    quick = streamlined(model, CPU)
-    assert isinstance(quick[0], FirstLayer)
-    torch.testing.assert_close(quick(x), model(x))
-    torch.testing.assert_close(gradient(quick, x), gradient(model, x))
-    torch.testing.assert_close(gradient(Surrogate(skips_preprocessing=True)(quick), x), gradient(model, x))
 
 
 @pytest.mark.parametrize("stride", [1, 2])
