@@ -12,7 +12,7 @@ from robench.analysis.detector import Detector, flagged, histograms
 from robench.attacks.base import Attack
 from robench.attacks.threats import Threat, parse_threats
 from robench.data.images import ImageSet, require_images, row_chunks
-from robench.data.pictures import FileStore, picture_files
+from robench.data.pictures import FileStore, files_under, is_picture
 from robench.errors import InputError, writing
 from robench.evaluation.config import EvalConfig, EvalOptions, Models, Names, Radii, parse_options
 from robench.evaluation.detection import FEWEST_IMAGES, fit_and_test
@@ -75,7 +75,7 @@ def apply_detector(detector: PathLike, images: PathLike) -> list[FileVerdict]:
     loaded, path = Detector.load(detector), Path(images).expanduser()
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    folder, files = (path, picture_files(path)) if path.is_dir() else (path.parent, [path.name])
+    folder, files = (path, [*filter(is_picture, files_under(path))]) if path.is_dir() else (path.parent, [path.name])
     require_images(len(files), path)
     store, unlabelled = FileStore(path.name, folder, files), torch.zeros(len(files), dtype=torch.int64)
     pictures, parts = ImageSet(path.name, store, unlabelled, transform=loaded.transform), []

@@ -4,9 +4,9 @@ from typing import Any, Unpack
 
 from robench import progress
 from robench.api.models import list_models
-from robench.attacks.full_strength import FullStrength
+from robench.attacks.pgd import FullStrength
 from robench.errors import InputError
-from robench.evaluation.config import EvalConfig, EvalOptions, Models, Names, Radii, parse_options
+from robench.evaluation.config import EvalOptions, Models, Names, Radii, parse_options
 from robench.evaluation.transfer import transfer_cells
 from robench.loading.group import ModelGroup
 from robench.quantities import listed
@@ -40,7 +40,10 @@ def transfer_matrix(
     rows, columns = ([everyone.index(model) for model in part] for part in (sources, targets))
     attacked = [[index] for index in rows]
     if ensemble:
-        _check_ensemble(config, len(sources))
+        if len(sources) < 2:
+            raise InputError("--ensemble needs at least two sources")
+        if others := [one.name for one in config.attacks if not isinstance(one, FullStrength)]:
+            raise InputError(f"{others[0]} attacks one model at a time: leave out --ensemble, or use pgd or mi-fgsm")
         attacked.append(rows)
     with executor:
         group = ModelGroup(everyone, executor.device, loading)
@@ -70,11 +73,3 @@ def _usual_models(dataset: Any) -> list[Any]:
         chosen = [f"{name}@digits" for name in QUICK_ENTRIES]
     progress.say(f"Comparing {', '.join(chosen)}. --models chooses others.")
     return chosen
-
-
-def _check_ensemble(config: EvalConfig, sources: int) -> None:
-    if sources < 2:
-        raise InputError("--ensemble needs at least two sources")
-    for attack in config.attacks:
-        if not isinstance(attack, FullStrength):
-            raise InputError(f"{attack.name} attacks one model at a time: leave out --ensemble, or use pgd or mi-fgsm")

@@ -9,8 +9,7 @@ from robench.attacks.adapters.autoattack import AutoAttack
 from robench.attacks.adapters.custom import CustomAttack
 from robench.attacks.base import Attack
 from robench.attacks.carlini_wagner import CarliniWagner
-from robench.attacks.full_strength import FullStrength
-from robench.attacks.pgd import Pgd
+from robench.attacks.pgd import FullStrength, Pgd
 from robench.attacks.sieve.attack import Sieve
 from robench.errors import InputError, unknown_name
 from robench.models.factories import is_own_code, parse_arguments

@@ -62,6 +62,7 @@ class Threat(ABC):
 class Ball(Threat):
     """A threat model that robench's own attacks can search."""
 
+    usual_eps: ClassVar[float] = 8 / 255
     reach: ClassVar[float] = 1.0
     """The step, in units of ε, that takes a search most of the way to a new optimum."""
 
@@ -106,6 +107,7 @@ class Linf(Ball):
 
 class L2(Ball):
     norm = "l2"
+    usual_eps = 0.5
     reach = 2.0
     rounding = 2e-6
 
@@ -134,6 +136,7 @@ class Dct(Ball):
     """Every coefficient of the 8×8 block DCT moves by at most ε of its range, 2048 on the 0–255 scale."""
 
     norm = "dct"
+    usual_eps = 0.003
 
     def check(self, shape: tuple[int, ...]) -> None:
         require_whole_blocks(*shape[1:])
@@ -199,5 +202,5 @@ def parse_threats(norm: str, eps: str | float | Sequence[str | float]) -> list[T
 
 def searchable(threat: Threat) -> Ball:
     if not isinstance(threat, Ball):
-        raise InputError(f"--norm {threat.norm} is only available through the reference: use --attack autoattack")
+        raise InputError(f"--norm {threat.norm} is only available as `robench attack --attack autoattack`")
     return threat

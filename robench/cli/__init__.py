@@ -4,18 +4,21 @@ import atexit
 import errno
 import gc
 import os
+import signal
 import sys
+import threading
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, NoReturn
 
 import typer
 
 from robench import __version__, progress
 from robench.cli import attack, detect, explain, leaderboard, models, run, spectrum, train, transfer_matrix
-from robench.cli.groups import Command, GroupedCommands, GroupedOptions
+from robench.cli.options import Command, GroupedCommands, GroupedOptions
 from robench.cli.output import spell_out_symbols
 from robench.cli.reports import guarding_reports
-from robench.cli.signals import stopping_cleanly
 from robench.errors import InputError, OutputError, first_line
 from robench.runtime.allocator import keep_freed_memory
 
@@ -63,7 +66,7 @@ def main(arguments: list[str] | None = None) -> None:
         keep_freed_memory()
     spell_out_symbols()
     try:
-        with progress.shown(), stopping_cleanly(), guarding_reports(sys.argv[1:] if arguments is None else arguments):
+        with progress.shown(), _stopping_cleanly(), guarding_reports(sys.argv[1:] if arguments is None else arguments):
             app(arguments, prog_name="robench")
     except InputError as error:
         _fail(str(error), BAD_INPUT)
@@ -80,3 +83,28 @@ def _fail(message: str, status: int) -> NoReturn:
         traceback.print_exc()
     print(f"error: {progress.printable(message)}", file=sys.stderr)
     sys.exit(status)
+
+
+class Stopped(BaseException):
+    """Not a KeyboardInterrupt, which typer would turn into a silent exit."""
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise Stopped(signal.Signals(number))
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Ctrl-C and SIGTERM both unwind the stack, so that scratch files and workers go, and end with one line."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    heeded = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    before = {number: signal.signal(number, _stop) for number in heeded}
+    try:
+        yield
+    except Stopped as stopped:
+        (number,) = stopped.args
+        print(f"Stopped by {number.name}.", *getattr(stopped, "__notes__", ()), file=sys.stderr)
+        sys.exit(128 + number)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

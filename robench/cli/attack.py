@@ -8,7 +8,7 @@ import typer
 import robench
 from robench import progress
 from robench.cli import options
-from robench.cli.groups import Option, group, takes
+from robench.cli.options import Option, group, takes
 from robench.cli.output import Destination
 from robench.errors import ExamplesNotSaved
 from robench.quantities import format_eps, parse_share

@@ -6,7 +6,7 @@ from typing import Any
 import robench
 from robench import progress
 from robench.cli import options
-from robench.cli.groups import Option, group, takes
+from robench.cli.options import Option, group, takes
 from robench.cli.output import Destination
 
 

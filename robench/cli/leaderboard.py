@@ -4,7 +4,7 @@ from typing import Any
 
 import robench
 from robench.cli import options
-from robench.cli.groups import Option, group, takes
+from robench.cli.options import Option, group, takes
 from robench.cli.output import Destination
 
 

@@ -7,7 +7,7 @@ import typer
 import robench
 from robench import progress
 from robench.cli import options
-from robench.cli.groups import GroupedOptions, Option, group, takes
+from robench.cli.options import GroupedOptions, Option, group, takes
 from robench.cli.output import Destination
 
 app = typer.Typer(help="List, show, add and remove registered models.", no_args_is_help=True, rich_markup_mode=None)

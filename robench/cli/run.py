@@ -9,7 +9,7 @@ import typer
 import robench
 from robench import progress
 from robench.cli import options
-from robench.cli.groups import Option, group, takes
+from robench.cli.options import Option, group, takes
 from robench.cli.output import Destination, write_or_print
 from robench.cli.reports import mark_unfinished
 from robench.errors import InputError, first_line, writing

@@ -7,7 +7,7 @@ import typer
 
 import robench
 from robench.cli import options
-from robench.cli.groups import Option, group, takes
+from robench.cli.options import Option, group, takes
 from robench.cli.output import Destination
 from robench.errors import unknown_name, writing
 

@@ -134,10 +134,6 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(visible, key=lambda entry: entry.name)
 
 
-def picture_files(folder: Path) -> list[str]:
-    return list(filter(is_picture, files_under(folder)))
-
-
 def files_under(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Iterator[str]:
     """Paths relative to `folder`. `above` holds the folders on the way here, so that no link leads in a circle."""
     if (real := folder.resolve()) in above:

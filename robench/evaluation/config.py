@@ -6,8 +6,7 @@ from typing import Any
 
 from robench.attacks.base import Attack
 from robench.attacks.names import StepOptions, parse_attacks
-from robench.attacks.threats import Threat, parse_threats
-from robench.errors import InputError
+from robench.attacks.threats import Threat, parse_threat, parse_threats, searchable
 from robench.execution.executor import ExecutionOptions, Executor
 from robench.loading.models import Model
 from robench.loading.options import LoadOptions
@@ -16,7 +15,6 @@ from robench.quantities import listed, positive_count, whole_number
 Models = Model | Sequence[Model]
 Radii = float | str | Sequence[float | str] | None
 Names = str | Sequence[str] | None
-USUAL_EPS = {"linf": 8 / 255, "l2": 0.5, "dct": 0.003}
 SETTINGS = ("target", "per_class", "calibration", "batch_size", "seed")
 
 
@@ -49,7 +47,7 @@ class EvalConfig:
     def __post_init__(self) -> None:
         self.attacks = parse_attacks(self.specs, full_strength=self.full_strength, **self.step_options)
         if self.full_strength:
-            _usual_eps(self.threats[0].norm)
+            searchable(self.threats[0])
         for attack in self.attacks:
             attack.check(self.threats[0], self.target is not None)
         self.seed = whole_number(self.seed, "seed")
@@ -78,7 +76,9 @@ def parse_options(
     """
     rest = {key: value for key, value in options.items() if value is not None}
     norm = str(rest.pop("norm", "linf"))
-    threats = parse_threats(norm, [share * _usual_eps(norm) for share in usual] if eps is None else eps)
+    if eps is None:
+        eps = [share * searchable(parse_threat(norm, 0)).usual_eps for share in usual]
+    threats = parse_threats(norm, eps)
     step_options: Any = take(rest, StepOptions.__annotations__)
     config = EvalConfig(threats, listed(attack), step_options, **take(rest, ("batch_size", "seed")), **settings)
     return config, Executor(**take(rest, ExecutionOptions.__annotations__)), rest
@@ -86,9 +86,3 @@ def parse_options(
 
 def take(options: dict[str, Any], keys: Any) -> dict[str, Any]:
     return {key: options.pop(key) for key in keys if key in options}
-
-
-def _usual_eps(norm: str) -> float:
-    if norm.lower() not in USUAL_EPS:
-        raise InputError(f"this command takes --norm {', '.join(USUAL_EPS)}, not {norm}")
-    return USUAL_EPS[norm.lower()]

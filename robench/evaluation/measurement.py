@@ -11,8 +11,8 @@ from robench import progress
 from robench.analysis.spool import Spool
 from robench.attacks.base import Attack, AttackLog, Problem
 from robench.attacks.findings import Finding
-from robench.attacks.full_strength import FullStrength
 from robench.attacks.model import AttackModel
+from robench.attacks.pgd import FullStrength
 from robench.attacks.threats import Threat
 from robench.errors import InputError
 from robench.evaluation import judge

@@ -173,14 +173,11 @@ def _similarity(name: str, classes: int, names: list[str], problem: Problem, x: 
     def cosines(clean: Tensor, attacked: Tensor) -> Tensor:
         before, after = (layers.read(part, names) for part in (clean, attacked))
         pairs = [(clean, attacked), *((before[layer], after[layer]) for layer in names)]
-        return torch.stack([_cosine(one.reshape(len(one), -1), two.reshape(len(two), -1)) for one, two in pairs], 1)
+        vectors = ([tensor.reshape(len(clean), -1).float() for tensor in pair] for pair in pairs)
+        return torch.stack([functional.cosine_similarity(one, two, eps=1e-20) for one, two in vectors], 1).clamp(-1, 1)
 
     with true_float32(x.device):
         return {"similarity": problem.model.batcher.map(cosines, problem.x_clean, x)}
-
-
-def _cosine(one: Tensor, two: Tensor) -> Tensor:
-    return functional.cosine_similarity(one.float(), two.float(), eps=1e-20).clamp(-1, 1)
 
 
 VIEWS: dict[str, type[View]] = {"features": Features, "frequency": Frequency, "layers": Similarity}

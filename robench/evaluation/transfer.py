@@ -32,16 +32,13 @@ CONTROL = Pgd(steps=50)
 class _Examples:
     """What one attack made of all the images, on one source or ensemble."""
 
+    name: str
     sources: list[ModelAndData]
     attack: Attack
     spool: Spool
     made: Measured
     payer: ModelAndData
     """The target whose cell includes the cost of making them: the white-box one, or else the first."""
-
-    @property
-    def name(self) -> str:
-        return " + ".join(source.name for source in self.sources)
 
 
 def transfer_cells(
@@ -63,7 +60,7 @@ def transfer_cells(
             run = stack.enter_context(tasks[members[0]].started(executor, ensemble=models[1:]))
             for attack, threat in config.pairs:
                 measured = measure(run, attack, threat, [pixels], spools={"example": (spool := Spool(file))})
-                made.append(_Examples(models, attack, spool, measured, payer))
+                made.append(_Examples(" + ".join(one.name for one in models), models, attack, spool, measured, payer))
         return made
 
     def score_target(index: int, made: list[_Examples]) -> list[TransferResult]:

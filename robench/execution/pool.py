@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from operator import length_hint
 from typing import Any, Protocol
@@ -25,23 +25,6 @@ class RemoteWorker(Protocol):
     def kill(self) -> None: ...
 
 
-@dataclass
-class Pool:
-    """Workers start when first needed, and stay for later attacks and models."""
-
-    start: Callable[[int, int], RemoteWorker]
-    """Takes the index of a slot, and how many slots are in use."""
-    device_type: str
-    size: int
-
-    def __post_init__(self) -> None:
-        self.slots: list[_Slot] = []
-
-    def close(self) -> None:
-        for slot in self.slots:
-            slot.worker.kill()
-
-
 @dataclass(eq=False)
 class _Job:
     chunk: Any
@@ -57,6 +40,21 @@ class _Slot:
     """What the worker has loaded, or is loading."""
     future: Future[Any] | None = None
     job: _Job | None = None
+
+
+@dataclass
+class Pool:
+    """Workers start when first needed, and stay for later attacks and models."""
+
+    start: Callable[[int, int], RemoteWorker]
+    """Takes the index of a slot, and how many slots are in use."""
+    device_type: str
+    size: int
+    slots: list[_Slot] = field(default_factory=list)
+
+    def close(self) -> None:
+        for slot in self.slots:
+            slot.worker.kill()
 
 
 @dataclass

@@ -15,8 +15,7 @@ from robench.data.sampling import spread_order
 from robench.data.sources import SPLIT_PARTS, Data, divide, open_parts, own_part
 from robench.data.transform import ImageTransform
 from robench.errors import InputError
-from robench.registry import Card
-from robench.registry.card import IN_MEMORY
+from robench.registry.card import IN_MEMORY, Card
 
 COMPARED, THUMBNAIL = 256, (8, 8)
 

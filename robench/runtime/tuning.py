@@ -94,7 +94,7 @@ class _InFloat32(nn.Module):
 
 
 class InnerLayer(nn.Conv2d):
-    """On a tiny map, as deep in an ImageNet network that is given 32 pixels, it is one matrix product, which is faster."""
+    """On a tiny map, as deep in an ImageNet network that is given 32 pixels, one matrix product is faster."""
 
     _dense: tuple[object, Tensor] | None = None
 

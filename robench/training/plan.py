@@ -19,8 +19,7 @@ from robench.models.architectures import build_architecture, check_architecture,
 from robench.models.architectures.network import batch_norms
 from robench.models.dct import BLOCK, require_whole_blocks
 from robench.models.factories import absolute_spec
-from robench.registry import Card
-from robench.registry.card import IN_MEMORY
+from robench.registry.card import IN_MEMORY, Card
 from robench.registry.weights import clean_accuracy, restore
 from robench.runtime.seeding import seeded
 from robench.training.recipe import USUAL_LR, Recipe

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import robench
 from robench.cli import options
-from robench.cli.groups import GroupedOptions, Option, group, takes
+from robench.cli.options import GroupedOptions, Option, group, takes
 from robench.loading.options import LoadOptions
 
 ATTACKING = ["attack", "transfer-matrix", "detect", "spectrum", "explain"]
