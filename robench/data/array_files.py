@@ -18,8 +18,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from robench.data.arrays import ArrayStore
-from robench.data.classes import LABEL_NAMES, labelled
 from robench.data.images import ImageSet, Parts
+from robench.data.labels import LABEL_NAMES, labelled
 from robench.data.parts import Opener, arranged, by_columns, by_rows, other_words, part_in
 from robench.errors import InputError, blaming
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from robench.data.classes import labelled
 from robench.data.images import ImageSet, Store, require_images, row_chunks
+from robench.data.labels import labelled
 from robench.data.transform import ImageTransform, write_pixels
 from robench.errors import InputError, blaming
 

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from robench import progress
-from robench.data.classes import labelled
 from robench.data.images import ImageSet, Parts
+from robench.data.labels import labelled
 from robench.data.parquet import parquet_parts
 from robench.data.parts import FILLERS, Group, is_plain, other_words, part_in, parts_from
 from robench.data.pictures import FileStore, entries, files_under, is_picture

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from robench.data.arrays import from_arrays
-from robench.data.classes import labelled
 from robench.data.folders import class_folders, class_names
 from robench.data.images import ImageSet, Parts
+from robench.data.labels import labelled
 from robench.data.pictures import FileStore
 from robench.data.sampling import stratified_split
 from robench.errors import blaming

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from robench.data.classes import LABEL_NAMES, find_column, labelled
 from robench.data.images import ImageSet, Parts
+from robench.data.labels import LABEL_NAMES, find_column, labelled
 from robench.data.parts import arranged, by_columns, part_in
 from robench.data.pictures import PictureStore, read_picture_file, require_small
 from robench.errors import InputError, blaming

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from robench.data.classes import find_column, is_number
 from robench.data.images import ImageSet, Parts
+from robench.data.labels import find_column, is_number
 from robench.errors import InputError
 
 PART_NAMES = {

@@ -6,8 +6,8 @@ from functools import cache, partial
 from pathlib import Path
 from unicodedata import normalize
 
-from robench.data.classes import LABEL_NAMES, find_column, is_number, labelled
 from robench.data.images import ImageSet, Parts
+from robench.data.labels import LABEL_NAMES, find_column, is_number, labelled
 from robench.data.parts import Group, has_unclear_split, part_in, parts_from, parts_in_columns, with_unclear_split
 from robench.data.pictures import IMAGE_SUFFIXES, FileStore, entries, is_picture
 from robench.errors import InputError, blaming

@@ -12,8 +12,8 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from robench.data.arrays import ArrayStore, as_array, from_arrays
-from robench.data.classes import LABEL_NAMES, labelled
 from robench.data.images import ImageSet, Store, require_images
+from robench.data.labels import LABEL_NAMES, labelled
 from robench.data.pictures import picture_pixels
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, blaming

@@ -159,10 +159,6 @@ class _Target:
             beats_white_box=won,
             suspects=[name for name, found in findings.items() if found & SUSPECT],
             pixel_space=self.loaded.images.shape,
-            target_provenance=_provenance(self.loaded),
-            source_provenance=[_provenance(source) for source in examples.sources],
+            target_provenance=Provenance.model_validate(self.loaded, from_attributes=True),
+            source_provenance=[Provenance.model_validate(one, from_attributes=True) for one in examples.sources],
         )
-
-
-def _provenance(loaded: ModelAndData) -> Provenance:
-    return Provenance(**{field: getattr(loaded, field) for field in Provenance.model_fields})

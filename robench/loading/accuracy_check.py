@@ -12,14 +12,9 @@ from robench.data.classes import present_classes
 from robench.data.images import ImageSet
 from robench.data.sampling import spread_order
 from robench.errors import InputError, blaming
+from robench.loading import conventions
 from robench.loading.alternatives import ENOUGH, NO_ANSWER, Setup, better_setup
-from robench.loading.conventions import (
-    Preprocessing,
-    class_map_option,
-    other_arrangements,
-    other_normalisations,
-    preprocessing_options,
-)
+from robench.loading.conventions import Preprocessing
 from robench.loading.model_check import ModelCheck
 from robench.models.classifier import Classifier
 from robench.registry import Card
@@ -90,9 +85,9 @@ class AccuracyCheck:
         relabel = not self.data.classes or len(names) * 2 > self.classes
         best = self.given
         for _ in range(MAX_FIXES):  # mistakes come together, so each fix is the start of another search
-            others = [*other_arrangements(best.preprocessing, self.data.shape[0])]
+            others = [*conventions.other_arrangements(best.preprocessing, self.data.shape[0])]
             if doubt_normalisation:
-                others += other_normalisations(best.preprocessing, own, self.pixels)
+                others += conventions.other_normalisations(best.preprocessing, own, self.pixels)
             elif best.preprocessing != own:
                 others.append(own)
             try:
@@ -104,10 +99,10 @@ class AccuracyCheck:
             best = better
         if best is self.given:
             return
-        options = preprocessing_options(best.preprocessing, self.given.preprocessing, own)
+        options = conventions.preprocessing_options(best.preprocessing, self.given.preprocessing, own)
         if not torch.equal(best.labels, self.given.labels):
             indices = dict(zip(self.data.labels.tolist(), best.labels.tolist(), strict=True))
-            options.append(class_map_option(indices, names))
+            options.append(conventions.class_map_option(indices, names))
         before, after = (setup.right(ENOUGH, self._try).float() for setup in (self.given, best))
         raise InputError(
             f"{_found(float(before.mean()), len(before), self.data.name)}, but {after.mean():.0%} "

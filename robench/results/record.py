@@ -47,13 +47,9 @@ def read_records(path: Path, record_type: type[R]) -> list[R]:
     raise InputError(f"{path} has schema {document['schema']!r}, and this release reads {SCHEMA}: upgrade robench")
 
 
-def runs_folder(command: str) -> Path:
-    return home() / "results" / command
-
-
 def store_run(command: str, records: Sequence[Record]) -> bool:
     """Whether it was stored. A run that cannot be is still returned to whoever asked for it."""
-    path = runs_folder(command) / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}.json"
+    path = home() / "results" / command / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}.json"
     try:
         write_text(path, to_json(records))
     except OSError as error:
@@ -65,7 +61,7 @@ def store_run(command: str, records: Sequence[Record]) -> bool:
 def stored_records(command: str, record_type: type[R]) -> list[R]:
     """Those of the oldest run first. A file that cannot be read is named, and hides no other."""
     records = []
-    for path in sorted(runs_folder(command).glob("*.json")):
+    for path in sorted(home().glob(f"results/{command}/*.json")):
         try:
             records += read_records(path, record_type)
         except InputError as error:

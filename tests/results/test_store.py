@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robench import progress
-from robench.results.record import Record, runs_folder, store_run, stored_records
+from robench.results.record import Record, store_run, stored_records
 from robench.results.statistics import paired_p_value
 
 
@@ -41,9 +41,9 @@ def test_runs_read_back_oldest_first():
     ],
     ids=["cut short", "binary", "a list", "deep", "newer", "other rows"],
 )
-def test_a_bad_file_is_named_and_hides_no_other(content, cause, capsys):
+def test_a_bad_file_is_named_and_hides_no_other(home, content, cause, capsys):
     store_run("trial", [Row(value=1)])
-    (runs_folder("trial") / "bad.json").write_bytes(content)
+    (home / "results/trial" / "bad.json").write_bytes(content)
     with progress.shown():
         assert stored_records("trial", Row) == [Row(value=1)]
     message = capsys.readouterr().err
