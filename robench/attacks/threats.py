@@ -202,5 +202,5 @@ def parse_threats(norm: str, eps: str | float | Sequence[str | float]) -> list[T
 
 def searchable(threat: Threat) -> Ball:
     if not isinstance(threat, Ball):
-        raise InputError(f"--norm {threat.norm} is only available as `robench attack --attack autoattack`")
+        raise InputError(f"--norm {threat.norm} is only for `robench attack`: use --attack autoattack there")
     return threat

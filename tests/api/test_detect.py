@@ -141,7 +141,7 @@ def test_what_the_detector_was_fitted_on_is_never_called_unseen():
         ("--detector kept.json --images . --output ./kept.json", "would overwrite"),
         ("--model small-cnn --save-detector kept.json --output kept.json", "would overwrite"),
         ("--model small-cnn --output histograms.png", "use --plot"),
-        ("--model small-cnn --norm l1", "linf, l2, dct"),
+        ("--model small-cnn --norm l1", "only for `robench attack`"),
         ("--model small-cnn --eps=", "needs a radius"),
     ],
 )

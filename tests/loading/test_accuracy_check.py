@@ -45,7 +45,7 @@ def advice(model, **source):
     """The source, changed as the error says."""
     with pytest.raises(InputError, match=r"clean accuracy is \d+% .*, but \d+% with") as stopped:
         load_model_and_data(model, **source)
-    words = shlex.split(re.search(r"% (with.*)\. Run", str(stopped.value))[1])
+    words = shlex.split(re.search(r"% (with.*)\. Use those", str(stopped.value))[1])
     if words[0] == "without":
         source, words = source | {"mean": None, "std": None}, words[4:]
     return source | {word[2:].replace("-", "_"): words[at + 1] for at, word in enumerate(words) if word[:2] == "--"}
