@@ -32,11 +32,12 @@ def fit_and_test(
     loaded, images = run.task.loaded, run.runner.images
     # The split is of images, not of their versions, so an image and its attacked twin land on the same side.
     fitting, held_out = stratified_split(images.labels, [len(images) // 2])
-    measured = measure(run, attack, threat, [scores, _all_versions])
-    features = {version: measured.columns[version].numpy() for version in TESTED}
+    measured = measure(run, attack, threat, [scores, _other_versions])
+    benign = measure(run, None, threat, [_as_saved], rows=torch.from_numpy(held_out))
+    features = {version: (benign.columns | measured.columns)[version].numpy() for version in TESTED}
     detector = Detector.fit(
-        features["clean"][np.sort(fitting)],
-        features["attacked"][np.sort(fitting)],
+        features["clean"][fitting],
+        features["attacked"][fitting],
         f"{loaded.name}, {images.name}, {attack.name}, {threat.norm} ε = {format_eps(threat.eps)}",
         images.full_transform(),
     )
@@ -76,26 +77,27 @@ def _attacked(problem: Problem, x: Tensor) -> Columns:
     return {"attacked": torch.from_numpy(histograms(x))}
 
 
-def _all_versions(problem: Problem, x: Tensor) -> Columns:
-    """The detector's features of each of TESTED, and the finer histograms of those that are PLOTTED."""
+def _as_saved(problem: Problem, x: Tensor) -> Columns:
+    versions = {"jpeg": recompressed(x), "rounded clean": (x * 255).round() / 255}
+    return {version: torch.from_numpy(histograms(values)) for version, values in versions.items()}
+
+
+def _other_versions(problem: Problem, x: Tensor) -> Columns:
+    """The detector's features of the other TESTED versions, and the finer histograms of those that are PLOTTED."""
     clean, threat = problem.x_clean, searchable(problem.threat)
     versions = {
         "clean": clean,
         "attacked": x,
         "noise": noisy(clean, threat),
-        "jpeg": recompressed(clean),
-        "rounded clean": (clean * 255).round() / 255,
         "rounded attacked": to_eight_bits(threat, x, clean),
     }
     columns = {version: torch.from_numpy(histograms(values)) for version, values in versions.items()}
     for version in PLOTTED:
-        for kind, values in {
-            "coefficient": jpeg_coefficients(versions[version]),
-            "pixel": 255 * versions[version],
-        }.items():
-            edges = EDGES[kind]
-            counts = torch.stack([image.histc(len(edges) - 1, edges[0], edges[-1]) for image in values.cpu()])
-            columns[f"{version} {kind}"] = counts / values[0].numel()
+        scaled = {"coefficient": jpeg_coefficients(versions[version]), "pixel": 255 * versions[version]}
+        for kind, edges in EDGES.items():
+            # Only the mean over all images is plotted, so each row holds that of its chunk.
+            counts = scaled[kind].cpu().histc(len(edges) - 1, edges[0], edges[-1])
+            columns[f"{version} {kind}"] = (counts / scaled[kind].numel()).expand(len(x), -1)
     return columns
 
 
