@@ -1,5 +1,6 @@
 """`robench train` and `robench recipes`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,9 @@ from robench.cli.options import Option, group, takes
 from robench.cli.output import Destination
 from robench.errors import unknown_name, writing
 
+DATASET = replace(options.DATASET, help="Data set, by name or path. Default: digits, or that of --model.")
+IMAGE_SIZE = replace(options.IMAGE_SIZE, help="Resize images to SIDE or HEIGHTxWIDTH. Default: set by the data.")
+
 
 @takes(
     group(
@@ -20,7 +24,7 @@ from robench.errors import unknown_name, writing
         Option("--name", "NAME", "Name to register it under. Default: ARCH-RECIPE."),
         options.REPLACE,
     ),
-    group("Data", options.DATASET, options.DATA_ROOT, options.LABELS, options.SAMPLES, options.IMAGE_SIZE),
+    group("Data", DATASET, options.DATA_ROOT, options.LABELS, options.SAMPLES, IMAGE_SIZE),
     group(
         "Recipe",
         Option("--recipe", "RECIPE", "A YAML file, or a name from `robench recipes`. Other options override it."),
