@@ -25,12 +25,9 @@ class GradCam:
     def at(cls, layers: Layers, logits: Callable[[Tensor], Tensor], sample: Tensor, layer: str | None) -> "GradCam":
         """By default at the last feature maps that the scores depend on."""
         wanted = [layers.require(layer)] if layer else [*reversed(layers.stages), LAST_CONVOLUTION]
-        for name in (name for name in wanted if name in layers.shapes):
-            maps = as_maps(torch.empty(layers.shapes[name]), sample.shape[2:])
-            if maps is not None and maps.shape[2:].numel() > 1:
-                cam = cls(layers, logits, name)
-                if cam._maps_and_gradients(sample, None)[1].any():
-                    return cam
+        for cam in (cls(layers, logits, name) for name in wanted if name in layers.spatial):
+            if cam._maps_and_gradients(sample, None)[1].any():
+                return cam
         if layer:
             raise InputError(f"the layer {layer!r} of {layers.name} has no feature maps that its scores depend on")
         return cls(layers, logits, INPUT_GRADIENT)

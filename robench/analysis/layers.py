@@ -44,6 +44,8 @@ class Layers:
             self.shapes = {name: out.shape for name, out in self._read(sample, None, model).items()}
             """Of every layer that ran and gave a tensor per image, in the order in which they finished."""
         self.stages = [name for name in self.shapes if name in stages]
+        maps = {name: as_maps(torch.empty(one, device="meta"), sample.shape[2:]) for name, one in self.shapes.items()}
+        self.spatial = [name for name, one in maps.items() if one is not None and one.shape[2:].numel() > 1]
 
     def outline(self) -> list[str]:
         """From the first layer to the scores: the named stages, or those of a custom model that have weights."""
@@ -53,14 +55,16 @@ class Layers:
         found = found or [name for name in (LAST_CONVOLUTION, PENULTIMATE) if name in self.shapes]
         return found if found and self.shapes[found[-1]] == self.shapes[OUTPUT] else [*found, OUTPUT]
 
-    def require(self, layer: str) -> str:
+    def require(self, layer: str, *, spatial: bool = False) -> str:
+        if spatial and layer in self.shapes and layer not in self.spatial:
+            raise InputError(f"the layer {layer!r} of {self.name} has no feature maps: leave out --layer for the last")
         if layer in self.shapes:
             return layer
         if layer == PENULTIMATE:
             raise InputError(f"{self.name} has no linear layer that gives its scores: choose features with --layer")
         if layer in self._modules:
             raise InputError(f"the layer {layer!r} of {self.name} does not run, or gives no tensor for each image")
-        raise unknown_name(f"layer of {self.name}", layer, self.shapes)
+        raise unknown_name(f"layer of {self.name}", layer, self.spatial if spatial else self.shapes)
 
     def read(self, x: Tensor, layers: Sequence[str], run: Callable[[Tensor], Tensor] | None = None) -> Activations:
         """The outputs of `layers`, and the scores under OUTPUT, from one pass of the model or of `run` around it."""

@@ -46,7 +46,7 @@ def explain(
         if layer:
             for index in range(len(shown)):
                 with group.in_memory(index) as loaded, inspecting(loaded, executor.device) as layers:
-                    layers.require(layer)
+                    layers.require(layer, spatial=True)
         if listed(source):
             with group.in_memory(index := models.index(*listed(source))) as loaded:
                 shared = loaded.name, make_examples(tasks[index], executor)

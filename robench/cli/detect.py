@@ -32,7 +32,7 @@ def detect(*, destination: Destination, detector: Path | None = None, images: Pa
     if (detector or images) and not (detector and images):
         raise InputError("a saved detector is applied with both --detector FILE and --images FOLDER")
     if detector and given:
-        raise InputError("--detector is fitted already: it takes only --images, --format, --output and --plot")
+        raise InputError("a saved --detector takes no model and no option but --images, --format, --output and --plot")
 
     from robench.render.detection import detection_tables, histogram_plots, score_plot, verdict_tables
 

@@ -146,7 +146,7 @@ DATA = group(
 LOADING = [*WEIGHTS, *PREPROCESSING, *DATA]
 STEPS = group(
     "Attack",
-    Option("--steps", "N", "Attack steps. Default: 20, but 100 for pgd and cw in `robench attack`.", int),
+    Option("--steps", "N", "Attack steps. Default: 20 (100 for pgd and cw under `attack`). Sieve sets its own.", int),
     Option("--step-size", "SIZE", "Step size, in the units of --eps. Default: eps/4."),
     Option("--random-start/--no-random-start", None, "Start at a random point. Default: pgd and cw do.", bool),
 )
@@ -158,7 +158,7 @@ OUTPUT = group(
 OUTPUT_AND_PLOT = OUTPUT + group("Output", Option("--plot", "FILE", "Save a plot as PNG, SVG or PDF.", Path))
 WORKERS = group(
     "Execution",
-    Option("--device", "DEVICE", "cpu, cuda, cuda:N or mps; several with commas. Default: every GPU."),
+    Option("--device", "DEVICE", "cpu, cuda, cuda:N or mps; several with commas. Default: every GPU, else the CPU."),
     Option("--ray", "ADDRESS", "Distribute the work with Ray: HOST:PORT, auto or local."),
 )
 EXECUTION = WORKERS + group("Execution", Option("--batch-size", "N", "Images per forward pass.", int), SEED)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cache
+from multiprocessing import resource_tracker
 from typing import Any
 
 import loky
@@ -40,20 +41,20 @@ def worker_environment(device: torch.device) -> dict[str, str]:
 class Process:
     def __init__(self, device: torch.device, threads: int) -> None:
         self._settings = device.type, threads, os.getpid()
-        self._executor = loky.ProcessPoolExecutor(
-            max_workers=1,
-            initializer=signal.signal,  # Ctrl-C is for the parent alone
-            initargs=(signal.SIGINT, signal.SIG_IGN),
-            env=worker_environment(device),
-        )
+        self._executor = loky.ProcessPoolExecutor(max_workers=1, env=worker_environment(device))
+        resource_tracker.ensure_running()  # now, since starting it unblocks SIGINT
 
     def submit(self, request: str, *arguments: Any) -> Future[Any]:
+        # The first call starts the process, which inherits the mask: Ctrl-C is for the parent alone.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             return self._executor.submit(_answer, self._settings, request, *arguments)
         except loky.BrokenProcessPool as error:  # it was lost while idle
             failed: Future[Any] = Future()
             failed.set_exception(error)
             return failed
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def kill(self) -> None:
         self._executor.shutdown(kill_workers=True)

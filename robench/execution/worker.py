@@ -33,14 +33,12 @@ class ModelPayload:
 
 
 class Worker:
-    def __init__(self, device_type: str, threads: int | None = None) -> None:
-        """`threads` is given where the process is the worker's own."""
+    def __init__(self, device_type: str, threads: int) -> None:
         self.device_type = device_type
         self.models: list[AttackModel] = []
         self._in_use = ExitStack()
-        if threads:
-            torch.set_num_threads(threads)
-            keep_freed_memory()
+        torch.set_num_threads(threads)
+        keep_freed_memory()
 
     def answer(self, request: str, *arguments: Any) -> Any:
         """A failure is returned, as an error that any process can unpickle. So whatever is raised is a lost worker."""

@@ -77,6 +77,12 @@ def test_mistakes_are_named(options, cause):
         robench.explain(pooling(), **COMMON | options)
 
 
+def test_a_layer_without_maps_is_refused_before_any_attack(tmp_path):
+    (tmp_path / "never.py").write_text("def attack(model, x, y, eps): raise AssertionError")
+    with pytest.raises(robench.InputError, match="no feature maps"):
+        robench.explain(pooling(), **COMMON | {"layer": "6", "attack": f"{tmp_path / 'never.py'}:attack"})
+
+
 def test_the_command(cli, tmp_path):
     (tmp_path / "net.py").write_text(
         "import linear\ndef a(): return linear.Linear(1)\ndef b(): return linear.Linear(2)"

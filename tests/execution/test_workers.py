@@ -1,6 +1,7 @@
 import contextlib
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -42,7 +43,7 @@ class InProcess:
     """A worker in this process, behind pickle. It is lost on whatever request `fails` says."""
 
     def __init__(self, fails):
-        self.worker, self.fails = Worker("cpu"), fails
+        self.worker, self.fails = Worker("cpu", torch.get_num_threads()), fails
 
     def submit(self, *request):
         future = Future()
@@ -86,6 +87,18 @@ def test_two_processes_give_the_results_of_one_though_one_is_killed(cli, monkeyp
     assert np.array_equal(np.load("shared.npz")["x"], np.load("alone.npz")["x"])
     assert shared.rows[-1]["forward_passes"] >= alone.rows[-1]["forward_passes"]
     assert not workers_of(psutil.Process())
+
+
+def test_a_worker_ignores_ctrl_c_even_while_it_starts():
+    process = processes.Process(torch.device("cpu"), 1)
+    try:
+        answer = process.submit("__sizeof__")
+        (worker,) = workers_of(psutil.Process())
+        worker.send_signal(signal.SIGINT)
+        assert isinstance(answer.result(120), int)
+    finally:
+        process.kill()
+    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
 def test_a_worker_ends_with_its_parent():
@@ -244,7 +257,7 @@ def test_any_kind_of_model_reaches_a_worker_without_its_files(make):
     payload = ModelPayload([pickled(loaded)], ModelSetup.of(loaded.images, None))
     for file in [*Path().glob("*.py"), *Path().glob("model.*")]:
         file.unlink()
-    worker = Worker("cpu")
+    worker = Worker("cpu", torch.get_num_threads())
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in sys.modules if name.startswith(("layers", "robench_factory", "long_runs"))]:
             patch.setitem(sys.modules, name, None)
