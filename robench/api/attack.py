@@ -6,13 +6,12 @@ from typing import Any, Unpack
 
 from robench.data.saving import reserved_for_examples
 from robench.errors import InputError
-from robench.evaluation.config import EvalOptions, Models, parse_options, take
+from robench.evaluation.config import EvalOptions, Models, parse_options, take, take_models
 from robench.evaluation.robustness import evaluate
 from robench.evaluation.task import EvalTask
 from robench.files import PathLike
 from robench.loading.adaptive import AdaptiveOptions, adapted
-from robench.loading.model_and_data import load_model_and_data
-from robench.quantities import listed
+from robench.loading.names import distinctly_named
 from robench.results.attack import AttackResult
 
 
@@ -40,11 +39,11 @@ def attack(
     settings: dict[str, Any] = {"target": target, "per_class": per_class, "calibration": calibration}
     config, executor, loading = parse_options(attack, eps, options, **settings)
     adaptive: Any = take(loading, AdaptiveOptions.__annotations__)
-    models, device = listed(model) or [None], executor.device
+    models, device = take_models(model, loading), executor.device
     if save_adversarial and len(models) * len(config.threats) > 1:
         raise InputError("--save-adversarial holds one example per image: give one model and one --eps")
     guard = reserved_for_examples(save_adversarial) if save_adversarial else nullcontext()
     with guard, executor:
-        loaded = (adapted(load_model_and_data(one, device=device, **loading), adaptive, device) for one in models)
+        loaded = distinctly_named([adapted(one.load(device, loading), adaptive, device) for one in models])
         tasks = [EvalTask(one, config) for one in loaded]
         return [row for task in tasks for row in evaluate(task, executor, save_adversarial)]

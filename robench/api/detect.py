@@ -14,7 +14,7 @@ from robench.attacks.threats import Threat, parse_threats
 from robench.data.images import ImageSet, require_images, row_chunks
 from robench.data.pictures import FileStore, files_under, is_picture
 from robench.errors import InputError, writing
-from robench.evaluation.config import EvalConfig, EvalOptions, Models, Names, Radii, parse_options
+from robench.evaluation.config import EvalConfig, EvalOptions, Models, Names, Radii, parse_options, take_models
 from robench.evaluation.detection import FEWEST_IMAGES, fit_and_test
 from robench.evaluation.measurement import load_tasks
 from robench.files import PathLike, check_writable
@@ -40,18 +40,19 @@ def detect(
     Arguments have the names and meanings of the options of `robench detect`.
     """
     config, executor, loading = parse_options(attack, eps, options, usual=[1], full_strength=True)
+    models = take_models(model, loading)
     unseen = [_unseen(*pair, listed(test_attack), listed(test_eps)) for pair in config.pairs]
     if not config.threats[0].eps:
         raise InputError("--eps 0 leaves nothing to detect")
     if save_detector:
-        if max(len(listed(model)), 1) * len(config.pairs) > 1:
+        if len(models) * len(config.pairs) > 1:
             raise InputError("--save-detector holds one detector: give one model, one --attack and one --eps")
         check_writable(save_detector)
     results = []
     guard = reserved("--save-detector", save_detector, DETECTOR) if save_detector else nullcontext()
     with guard, executor:
         for task in load_tasks(
-            model, config, executor.device, loading, FEWEST_IMAGES, "fitting and testing a detector"
+            models, config, executor.device, loading, FEWEST_IMAGES, "fitting and testing a detector"
         ):
             with task.started(executor) as run:
                 for pair, others in zip(config.pairs, unseen, strict=True):

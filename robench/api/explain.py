@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Unpack
 
 from robench.errors import InputError
-from robench.evaluation.config import EvalOptions, Models, Radii, parse_options
+from robench.evaluation.config import EvalOptions, Models, Radii, parse_options, take_models
 from robench.evaluation.explanation import explanations, make_examples
 from robench.evaluation.spectrum import inspecting
 from robench.evaluation.task import EvalTask
 from robench.loading.group import ModelGroup
 from robench.loading.models import Model
+from robench.loading.names import NamedModel
 from robench.quantities import listed, positive_count
 from robench.results.analysis import Explanation
 
@@ -37,8 +38,10 @@ def explain(
     if len(config.attacks) > 1 or len(listed(source)) > 1:
         raise InputError("a picture grid shows one --attack from one --source")
     config.threats = list(dict.fromkeys([replace(config.threats[0], eps=0.0), *config.threats]))
-    shown = list(dict.fromkeys(listed(model) or [None]))
-    models = list(dict.fromkeys([*shown, *listed(source)]))
+    shown = take_models(list(dict.fromkeys(listed(model))), loading)
+    sources = [one for one in shown if source is not None and [one.model] == listed(source)][:1]
+    sources = sources or [NamedModel(one, shown[0].weights) for one in listed(source)]
+    models = list(dict.fromkeys([*shown, *sources]))
     results: list[Explanation] = []
     with executor:
         group = ModelGroup(models, executor.device, loading)
@@ -47,8 +50,8 @@ def explain(
             for index in range(len(shown)):
                 with group.in_memory(index) as loaded, inspecting(loaded, executor.device) as layers:
                     layers.require(layer, spatial=True)
-        if listed(source):
-            with group.in_memory(index := models.index(*listed(source))) as loaded:
+        if sources:
+            with group.in_memory(index := models.index(sources[0])) as loaded:
                 shared = loaded.name, make_examples(tasks[index], executor)
         for index, task in enumerate(tasks[: len(shown)]):
             with group.in_memory(index) as loaded:

@@ -4,7 +4,7 @@ from typing import Unpack
 
 from robench.analysis.frequency import FREQUENCIES
 from robench.errors import InputError, unknown_name
-from robench.evaluation.config import EvalOptions, Models, Names, Radii, parse_options
+from robench.evaluation.config import EvalOptions, Models, Names, Radii, parse_options, take_models
 from robench.evaluation.measurement import load_tasks
 from robench.evaluation.spectrum import VIEWS, spectrum_records
 from robench.quantities import listed
@@ -29,10 +29,11 @@ def spectrum(
     cutoffs = sorted({_cutoff(value) for value in listed(cutoff) or [1]})
     attack = attack or ("fgsm,pgd,cw" if "features" in names else "pgd")
     config, executor, loading = parse_options(attack, eps, options, usual=[0.5], full_strength=True)
+    models = take_models(model, loading)
     kinds, device = [VIEWS[name] for name in names], executor.device
     results: list[SpectrumResult] = []
     with executor:
-        tasks = load_tasks(model, config, device, loading, max(kind.fewest_images for kind in kinds), "a spectrum")
+        tasks = load_tasks(models, config, device, loading, max(kind.fewest_images for kind in kinds), "a spectrum")
         views = [[kind(task.loaded, device, listed(layer), cutoffs) for kind in kinds] for task in tasks]
         for task in tasks:
             with task.started(executor) as run:

@@ -6,7 +6,7 @@ from robench import progress
 from robench.api.models import list_models
 from robench.attacks.pgd import FullStrength
 from robench.errors import InputError
-from robench.evaluation.config import EvalOptions, Models, Names, Radii, parse_options
+from robench.evaluation.config import EvalOptions, Models, Names, Radii, parse_options, take_models
 from robench.evaluation.transfer import transfer_cells
 from robench.loading.group import ModelGroup
 from robench.quantities import listed
@@ -36,11 +36,13 @@ def transfer_matrix(
         raise InputError("--sources and --targets leave nothing for --models to say: leave it out")
     default = models or sources or targets or ([None] if "arch" in loading else _usual_models(loading.get("dataset")))
     sources, targets = (list(dict.fromkeys(part or default)) for part in (sources, targets))
-    everyone = list(dict.fromkeys([*sources, *targets]))
-    rows, columns = ([everyone.index(model) for model in part] for part in (sources, targets))
+    everyone = take_models(list(dict.fromkeys([*sources, *targets])), loading)
+    rows, columns = (
+        [at for model in part for at, one in enumerate(everyone) if one.model == model] for part in (sources, targets)
+    )
     attacked = [[index] for index in rows]
     if ensemble:
-        if len(sources) < 2:
+        if len(rows) < 2:
             raise InputError("--ensemble needs at least two sources")
         if others := [one.name for one in config.attacks if not isinstance(one, FullStrength)]:
             raise InputError(f"{others[0]} attacks one model at a time: leave out --ensemble, or use pgd or mi-fgsm")
@@ -49,7 +51,12 @@ def transfer_matrix(
         group = ModelGroup(everyone, executor.device, loading)
         origins = [member.origin for member in group.members]
         repeat = {key: value for key, value in origins[0].items() if key in {"dataset", "data_root", *loading}}
-        repeat["sources"], repeat["targets"] = ([origins[index]["model"] for index in part] for part in (rows, columns))
+        for key, part in (("sources", rows), ("targets", columns)):
+            repeat[key] = [origins[at]["model"] for at in part if everyone[at].weights == everyone[0].weights]
+        if weights := list(dict.fromkeys(one.weights for one in everyone if one.weights)):
+            repeat["weights"] = weights if len(weights) > 1 else weights[0]
+        if everyone[0].name:
+            repeat["name"] = [member.name for member in group.members]
         repeat |= config.as_arguments() | {"ensemble": ensemble}
         results = transfer_cells(group, attacked, columns, config, executor, repeat)
         executor.store_results("transfer-matrix", results)

@@ -19,6 +19,7 @@ ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, f
 @takes(
     options.MODELS,
     options.LOADING,
+    options.NAMING,
     group(
         "Threat model",
         replace(options.EPS, required=True),

@@ -13,6 +13,7 @@ from robench.errors import InputError
 @takes(
     options.MODELS,
     options.LOADING,
+    options.NAMING,
     group("Threat model", options.eps("8/255"), options.NORM),
     group("Attack", options.attacks("pgd")),
     options.STEPS,

@@ -13,6 +13,7 @@ from robench.cli.output import Destination
 @takes(
     options.MODELS,
     options.LOADING,
+    options.NAMING,
     group("Data", replace(options.SAMPLES, help="Number of images. Default: 4.")),
     group("Threat model", options.eps("4/255,8/255,16/255"), options.NORM),
     group(

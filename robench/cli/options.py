@@ -144,6 +144,12 @@ DATA = group(
     Option("--allow-low-accuracy", None, "Continue even if the clean accuracy suggests a wrong setup.", bool),
 )
 LOADING = [*WEIGHTS, *PREPROCESSING, *DATA]
+NAMING = group(
+    "Model",
+    Option("--weights", "FILE", "Checkpoint to load into the model; several with commas.", list[str]),
+    Option("--name", "NAME", "What the results call the model; one for each, with commas.", list[str]),
+)
+"""After LOADING, in commands that evaluate several models."""
 STEPS = group(
     "Attack",
     Option("--steps", "N", "Attack steps. Default: 20 (100 for pgd and cw under `attack`). Sieve sets its own.", int),

@@ -11,6 +11,7 @@ from robench.cli.output import Destination
 @takes(
     options.MODELS,
     options.LOADING,
+    options.NAMING,
     group("Threat model", options.eps("4/255"), options.NORM),
     group("Attack", options.attacks("fgsm,pgd,cw for the features view, else pgd")),
     options.STEPS,

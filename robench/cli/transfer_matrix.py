@@ -17,6 +17,7 @@ from robench.errors import unknown_name
         Option("--targets", "MODEL", "Models to evaluate on them. Default: --models.", list[str]),
     ),
     options.LOADING,
+    options.NAMING,
     group("Threat model", options.eps("8/255"), options.NORM),
     group("Attack", options.attacks("pgd"), Option("--ensemble", None, "Also attack the sources' ensemble.", bool)),
     options.STEPS,

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from robench.data.arrays import from_arrays
 from robench.data.folders import class_folders, class_names
@@ -29,10 +30,11 @@ def _digits(root: Path, part: str) -> ImageSet:
     # Importing scikit-learn takes fifty times as long as reading its table.
     package = Path(str(getattr(find_spec("sklearn"), "origin", ""))).parent
     table = np.loadtxt(package / "datasets/data/digits.csv.gz", np.uint8, delimiter=",")
+    test, train = stratified_split(torch.from_numpy(table[:, 64]).long(), [len(table) // 5])
+    table = table[train if part == "train" else test]
     images = from_arrays((table[:, :64] * (255 / 16)).round().astype(np.uint8).reshape(-1, 8, 8), table[:, 64])
     images.store.channels_are_convertible = True
-    test, train = stratified_split(images.labels, [len(images) // 5])
-    return images.subset(train if part == "train" else test)
+    return images
 
 
 class _ArraysOnly(pickle.Unpickler):

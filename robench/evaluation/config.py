@@ -9,6 +9,7 @@ from robench.attacks.names import StepOptions, parse_attacks
 from robench.attacks.threats import Threat, parse_threat, parse_threats, searchable
 from robench.execution.executor import ExecutionOptions, Executor
 from robench.loading.models import Model
+from robench.loading.names import NamedModel, named_models
 from robench.loading.options import LoadOptions
 from robench.quantities import listed, positive_count, whole_number
 
@@ -21,6 +22,7 @@ SETTINGS = ("target", "per_class", "calibration", "batch_size", "seed")
 class EvalOptions(LoadOptions, ExecutionOptions, StepOptions, total=False):
     """Each is the option of the same name on the command line."""
 
+    name: Names
     norm: str
     batch_size: int | None
     seed: int
@@ -82,6 +84,11 @@ def parse_options(
     step_options: Any = take(rest, StepOptions.__annotations__)
     config = EvalConfig(threats, listed(attack), step_options, **take(rest, ("batch_size", "seed")), **settings)
     return config, Executor(**take(rest, ExecutionOptions.__annotations__)), rest
+
+
+def take_models(models: Models, loading: dict[str, Any]) -> list[NamedModel]:
+    """Removes the options that differ from model to model."""
+    return named_models(listed(models) or [None], **take(loading, ("weights", "name")))
 
 
 def take(options: dict[str, Any], keys: Any) -> dict[str, Any]:

@@ -16,14 +16,12 @@ from robench.attacks.pgd import FullStrength
 from robench.attacks.threats import Threat
 from robench.errors import InputError
 from robench.evaluation import judge
-from robench.evaluation.config import EvalConfig, Models
+from robench.evaluation.config import EvalConfig
 from robench.evaluation.records import common_fields
 from robench.evaluation.task import EvalTask, Run
 from robench.execution.chunk import Chunk, Columns, Cost, PerImageResults, spent
-from robench.loading.group import distinct
-from robench.loading.model_and_data import load_model_and_data
+from robench.loading.names import NamedModel, distinctly_named
 from robench.progress import Advance, shares_of
-from robench.quantities import listed
 from robench.runtime.seeding import derive_seed
 
 Measurement = Callable[[Problem, Tensor], Columns]
@@ -138,12 +136,16 @@ def measure(
 
 
 def load_tasks(
-    models: Models, config: EvalConfig, device: torch.device, options: Any, fewest_images: int, purpose: str
+    models: Sequence[NamedModel],
+    config: EvalConfig,
+    device: torch.device,
+    options: Any,
+    fewest_images: int,
+    purpose: str,
 ) -> list[EvalTask]:
     """All are loaded and checked before any is attacked."""
-    loaded = [load_model_and_data(model, device=device, **options) for model in listed(models) or [None]]
-    for one, name in zip(loaded, distinct([one.name for one in loaded]), strict=True):
-        one.name = name
+    loaded = distinctly_named([model.load(device, options) for model in models])
+    for one in loaded:
         if len(one.images) < fewest_images:
             raise InputError(f"{purpose} needs at least {fewest_images} images, not {len(one.images)}: see --samples")
     return [EvalTask(one, config) for one in loaded]

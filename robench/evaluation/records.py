@@ -78,6 +78,7 @@ def accuracy_fields(run: Run, clean: Columns, attacked: Columns, cost: Cost) -> 
         "environment": run.environment,
         "source_checksum": loaded.source_checksum,
         "weights_digest": loaded.weights_digest,
+        "checkpoints": loaded.checkpoints,
         "created": datetime.now(UTC).isoformat(timespec="milliseconds"),
     }
 

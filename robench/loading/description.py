@@ -14,6 +14,7 @@ from robench.errors import InputError, unknown_name
 from robench.files import PathLike, data_folder
 from robench.loading.adaptive import AdaptiveOptions, parse_bpda
 from robench.loading.models import is_file_name
+from robench.loading.names import weights_files
 from robench.loading.options import checked_options
 from robench.models.checkpoints import require_file
 from robench.quantities import listed
@@ -57,7 +58,7 @@ class LoadEntry(Document):
 
 class ModelEntry(LoadEntry):
     model: str | None = None
-    weights: str | None = None
+    weights: str | list[str] | None = None
     weights_key: str | None = None
     arch: str | None = None
     mean: str | list[str] | None = None
@@ -144,14 +145,20 @@ class ParsedDescription(Parsed):
         for key, value in options.items():
             with self.blaming((*keys, key)):
                 options[key] = self._resolved(key, value, data_root)
-                if key != "model" and key not in AdaptiveOptions.__annotations__:
+                if key not in ("model", "weights", *AdaptiveOptions.__annotations__):
                     checked_options({key: options[key]})  # type: ignore[misc]
         return options
 
+    def _file(self, path: str) -> Path:
+        require_file(self.path(path), "the file")
+        return self.path(path)
+
     def _resolved(self, key: str, value: Any, data_root: Path | None) -> Any:
-        if key in ("weights", "labels"):
-            require_file(self.path(value), "the file")
-        if key in ("weights", "labels", "data_root"):
+        if key == "weights":
+            return [self._file(one) for one in weights_files(value, self.folder)]
+        if key == "labels":
+            return self._file(value)
+        if key == "data_root":
             return self.path(value)
         if key == "dataset" and not known_name(value):
             if os.path.exists(found := self.dataset(value, data_root)):  # noqa: PTH110 (the name may be too long)

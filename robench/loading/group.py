@@ -15,8 +15,9 @@ from robench import progress
 from robench.data.images import ImageSet
 from robench.data.transform import LUMA, ImageTransform
 from robench.errors import InputError
-from robench.loading.model_and_data import ModelAndData, load_model_and_data
-from robench.loading.models import Model, load_model
+from robench.loading.model_and_data import ModelAndData
+from robench.loading.models import load_model
+from robench.loading.names import NamedModel, distinctly_named
 from robench.loading.options import checked_options
 from robench.models.classifier import Classifier, Function, resize
 from robench.results.provenance import weights_digest
@@ -29,7 +30,7 @@ KEPT_BYTES = 16 << 20
 class ModelGroup:
     """Checks every model, and that they all fit together, before any is attacked."""
 
-    def __init__(self, models: Sequence[Model], device: torch.device, options: Any) -> None:
+    def __init__(self, models: Sequence[NamedModel], device: torch.device, options: Any) -> None:
         self._device, self._options = device, options
         self.members: list[ModelAndData] = []
         """Each takes the group's images, and can be run only inside `in_memory`."""
@@ -39,13 +40,13 @@ class ModelGroup:
         for model in models:
             self._add(model)
         images = replace(self.members[0].images, transform=self._common_transform())
-        for member, name in zip(self.members, distinct([member.name for member in self.members]), strict=True):
+        for member in distinctly_named(self.members):
             if member.images.shape != images.shape:
                 resized = nn.Sequential(Function(partial(_resized, member.images.shape)), member.classifier)
                 member.classifier = Classifier(resized, classes=member.classifier.classes)
             if member.images.transform != images.full_transform():
                 member.expected_card = None
-            member.name, member.images = name, images
+            member.images = images
 
     @contextmanager
     def in_memory(self, index: int) -> Iterator[ModelAndData]:
@@ -57,8 +58,8 @@ class ModelGroup:
         yield self.members[index]
         classifier.network = nn.Identity()
 
-    def _add(self, model: Model) -> None:
-        member = load_model_and_data(model, device=self._device, **self._options)
+    def _add(self, model: NamedModel) -> None:
+        member = model.load(self._device, self._options)
         member.images = replace(member.images, transform=member.images.full_transform())
         if self.members:
             _require_alike(self.members[0], member)
@@ -73,11 +74,11 @@ class ModelGroup:
             self._unloaded[len(self.members)] = member.classifier, partial(self._reloaded, member, model, member.images)
         self.members.append(member)
 
-    def _reloaded(self, member: ModelAndData, model: Model, images: ImageSet) -> nn.Module:
+    def _reloaded(self, member: ModelAndData, model: NamedModel, images: ImageSet) -> nn.Module:
         # A model's traced copies refer to themselves, so those of earlier models would otherwise pile up.
         gc.collect()
         with progress.shown(False), seeded(0):
-            again = load_model(model, checked_options(self._options), lambda: images, self._device)
+            again = load_model(model.model, checked_options(model.options(self._options)), lambda: images, self._device)
         if weights_digest(member.origin, again.card) != member.weights_digest:
             raise InputError(f"the weights of {member.name} were replaced during this run")
         return again.classifier.network
@@ -95,13 +96,6 @@ class ModelGroup:
             pass
         channels = {transform.channels for transform in transforms}
         return replace(chosen, channels=channels.pop() if len(channels) == 1 else store.channels)
-
-
-def distinct(names: Sequence[str]) -> list[str]:
-    """Two models in memory may well both be called Sequential."""
-    return [
-        f"{name} ({names[: at + 1].count(name)})" if names.count(name) > 1 else name for at, name in enumerate(names)
-    ]
 
 
 def _require_alike(first: ModelAndData, other: ModelAndData) -> None:

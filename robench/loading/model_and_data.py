@@ -24,6 +24,7 @@ from robench.models.checksum import computation_checksum, source_checksum
 from robench.models.classifier import Access, Classifier, access_of
 from robench.models.factories import factory_hint
 from robench.registry import Card
+from robench.results.attack import Checkpoints
 from robench.results.provenance import weights_digest
 from robench.runtime.device import pick_device
 from robench.runtime.seeding import seeded
@@ -52,6 +53,7 @@ class ModelAndData:
     adaptive: nn.Module | None = None
     """The classifier with the user's own gradients and EOT samples, if any were given."""
     reject_class: int | None = None
+    checkpoints: Checkpoints | None = None
     diagnostics: Diagnostics | None = None
     """Kept from the first time that it is prepared for an attack."""
 

@@ -24,6 +24,7 @@ from robench.models.factories import absolute_spec, build_from_factory, call_fac
 from robench.models.hubs import HUBS, load_published
 from robench.models.weights import Checkpoint
 from robench.registry import Card, store
+from robench.results.attack import with_weights_name
 from robench.runtime.references import reachable
 from robench.runtime.working_copy import duplicate
 
@@ -79,6 +80,7 @@ def load_model(
             raise InputError(f"--weights needs a torch.nn.Module to load into, and {loaded.name} is a plain function")
         if checkpoint:
             checkpoint.load_into(loaded.classifier.network)
+    loaded.name = with_weights_name(loaded.name, weights)
     _set_preprocessing(loaded, checkpoint, given)
     if "crop" in given or tuple(given.get("image_size", ())) not in ((), loaded.transform.size):
         loaded.transform = loaded.transform.plain()
@@ -105,7 +107,7 @@ def _built_in(arch: str | None, checkpoint: Checkpoint | None, images: Callable[
         return checkpoint.built(build)
 
     try:
-        return LoadedModel(f"{arch} ({checkpoint.path.name})", Classifier(network(arch)))
+        return LoadedModel(arch, Classifier(network(arch)))
     except InputError as error:
         for other in RESNET18S if arch in RESNET18S else ():
             with suppress(InputError):

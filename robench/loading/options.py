@@ -21,7 +21,8 @@ Numbers = str | float | Sequence[float]
 class LoadOptions(TypedDict, total=False):
     """Each is the option of the same name on the command line. None means not given."""
 
-    weights: PathLike | None
+    weights: Any
+    """A file. Commands that evaluate also take several."""
     weights_key: str | None
     arch: str | None
     mean: Numbers | None

@@ -1,6 +1,7 @@
 """The record of one model under one attack and threat model, whether white-box or transferred."""
 
 import base64
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -19,6 +20,18 @@ def threat_key(norm: str, eps: float) -> str:
     eps, levels = round(eps, 12), round(eps * 255, 4)
     is_fraction = round(levels / 255, 12) == eps != round(eps, 8)
     return f"{norm} {levels:.12g}/255" if is_fraction else f"{norm} {eps:.12g}"
+
+
+def with_weights_name(network: str, weights: str | Path | None) -> str:
+    """A network's name alone would stand for its published weights, or for any."""
+    return f"{network} ({Path(weights).name})" if weights else network
+
+
+class Checkpoints(Record):
+    """Several weights of one network, over which tables give a mean and a standard deviation."""
+
+    name: str
+    weights: list[str]
 
 
 class Provenance(Record):
@@ -92,6 +105,8 @@ class AttackResult(Record):
     """The threat model's key. Only results with the same one compare."""
     finding_codes: list[str]
     """The findings about this model, as codes that stay the same from release to release."""
+    checkpoints: Checkpoints | None = None
+    """Those that this model is one of."""
 
     not_in_csv: ClassVar[set[str]] = {"clean_bits", "robust_bits"}
 

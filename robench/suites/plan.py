@@ -1,7 +1,7 @@
 """What a suite file may say, and the work that it asks for. Every mistake is found here, with its key and line."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -24,7 +24,8 @@ from robench.loading.description import (
     ThreatEntry,
     read_description,
 )
-from robench.loading.model_and_data import ModelAndData, load_model_and_data
+from robench.loading.model_and_data import ModelAndData
+from robench.loading.names import named_models
 from robench.quantities import format_eps, parse_number, parse_share, parse_tolerance
 from robench.results.attack import AttackResult
 from robench.results.gates import Accuracy, Bound
@@ -126,28 +127,29 @@ class SuitePlan:
     def tasks(self, device: torch.device) -> Iterator[tuple[EvalTask, list[GateCheck]]]:
         """Loads every model with its images, and finds every baseline result."""
         for model, data in product(range(len(self.suite.models)), range(len(self.suite.data))):
-            loaded = self._load(model, data, device)
-            for index, config in enumerate(self._configs):
+            for loaded, (index, config) in product(self._load(model, data, device), enumerate(self._configs)):
                 with self._parsed.blaming(("threats", index)):
                     task = EvalTask(loaded, config)
-                yield task, list(self._checks(task, self.suite.data[data].label))
+                yield task, list(self._checks(task, self.suite.models[model].label, self.suite.data[data].label))
 
-    def _load(self, model: int, data: int, device: torch.device) -> ModelAndData:
+    def _load(self, model: int, data: int, device: torch.device) -> list[ModelAndData]:
+        """One for each of its checkpoints."""
         options = self._data_options[data] | self._model_options[model]
-        entry = self.suite.data[data]
+        entry, written = self.suite.data[data], self.suite.models[model]
         adaptive: Any = {key: options.pop(key) for key in AdaptiveOptions.__annotations__ if key in options}
         with self._parsed.blaming(("models", model), f"on {entry.label}: " if len(self.suite.data) > 1 else ""):
-            loaded = load_model_and_data(options.pop("model", None), device=device, **options)
-            loaded = adapted(loaded, adaptive, device)
-        if len(loaded.images) < (entry.samples or 0):
-            raise self._parsed.mistake(("data", data, "samples"), f"there are only {len(loaded.images):,} images")
-        if entry.name or len(self.suite.data) > 1:
-            loaded.images.name = entry.label or loaded.images.name
-        return replace(loaded, name=self.suite.models[model].label)
+            named = named_models([options.pop("model", None)], options.pop("weights", None), written.name)
+            each = [adapted(one.load(device, options, written.label), adaptive, device) for one in named]
+        for loaded in each:
+            if len(loaded.images) < (entry.samples or 0):
+                raise self._parsed.mistake(("data", data, "samples"), f"there are only {len(loaded.images):,} images")
+            if entry.name or len(self.suite.data) > 1:
+                loaded.images.name = entry.label or loaded.images.name
+        return each
 
-    def _checks(self, task: EvalTask, data: str) -> Iterator[GateCheck]:
+    def _checks(self, task: EvalTask, model: str, data: str) -> Iterator[GateCheck]:
         for keys, gate, baseline in self._gates:
-            if not (_admits(gate.model, task.loaded.name) and _admits(gate.data, data)):
+            if not (_admits(gate.model, model) and _admits(gate.data, data)):
                 continue
             covered = self._covered_by(gate)
             # Clean accuracy is the same under every threat model, so it is judged once.
