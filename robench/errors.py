@@ -25,12 +25,17 @@ class OutputError(OSError):
     """The work is done, but some of it could not be written. The command line exits with status 4."""
 
 
-class ExamplesNotSaved(OutputError):
+class NotAllSaved(OutputError):
     """The records are complete, and are in `results`."""
 
-    def __init__(self, path: object, cause: Exception, results: list[Any]) -> None:
-        super().__init__(f"cannot save the examples in {path}: {getattr(cause, 'strerror', None) or cause}")
+    def __init__(self, what: str, cause: Exception, results: Any) -> None:
+        super().__init__(f"{what}: {getattr(cause, 'strerror', None) or cause}")
         self.results = results
+
+
+class ExamplesNotSaved(NotAllSaved):
+    def __init__(self, path: object, cause: Exception, results: list[Any]) -> None:
+        super().__init__(f"cannot save the examples in {path}", cause, results)
 
 
 @contextmanager

@@ -48,6 +48,10 @@ def matching(*patterns: str) -> Callable[[Path], bool]:
 # The second is the first after a formatter has sorted its keys.
 RESULTS_PATTERNS = (r'\s*\{\s*"schema":\s*\d+,\s*"results":', r'(?s)\s*\{\s*"results":.*"schema":\s*\d+\s*\}\s*\Z')
 RESULTS = Kind("a file of robench's results", matching(*RESULTS_PATTERNS))
+PER_IMAGE = Kind(
+    "a per-image table",
+    matching(r"index,file,label,prediction,", r'\s*\{\s*"schema":\s*\d+,\s*"results":\s*\[\s*\{\s*"index":'),
+)
 
 
 @dataclass(eq=False)

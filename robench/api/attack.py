@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, Unpack
 
+from robench.api.per_image import reserved_for_per_image, write_per_image
 from robench.data.saving import reserved_for_examples
 from robench.errors import InputError
 from robench.evaluation.config import EvalOptions, Models, parse_options, take, take_models
@@ -12,7 +13,7 @@ from robench.evaluation.task import EvalTask
 from robench.files import PathLike
 from robench.loading.adaptive import AdaptiveOptions, adapted
 from robench.loading.names import distinctly_named
-from robench.results.attack import AttackResult
+from robench.results.attack import AttackResult, with_means
 
 
 class AttackOptions(EvalOptions, AdaptiveOptions, total=False):
@@ -28,6 +29,7 @@ def attack(
     per_class: bool = False,
     calibration: bool = False,
     save_adversarial: PathLike | None = None,
+    per_image: PathLike | None = None,
     **options: Unpack[AttackOptions],
 ) -> list[AttackResult]:
     """Attacks each model with each attack at each ε, and returns a record for each.
@@ -43,7 +45,9 @@ def attack(
     if save_adversarial and len(models) * len(config.threats) > 1:
         raise InputError("--save-adversarial holds one example per image: give one model and one --eps")
     guard = reserved_for_examples(save_adversarial) if save_adversarial else nullcontext()
-    with guard, executor:
+    with guard, reserved_for_per_image(per_image), executor:
         loaded = distinctly_named([adapted(one.load(device, loading), adaptive, device) for one in models])
         tasks = [EvalTask(one, config) for one in loaded]
-        return [row for task in tasks for row in evaluate(task, executor, save_adversarial)]
+        rows = with_means([row for task in tasks for row in evaluate(task, executor, save_adversarial)])
+        write_per_image(per_image, rows, rows)
+    return rows

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Unpack
 
+from robench.data.selection import checked_index
 from robench.errors import InputError
 from robench.evaluation.config import EvalOptions, Models, Radii, parse_options, take_models
 from robench.evaluation.explanation import explanations, make_examples
@@ -21,7 +22,7 @@ def explain(
     model: Models = None,
     *,
     eps: Radii = None,
-    attack: str = "pgd",
+    attack: str | None = None,
     source: Model = None,
     layer: str | None = None,
     **options: Unpack[EvalOptions],
@@ -31,8 +32,13 @@ def explain(
     Each model is attacked itself, or all are shown the examples made on `source`. Arguments have the names and
     meanings of the options of `robench explain`.
     """
-    config, executor, loading = parse_options(attack, eps, options, usual=[0.5, 1, 2], full_strength=True)
-    samples = loading["samples"] = positive_count(loading.get("samples", USUAL_IMAGES), "samples")
+    chosen = None if (given := options.get("index")) is None else checked_index(given)
+    # Images are picked because sieve broke them, and a weaker attack might not.
+    attack = attack or ("sieve" if chosen and source is None else "pgd")
+    full_strength = attack != "sieve" or source is not None
+    config, executor, loading = parse_options(attack, eps, options, usual=[0.5, 1, 2], full_strength=full_strength)
+    usual = len(chosen) if isinstance(chosen, list) else USUAL_IMAGES
+    samples = loading["samples"] = positive_count(loading.get("samples", usual), "samples")
     if samples > MOST_IMAGES:
         raise InputError(f"a picture grid holds at most {MOST_IMAGES} images, not {samples}: lower --samples")
     if len(config.attacks) > 1 or len(listed(source)) > 1:

@@ -20,6 +20,7 @@ ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, f
     options.MODELS,
     options.LOADING,
     options.NAMING,
+    options.INDEX,
     group(
         "Threat model",
         replace(options.EPS, required=True),

@@ -150,6 +150,10 @@ NAMING = group(
     Option("--name", "NAME", "What the results call the model; one for each, with commas.", list[str]),
 )
 """After LOADING, in commands that evaluate several models."""
+INDEX = group(
+    "Data",
+    Option("--index", "IMAGES", "Only these: indices or files, or the broken ones in a --per-image table.", list[str]),
+)
 STEPS = group(
     "Attack",
     Option("--steps", "N", "Attack steps. Default: 20 (100 for pgd and cw under `attack`). Sieve sets its own.", int),

@@ -1,6 +1,7 @@
 """A labelled set of images, wherever its pixels are kept."""
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,10 @@ class Store(ABC):
     @abstractmethod
     def contents(self, rows: np.ndarray) -> Iterator[Any]:
         """Buffers that together decide the pixels of `rows`, image by image."""
+
+    def file(self, row: int) -> str | None:
+        """The image's own file, if it has one."""
+        return None
 
     def verify(self, rows: np.ndarray) -> None:
         """Raises what reading `rows` would, without resizing anything."""
@@ -97,15 +102,43 @@ class ImageSet:
         return self if new == old else replace(self, transform=new)
 
     @cached_property
+    def files(self) -> list[str | None]:
+        """Relative to the data set's folder. Those of a named set, which has none, start at their own folder."""
+        folder = self.path and (self.path if self.path.is_dir() else self.path.parent)
+
+        def within(file: str) -> str:
+            parts = file.removeprefix(f"{folder}{os.sep}").split(os.sep)  # noqa: PTH206
+            return "/".join(parts if folder else parts[-2:])
+
+        return [file and within(file) for file in map(self.store.file, self.store_rows.tolist())]
+
+    @property
+    def preparation(self) -> str:
+        """For people to read."""
+        return f"{'×'.join(map(str, self.shape))}, {self.transform.description}"
+
+    @property
     def fingerprint(self) -> str:
         """Equal for two sets only if they hold the same pixels and labels in the same order. Paths do not count."""
-        # Cards and baselines store this, so what goes into it must never change.
-        transform = f"{'x'.join(map(str, self.shape))} {self.transform.method}"
-        digest = hashlib.sha256(transform.encode() + self.labels.numpy().tobytes())
+        return self._fingerprints[0]
+
+    @property
+    def source_fingerprint(self) -> str:
+        """As `fingerprint`, but the same whatever the resizing and the numbering of the classes."""
+        return self._fingerprints[1]
+
+    @cached_property
+    def _fingerprints(self) -> list[str]:
+        # Cards and baselines store these, so what goes into them must never change.
+        transform, labels = f"{'x'.join(map(str, self.shape))} {self.transform.method}", self.labels.numpy()
+        _, first_rows, classes = np.unique(labels, return_index=True, return_inverse=True)
+        starts = transform.encode() + labels.tobytes(), first_rows[classes].astype("<i8").tobytes()
+        digests = [*map(hashlib.sha256, starts)]
         for rows in row_chunks(self.store_rows, self.shape):
             for buffer in self.store.contents(rows):
-                digest.update(buffer)
-        return digest.hexdigest()
+                for digest in digests:
+                    digest.update(buffer)
+        return [digest.hexdigest() for digest in digests]
 
     def verify(self) -> None:
         """Finds an unreadable image before a run starts, not hours into it."""
@@ -171,6 +204,10 @@ class JoinedStore(Store):
     def verify(self, rows: np.ndarray) -> None:
         for store, its_rows, _ in self._by_store(rows):
             store.verify(its_rows)
+
+    def file(self, row: int) -> str | None:
+        images = self.sets[owner := int(self._owners(np.array(row)))]
+        return images.store.file(images.store_rows[row - self.starts[owner]])
 
     def _owners(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, rows, "right") - 1

@@ -120,7 +120,10 @@ class FileStore(PictureStore):
         return read_picture_file(self.folder / self.files[row])
 
     def describe(self, row: int) -> str:
-        return f"{self.folder}{os.sep}{self.files[row]}"
+        return self.file(row)
+
+    def file(self, row: int) -> str:
+        return os.path.join(self.folder, self.files[row])  # noqa: PTH118 (several times faster)
 
 
 def is_picture(name: str) -> bool:

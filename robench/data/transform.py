@@ -42,6 +42,10 @@ class ImageTransform:
         return f"{self.crop:.6f} {self.interpolation}"
 
     @property
+    def description(self) -> str:
+        return f"{self.interpolation}, {f'crop {self.crop:.3g}' if self.crop else 'no crop'}"
+
+    @property
     def stored_form(self) -> str:
         """What `source_checksum` hashes, so it must never change either."""
         return f"Framing({self._stored_fields()})"
@@ -92,6 +96,10 @@ class HubTransform(ImageTransform):
     @property
     def method(self) -> str:
         return self.name
+
+    @property
+    def description(self) -> str:
+        return f"{super().description}, resized by {self.name.split()[0]}"
 
     @property
     def stored_form(self) -> str:

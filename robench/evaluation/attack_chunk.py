@@ -10,7 +10,7 @@ from robench.attacks.base import Attack, AttackLog, Problem
 from robench.attacks.findings import Finding
 from robench.attacks.model import AttackModel
 from robench.attacks.threats import Linf, Threat
-from robench.evaluation import judge
+from robench.evaluation import gallery, judge
 from robench.evaluation.saving import round_examples
 from robench.execution.chunk import Chunk, Cost, PerImageResults, spent
 from robench.progress import Advance, shares_of
@@ -29,6 +29,7 @@ class AttackChunk(Chunk):
     keep_examples: bool = False
     """Adds the columns `example` and `example_correct` at the largest ε."""
     eight_bits: bool = False
+    gallery_size: int = 0
 
     def evaluate(self, models: Sequence[AttackModel], x_clean: Tensor, advance: Advance) -> PerImageResults:
         sweep = _Sweep(self, models[0], x_clean, advance)
@@ -58,7 +59,7 @@ class _Sweep:
         attacked = [{name: values.clone() for name, values in (clean | zeros).items()} for _ in chunk.threats]
         if chunk.keep_examples:
             attacked[-1]["example"] = x_clean.clone()
-        self.results = PerImageResults(clean, attacked, [Cost()] * len(attacked), log.findings)
+        self.results = PerImageResults(clean, attacked, [Cost()] * len(attacked), log.findings, [{} for _ in attacked])
         self._charge(0)
 
     def run(self) -> bool:
@@ -88,10 +89,13 @@ class _Sweep:
         log.findings |= model.findings_on(x)
         found = judge.score(model, x, problem.criterion, log.findings) | judge.distances(threat, x, problem.x_clean)
         found |= log.columns | {"example": x}
+        rows, size, galleries = self.chunk.rows[images.cpu()], self.chunk.gallery_size, self.results.galleries
+        shown = gallery.pick(rows, x, problem.x_clean, found["correct"] <= 0.5, size)
         # An example is one at every larger ε too, which is why the curve never rises.
-        for kept in self.results.attacked[index:]:
+        for at, kept in enumerate(self.results.attacked[index:], index):
             # A failed attack is no worse than the clean image, and is still the example to keep.
-            judge.keep_worse(kept, images, found, on_a_tie=found["distance"] >= kept["distance"][images])
+            taken = judge.keep_worse(kept, images, found, on_a_tie=found["distance"] >= kept["distance"][images])
+            galleries[at] = gallery.updated(galleries[at], rows[taken.cpu()], shown, size)
         if log.rechecked is not None:
             self.results.attacked[index]["rechecked"][images[log.rechecked]] = 1
 

@@ -11,10 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from robench.analysis.gradcam import GradCam
-from robench.evaluation import judge
+from robench.attacks.base import Attack
+from robench.attacks.threats import Threat
+from robench.evaluation import gallery, judge
 from robench.evaluation.measurement import Measured, analysis_fields, measure, pixels
+from robench.evaluation.robustness import attack_images
 from robench.evaluation.spectrum import layers_of
-from robench.evaluation.task import EvalTask
+from robench.evaluation.task import EvalTask, Run
 from robench.execution.executor import Executor
 from robench.execution.runner import ModelSetup
 from robench.results.analysis import Explanation
@@ -23,7 +26,14 @@ from robench.runtime.device import true_float32
 
 def make_examples(task: EvalTask, executor: Executor) -> list[Measured]:
     with task.started(executor) as run:
-        return [measure(run, attack, threat, [pixels]) for attack, threat in task.config.pairs]
+        return [_examples(run, attack, threat) for attack, threat in task.config.pairs]
+
+
+def _examples(run: Run, attack: Attack, threat: Threat) -> Measured:
+    if run.task.config.full_strength:
+        return measure(run, attack, threat, [pixels])
+    results = attack_images(run, attack, [threat], keep_examples=True)
+    return Measured(threat, results.attacked[0], results.findings)
 
 
 def explanations(
@@ -52,6 +62,8 @@ def explanations(
                     **fields,
                     source=source,
                     image=at,
+                    index=int(loaded.images.store_rows[at]),
+                    file=loaded.images.files[at],
                     label=names[label],
                     prediction=names[predicted],
                     correct=predicted == label,
@@ -60,7 +72,7 @@ def explanations(
                     cam=cams[at].cpu().double().round(decimals=4).tolist(),
                     cam_similarity=float(similarity[at]) if cams[at].any() and clean_cams[at].any() else None,
                     picture=_png(x[at]),
-                    perturbation=_png(0.5 + (x[at] - x_clean[at]) / (2 * distance or 1)),
+                    perturbation=_png(gallery.amplified(x[at], x_clean[at])),
                 )
 
 

@@ -58,9 +58,10 @@ def harm(correct: Tensor, success: Tensor) -> Tensor:
     return success / (2 * SAMPLES) - correct
 
 
-def keep_worse(kept: Columns, rows: Tensor, new: Columns, on_a_tie: Tensor | bool = False) -> None:
-    """Takes those results in `new`, which are of `rows`, that are worse for the model."""
+def keep_worse(kept: Columns, rows: Tensor, new: Columns, on_a_tie: Tensor | bool = False) -> Tensor:
+    """Takes those results in `new`, which are of `rows`, that are worse for the model, and says which."""
     before, after = harm(kept["correct"][rows], kept["success"][rows]), harm(new["correct"], new["success"])
     worse = (after > before) | ((after == before) & on_a_tie)
     for name in kept.keys() & new.keys():
         kept[name][rows[worse]] = new[name][worse].to(kept[name].dtype)
+    return worse

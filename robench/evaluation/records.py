@@ -10,10 +10,12 @@ from torch import Tensor
 from robench.attacks.base import Attack
 from robench.attacks.findings import SUSPECT, Finding, codes, sentences
 from robench.attacks.threats import Threat
+from robench.evaluation import gallery
 from robench.evaluation.task import EvalTask, Run
-from robench.execution.chunk import Columns, Cost, PerImageResults
+from robench.execution.chunk import Columns, Cost, Gallery, PerImageResults
 from robench.loading.accuracy_check import require_cards_accuracy
-from robench.results.attack import WORST_CASE, AttackResult, ClassResult, pack_bits
+from robench.results.attack import WORST_CASE, AttackResult, pack_bits
+from robench.results.per_image import ImageColumns
 from robench.results.statistics import calibration_error, wilson_interval
 
 
@@ -21,17 +23,36 @@ def attack_records(run: Run, attack: Attack | None, results: PerImageResults) ->
     """One for each ε. Without `attack`, they are of the worst case over all the task's attacks."""
     task, clean = run.task, results.clean
     weak = all(one.weak for one in ([attack] if attack else task.config.attacks))
-    return [
-        AttackResult(
+    records = []
+    for at, (threat, attacked) in enumerate(zip(task.config.threats, results.attacked, strict=True)):
+        images = _image_columns(task, clean, attacked, results.galleries[at])
+        row = AttackResult(
             **common_fields(task, attack.name if attack else WORST_CASE, threat, attacked, results.findings),
-            **accuracy_fields(run, clean, attacked, cost),
+            **accuracy_fields(run, clean, attacked, results.costs[at]),
             **_optional_fields(task, clean, attacked),
             **(_attack_fields(attack, task.loaded.class_count, clean, attacked) if attack else {}),
+            per_class=images.by_class() if task.config.per_class else None,
             weak=weak or task.config.target is not None,
             repeat=task.loaded.origin | task.config.as_arguments(),
         )
-        for threat, attacked, cost in zip(task.config.threats, results.attacked, results.costs, strict=True)
-    ]
+        records.append(row.with_images(images))
+    return records
+
+
+def _image_columns(task: EvalTask, clean: Columns, attacked: Columns, shown: Gallery) -> ImageColumns:
+    images = task.loaded.images
+    return ImageColumns(
+        index=images.store_rows,
+        file=images.files,
+        label=images.labels.numpy(),
+        prediction=clean["prediction"].numpy(),
+        adversarial_prediction=attacked["prediction"].numpy(),
+        correct=clean["correct"].numpy(),
+        robust=attacked["correct"].numpy(),
+        distance=attacked["distance"].numpy(),
+        classes=task.loaded.classifier.classes or images.classes or [],
+        examples=gallery.examples(shown, images.labels, attacked),
+    )
 
 
 def common_fields(
@@ -79,6 +100,8 @@ def accuracy_fields(run: Run, clean: Columns, attacked: Columns, cost: Cost) -> 
         "source_checksum": loaded.source_checksum,
         "weights_digest": loaded.weights_digest,
         "checkpoints": loaded.checkpoints,
+        "source_fingerprint": loaded.images.source_fingerprint,
+        "input": loaded.images.preparation,
         "created": datetime.now(UTC).isoformat(timespec="milliseconds"),
     }
 
@@ -101,18 +124,6 @@ def _optional_fields(task: EvalTask, clean: Columns, attacked: Columns) -> dict[
     if config.calibration:
         fields["clean_calibration_error"] = calibration_error(clean["confidence"], clean["correct"])
         fields["robust_calibration_error"] = calibration_error(attacked["confidence"], attacked["correct"])
-    if config.per_class:
-        names = task.loaded.classifier.classes or task.loaded.images.classes or []
-        fields["per_class"] = [
-            ClassResult(
-                label=label,
-                name=names[label] if label < len(names) else str(label),
-                samples=int((labels == label).sum()),
-                clean_correct=round(_total(clean["correct"][labels == label])),
-                robust_correct=round(_total(attacked["correct"][labels == label])),
-            )
-            for label in labels.unique().tolist()
-        ]
     return fields
 
 

@@ -14,12 +14,12 @@ from robench.attacks.findings import ESCALATING, OF_THE_ATTACK, Finding
 from robench.attacks.sieve.recheck import RECHECKS
 from robench.attacks.threats import Threat
 from robench.errors import ExamplesNotSaved
-from robench.evaluation import judge
+from robench.evaluation import gallery, judge
 from robench.evaluation.attack_chunk import AttackChunk
 from robench.evaluation.records import attack_records
 from robench.evaluation.saving import WorstExamples, saving_examples
 from robench.evaluation.task import EvalTask, Run
-from robench.execution.chunk import Cost, PerImageResults
+from robench.execution.chunk import Columns, Cost, PerImageResults
 from robench.execution.executor import Executor
 from robench.files import PathLike
 from robench.results.attack import AttackResult
@@ -46,13 +46,19 @@ def evaluate(task: EvalTask, executor: Executor, save_to: PathLike | None = None
 
 
 def attack_images(
-    run: Run, attack: Attack, threats: Sequence[Threat], rows: Tensor | None = None, saving: WorstExamples | None = None
+    run: Run,
+    attack: Attack,
+    threats: Sequence[Threat],
+    rows: Tensor | None = None,
+    saving: WorstExamples | None = None,
+    keep_examples: bool = False,
 ) -> PerImageResults:
-    """With `rows`, the results of the other images mean nothing."""
+    """With `rows`, the results of the other images mean nothing. Examples go to `saving`, or are kept as a column."""
     name, count = run.task.loaded.name, len(run.runner.images)
     total, chunks = _no_results(count, len(threats)), _chunks(run, attack, threats, rows)
-    if saving:
-        chunks = [replace(chunk, keep_examples=True, eight_bits=saving.writer.eight_bit) for chunk in chunks]
+    if saving or keep_examples:
+        eight_bits = bool(saving and saving.writer.eight_bit)
+        chunks = [replace(chunk, keep_examples=True, eight_bits=eight_bits) for chunk in chunks]
 
     def run_wave(wave: list[AttackChunk], advance: progress.Advance) -> list[AttackChunk]:
         """Returns the chunks that did not escalate."""
@@ -92,7 +98,7 @@ def _chunks(run: Run, attack: Attack, threats: Sequence[Threat], rows: Tensor | 
         rechecks = math.ceil(RECHECKS * min(len(part) / min(count, RECHECKED_AMONG), 1)) if is_sampled else 0
         chunks.append(AttackChunk(part, criterion, seed, attack, threats, nested, rechecks))
         before += len(part)
-    return chunks
+    return [replace(chunk, gallery_size=gallery.share_of_each(len(chunks))) for chunk in chunks]
 
 
 def _no_results(images: int, threats: int) -> PerImageResults:
@@ -100,19 +106,25 @@ def _no_results(images: int, threats: int) -> PerImageResults:
     clean, *attacked = (
         {"correct": torch.full((images,), torch.inf), "success": torch.zeros(images)} for _ in range(threats + 1)
     )
-    return PerImageResults(clean, attacked, [Cost()] * threats)
+    return PerImageResults(clean, attacked, [Cost()] * threats, galleries=[{} for _ in attacked])
 
 
 def _merge(total: PerImageResults, rows: Tensor, part: PerImageResults) -> None:
     """Keeps, for each of `rows`, the result that is worse for the model."""
     total.findings |= part.findings
     total.costs = [one + other for one, other in zip(total.costs, part.costs, strict=True)]
-    for kept, new in zip([total.clean, *total.attacked], [part.clean, *part.attacked], strict=True):
-        for name in new.keys() - kept.keys():
-            kept[name] = new[name].new_zeros(len(kept["correct"]))
-        if "rechecked" in new:  # true of the image, whichever example is kept
-            kept["rechecked"][rows] = new["rechecked"] = torch.maximum(kept["rechecked"][rows], new["rechecked"])
-        judge.keep_worse(kept, rows, new)
+    _merge_columns(total.clean, rows, part.clean)
+    for at, (kept, new) in enumerate(zip(total.attacked, part.attacked, strict=True)):
+        taken = _merge_columns(kept, rows, new)
+        total.galleries[at] = gallery.updated(total.galleries[at], rows[taken], part.galleries[at])
+
+
+def _merge_columns(kept: Columns, rows: Tensor, new: Columns) -> Tensor:
+    for name in new.keys() - kept.keys():
+        kept[name] = new[name].new_zeros(len(kept["correct"]), *new[name].shape[1:])
+    if "rechecked" in new:  # true of the image, whichever example is kept
+        kept["rechecked"][rows] = new["rechecked"] = torch.maximum(kept["rechecked"][rows], new["rechecked"])
+    return judge.keep_worse(kept, rows, new)
 
 
 def _misjudged(results: PerImageResults) -> int:

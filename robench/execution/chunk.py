@@ -18,6 +18,8 @@ from robench.runtime.seeding import seeded
 
 Columns = dict[str, Tensor]
 """Named tensors, each with one row per image."""
+Gallery = dict[int, Tensor]
+"""The clean image, the perturbation and the example of a few rows, as bytes."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,13 @@ def spent(models: Sequence[AttackModel]) -> Cost:
 
 @dataclass
 class PerImageResults:
-    """Of one chunk, or of all chunks together. `attacked` and `costs` have one entry per threat model."""
+    """Of one chunk, or of all chunks together. Each list has one entry per threat model."""
 
     clean: Columns
     attacked: list[Columns]
     costs: list[Cost]
     findings: set[Finding] = field(default_factory=set)
+    galleries: list[Gallery] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from robench.attacks.threats import Threat, parse_threat
 from robench.data.named import known_name
+from robench.data.tables import TABLE_SUFFIXES
 from robench.documents import D, Document, Keys, MayBeEmpty, Parsed, anywhere, parse_document, unless_blank
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike, data_folder
@@ -81,6 +82,7 @@ class DataEntry(LoadEntry):
     labels: str | None = None
     part: Literal["test", "validation", "train", "all"] | None = None
     samples: Count | None = None
+    index: Several[str] | None = None
 
     @property
     def label(self) -> str:
@@ -158,6 +160,8 @@ class ParsedDescription(Parsed):
             return [self._file(one) for one in weights_files(value, self.folder)]
         if key == "labels":
             return self._file(value)
+        if key == "index" and value[0].lower().endswith(TABLE_SUFFIXES):
+            return self._file(value[0])
         if key == "data_root":
             return self.path(value)
         if key == "dataset" and not known_name(value):

@@ -13,6 +13,7 @@ from robench.attacks.model import Counted, Passes
 from robench.data.classes import match_classes
 from robench.data.images import ImageSet
 from robench.data.sampling import subset_rows
+from robench.data.selection import chosen_rows
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, unknown_name
 from robench.loading.accuracy_check import AccuracyCheck, takes_any_range
@@ -100,7 +101,9 @@ def load_model_and_data(
                 raise InputError(f"{error}{factory_hint(classifier.network, loaded.name)}") from error
             whole = replace(whole, transform=sample.transform)
             matched = match_classes(whole, classes, classifier.classes, given.get("class_map"))
-            images = matched.subset(rows)
+            # The checks need ordinary images, not hand-picked ones.
+            tested = chosen_rows(matched, given["index"])[: given.get("samples")] if "index" in given else rows
+            images = matched.subset(tested)
             images.verify()
             if checks_accuracy:
                 accuracy = AccuracyCheck(check, whole, matched.labels, rows, classes)
@@ -120,5 +123,5 @@ def load_model_and_data(
         check_passes=check.passes,
         card=card,
         weights_digest=weights_digest(origin, card),
-        expected_card=expected,
+        expected_card=None if "index" in given else expected,
     )

@@ -7,6 +7,7 @@ from typing import Any, TypedDict, get_args
 from robench import progress
 from robench.data.classes import ClassMap, read_class_map
 from robench.data.named import known_name
+from robench.data.selection import Index, checked_index
 from robench.data.sources import Data, dataset_key
 from robench.data.transform import Size, parse_size
 from robench.errors import InputError, unknown_name
@@ -34,6 +35,7 @@ class LoadOptions(TypedDict, total=False):
     labels: PathLike | None
     part: str | None
     samples: int | None
+    index: Index | None
     image_size: Size | None
     crop: str | float | None
     class_map: ClassMap | None
@@ -50,6 +52,7 @@ def checked_options(options: LoadOptions) -> dict[str, Any]:
         "arch": absolute_spec,
         "labels": _absolute,
         "samples": lambda count: positive_count(count, "samples"),
+        "index": checked_index,
         "mean": _mean,
         "std": _std,
         "channel_order": lambda order: _one_of(order, "--channel-order", get_args(ChannelOrder)),

@@ -7,7 +7,8 @@ from robench.quantities import format_eps
 from robench.render.labels import norm_name
 from robench.render.plots import Figure, literal, new_figure
 from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
-from robench.results.attack import WORST_CASE, AttackResult, ClassResult
+from robench.results.attack import WORST_CASE, AttackResult
+from robench.results.per_image import ClassResult
 
 CHECKS = "Attack checks"
 """The verdict's column. It is about the evaluation, and must not read as a judgement of the model."""

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Records = Sequence["BaseModel"]
 
 SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html", ".htm": "html"}
-_JSON_ONLY = {"threat", "finding_codes", "source_finding_codes", "checkpoints"}
+_JSON_ONLY = {"threat", "finding_codes", "source_finding_codes"}
 """Programs may read CSV by position, so its columns stay those of version 1."""
 FORMATS = ("table", "json", "csv", "markdown", "latex", "html")
 

@@ -140,5 +140,8 @@ class Explanation(AnalysisRecord):
     """This and the next are PNG files in base64."""
     perturbation: str
     """Amplified until its largest change reaches black or white."""
+    index: int | None = None
+    file: str | None = None
+    """These two are as `--per-image` has them."""
 
-    not_in_csv: ClassVar[set[str]] = {"cam", "picture", "perturbation"}
+    not_in_csv: ClassVar[set[str]] = {"cam", "picture", "perturbation", "index", "file"}

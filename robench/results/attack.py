@@ -1,12 +1,17 @@
 """The record of one model under one attack and threat model, whether white-box or transferred."""
 
 import base64
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from statistics import fmean, stdev
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from robench.errors import InputError
+from robench.results.per_image import ClassResult, ImageColumns, ImageResult
 from robench.results.record import Record
 
 WORST_CASE = "worst-case"
@@ -42,14 +47,6 @@ class Provenance(Record):
     """The arguments that load the model and its images. A model or data set given in memory is None."""
     checksum: str
     weights_digest: str | None
-
-
-class ClassResult(Record):
-    label: int
-    name: str
-    samples: int
-    clean_correct: int
-    robust_correct: int
 
 
 class AttackResult(Record):
@@ -107,8 +104,52 @@ class AttackResult(Record):
     """The findings about this model, as codes that stay the same from release to release."""
     checkpoints: Checkpoints | None = None
     """Those that this model is one of."""
+    clean_mean: float | None = None
+    clean_std: float | None = None
+    robust_mean: float | None = None
+    robust_std: float | None = None
+    """These four are over `checkpoints`. The standard deviation is the sample's."""
+    source_fingerprint: str | None = None
+    """Of the images before any resizing, however a model numbers their classes."""
+    input: str | None = None
+    """How the images were brought to the model's size."""
 
-    not_in_csv: ClassVar[set[str]] = {"clean_bits", "robust_bits"}
+    not_in_csv: ClassVar[set[str]] = {"clean_bits", "robust_bits", "checkpoints", "source_fingerprint", "input"}
+    in_csv_if_set: ClassVar[set[str]] = {"clean_mean", "clean_std", "robust_mean", "robust_std"}
+    _images: ImageColumns | None = PrivateAttr(None)
+
+    def __eq__(self, other: object) -> bool:
+        """A result that was stored and read back is the same result, although it has no `images`."""
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def with_images(self, images: ImageColumns) -> Self:
+        twin = self.model_copy()
+        twin._images = images
+        return twin
+
+    @property
+    def images(self) -> ImageColumns:
+        if self._images is None:
+            raise InputError("only a fresh result of robench.attack or robench.run has its per-image results")
+        return self._images
+
+    @property
+    def per_image(self) -> list[ImageResult]:
+        """The table of `--per-image`."""
+        return [self.image(row) for row in range(self.samples)]
+
+    def image(self, row: int) -> ImageResult:
+        return self.images.line(row, self.model, self.dataset, self.norm, self.eps)
+
+    @property
+    def aliases(self) -> set[str]:
+        """What users may call the model: with or without its weights."""
+        weights = self.repeat.get("weights")
+        names = {
+            self.model,
+            self.model.removesuffix(with_weights_name("", weights) if isinstance(weights, str) else ""),
+        }
+        return names | {self.checkpoints.name} if self.checkpoints else names
 
     @model_validator(mode="before")
     @classmethod
@@ -152,6 +193,9 @@ class TransferResult(AttackResult):
     source_provenance: list[Provenance]
 
 
+R = TypeVar("R", bound=AttackResult)
+
+
 def pack_bits(flags: np.ndarray) -> str:
     return base64.b64encode(np.packbits(flags).tobytes()).decode()
 
@@ -160,6 +204,24 @@ def unpack_bits(text: str, count: int) -> np.ndarray:
     return np.unpackbits(np.frombuffer(base64.b64decode(text), np.uint8), count=count).astype(bool)
 
 
-def headline_rows(results: list[AttackResult]) -> list[AttackResult]:
+def headline_rows(results: Sequence[R]) -> list[R]:
     """For each model and ε, the worst case over the attacks that ran."""
-    return [row for row in results if row.attack == WORST_CASE] or results
+    combined = {(row.model, row.dataset, row.threat) for row in results if row.attack == WORST_CASE}
+    return [row for row in results if row.attack == WORST_CASE or (row.model, row.dataset, row.threat) not in combined]
+
+
+def with_means(results: Sequence[R]) -> list[R]:
+    """Each result of one of several checkpoints gets the mean and standard deviation over all of them."""
+
+    def key(row: R) -> str:
+        return repr((row.checkpoints, row.dataset, row.threat, row.attack))
+
+    groups, means = defaultdict(list), {}
+    for row in results:
+        if row.checkpoints:
+            groups[key(row)].append(row)
+    for group, rows in groups.items():
+        clean, robust = [row.clean_accuracy for row in rows], [row.robust_accuracy for row in rows]
+        means[group] = {"clean_mean": fmean(clean), "clean_std": stdev(clean)}
+        means[group] |= {"robust_mean": fmean(robust), "robust_std": stdev(robust)}
+    return [row.model_copy(update=means.get(key(row))) for row in results]

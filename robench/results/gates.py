@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal, Self
 
 from robench.quantities import points
 from robench.results.attack import WORST_CASE, AttackResult, unpack_bits
@@ -12,6 +12,8 @@ from robench.results.statistics import paired_p_value
 
 Accuracy = Literal["robust", "clean"]
 Bound = Literal["estimate", "lower"]
+MOST_NAMED = 20
+"""In a message. The record has them all."""
 
 
 class Outcome(StrEnum):
@@ -22,6 +24,11 @@ class Outcome(StrEnum):
     @property
     def exit_status(self) -> int:
         return {"passed": 0, "failed": 1, "inconclusive": 3}[self]
+
+
+class LostImage(Record):
+    index: int
+    file: str | None
 
 
 class GateResult(Record):
@@ -36,15 +43,23 @@ class GateResult(Record):
     reference: float
     """The floor, or the baseline's accuracy."""
     p_value: float | None = None
+    lost: list[LostImage] | None = None
+    """If a baseline gate failed: the images that were correct in the baseline, and are not now."""
 
 
 class GatedResult(AttackResult):
     gates: list[GateResult]
 
+    @classmethod
+    def of(cls, row: AttackResult, gates: list[GateResult]) -> Self:
+        return cls(**dict(row), gates=gates).with_images(row.images)
+
 
 class SuiteResult(Record):
     name: str
     results: list[GatedResult]
+    wide: bool = False
+    """Whether the suite asks for the wide table."""
 
     @property
     def gates(self) -> list[GateResult]:
@@ -77,6 +92,11 @@ def _attacks_of(row: AttackResult) -> str:
     return " and ".join(row.repeat["attack"]) if row.attack == WORST_CASE else row.attack
 
 
+def _naming(lost: list[LostImage]) -> str:
+    names = ", ".join(one.file or str(one.index) for one in lost[:MOST_NAMED])
+    return f"Lost images: {names}" + (f" and {len(lost) - MOST_NAMED:,} more" if len(lost) > MOST_NAMED else "")
+
+
 @dataclass(frozen=True)
 class Gate:
     name: str
@@ -105,23 +125,26 @@ class Gate:
             f"{self.accuracy} accuracy is {measured:.2%}, against {reference:.2%} for {whose} "
             f"({lost} lost, {gained} gained, p = {p_value:.2g}, tolerance {points(tolerance)})"
         )
+        if baseline.input not in (None, row.input):
+            reason += f", on the same source images as {row.input} where the baseline had {baseline.input}"
         dropped = round((lost - gained) / row.samples, 12) > tolerance
+        named = None
         if dropped and p_value <= alpha:
-            outcome = Outcome.FAILED
+            rows = (before & ~now).nonzero()[0]
+            named = [LostImage(index=int(row.images.index[at]), file=row.images.file[at]) for at in rows]
+            outcome, reason = Outcome.FAILED, f"{reason}. {_naming(named)}"
         elif dropped and paired_p_value(int(before.sum()), 0, one_sided=True) > alpha:
             outcome, reason = Outcome.INCONCLUSIVE, f"{reason}, and on so few images no drop could be significant"
         else:
             outcome, reason = self._qualified_pass(row, reason)
-        return self._result(
-            row, outcome=outcome, reason=reason, measured=measured, reference=reference, p_value=p_value
-        )
+        return self._result(row, outcome, reason, measured=measured, reference=reference, p_value=p_value, lost=named)
 
-    def _result(self, row: AttackResult, outcome: Outcome, reason: str, **numbers: float) -> GateResult:
+    def _result(self, row: AttackResult, outcome: Outcome, reason: str, **fields: Any) -> GateResult:
         threat = f", {row.threat}" if self.accuracy == "robust" else ""
         # CI shows only the name of a test that passed.
         weak = f" ({_attacks_of(row)} alone)" if self.accuracy == "robust" and row.weak else ""
         subject = f"{row.model} on {row.dataset}{threat}"
-        return GateResult(gate=self.name + weak, subject=subject, outcome=outcome, reason=reason, **numbers)
+        return GateResult(gate=self.name + weak, subject=subject, outcome=outcome, reason=reason, **fields)
 
     def _share(self, row: AttackResult) -> float:
         return row.robust_accuracy if self.accuracy == "robust" else row.clean_accuracy

@@ -1,11 +1,13 @@
 """Result records, their JSON, and the finished runs that are kept as such files under ROBENCH_HOME."""
 
+import csv
+import io
 import json
 import uuid
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -14,6 +16,7 @@ from robench.errors import InputError, first_line
 from robench.files import home, write_text
 
 SCHEMA = 1
+_JSON_ONLY = {"threat", "finding_codes", "source_finding_codes"}
 
 
 class Record(BaseModel):
@@ -26,8 +29,38 @@ R = TypeVar("R", bound=Record)
 
 
 def to_json(records: Sequence[BaseModel]) -> str:
-    rows = [json.loads(record.model_dump_json()) for record in records]
+    return as_json([json.loads(record.model_dump_json()) for record in records])
+
+
+def as_json(rows: Sequence[dict[str, Any]]) -> str:
     return json.dumps({"schema": SCHEMA, "results": rows}, indent=2) + "\n"
+
+
+def to_csv(records: Sequence[BaseModel]) -> str:
+    """Programs may read CSV by position, so a field that version 1 lacks is a column only where it is asked for."""
+    optional = {name for record in records for name in getattr(record, "in_csv_if_set", ())}
+    left_out = _JSON_ONLY | {name for name in optional if all(getattr(one, name, None) is None for one in records)}
+    return as_csv(
+        [one.model_dump(mode="json", exclude=left_out.union(getattr(one, "not_in_csv", ()))) for one in records]
+    )
+
+
+def as_csv(rows: Sequence[dict[str, Any]]) -> str:
+    headers = list(dict.fromkeys(key for row in rows for key in row))
+    text = io.StringIO()
+    lines = ([_csv_cell(row.get(key)) for key in headers] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows([map(_csv_cell, headers), *lines])
+    return text.getvalue()
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet would run text that looks like a formula.
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{progress.printable(value)}" if is_formula else progress.printable(value)
 
 
 def read_records(path: Path, record_type: type[R]) -> list[R]:

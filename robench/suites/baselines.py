@@ -13,6 +13,7 @@ from robench.evaluation.task import EvalTask
 from robench.results.attack import WORST_CASE, AttackResult
 from robench.results.gates import Accuracy
 from robench.results.record import read_records
+from robench.suites.same_images import difference, on_same_images
 
 RENEW = "--update-baselines writes a new one"
 
@@ -33,17 +34,20 @@ class Baseline:
             if {len(row.clean_bits), len(row.robust_bits)} != {4 * math.ceil(row.samples / 24)}:
                 raise InputError(f"{path} is damaged: it does not have a result for each image")
 
-    def result_for(self, task: EvalTask, threat: Threat, accuracy: Accuracy) -> AttackResult:
+    def result_for(self, task: EvalTask, written: str, threat: Threat, accuracy: Accuracy) -> AttackResult:
+        """`written` is what the suite calls the model."""
         images, attacks = task.loaded.images, task.config.attacks
-        rows = self._of_model(task.loaded.name)
-        if not (same_images := [row for row in rows if row.data_fingerprint == images.fingerprint]):
-            stored = f"{rows[0].samples:,} of {rows[0].dataset}"
-            raise self._unlike(f"other images ({stored}) than these {len(images):,} of {images.name}")
+        rows = self._of_model(task.loaded.name, written)
+        if not (same_images := on_same_images(rows, task.loaded)):
+            raise self._unlike(difference(rows, task.loaded))
         if accuracy == "clean":
             return max(same_images, key=lambda row: row.clean_accuracy)
         if not (same_threat := [row for row in same_images if row.threat == threat.key]):
             stored = ", ".join(dict.fromkeys(row.threat for row in same_images))
             raise self._unlike(f"another threat model ({stored}) than {threat.key}")
+        sizes = [(one.input or images.preparation).partition(",")[0] for one in same_threat]
+        if threat.norm != "linf" and (size := images.preparation.partition(",")[0]) not in sizes:
+            raise self._unlike(f"another image size ({sizes[0]}) than {size}, which changes what {threat.key} allows")
         if not (same_attack := [row for row in same_threat if _essence(_attacks_behind(row)) == _essence(attacks)]):
             stored = ", ".join(dict.fromkeys(row.attack for row in same_threat if row.attack != WORST_CASE))
             raise self._unlike(f"other attacks or settings ({stored}) than {', '.join(one.name for one in attacks)}")
@@ -52,13 +56,14 @@ class Baseline:
             raise self._unlike(f"other adaptive options ({stored_options}) than these ({options})")
         return max(same_attack, key=lambda row: row.robust_accuracy)
 
-    def _of_model(self, name: str) -> list[AttackResult]:
-        """The model that the gate names, else the file's only one, else the one of the same name."""
+    def _of_model(self, name: str, written: str) -> list[AttackResult]:
+        """The model that the gate names, else the file's only one, else the one of the same name, weights aside."""
         stored = {row.model for row in self.rows}
         wanted = self.model or (self.rows[0].model if len(stored) == 1 else name)
-        if wanted not in stored:
+        alike = {wanted} & stored or {row.model for row in self.rows if (self.model or written) in row.aliases}
+        if len(alike) != 1:
             raise InputError(f"{self.path}: {unknown_name('model', wanted, stored)} (baseline_model says which)")
-        return [row for row in self.rows if row.model == wanted]
+        return [row for row in self.rows if row.model in alike]
 
     def _unlike(self, what: str) -> InputError:
         return InputError(f"{self.path.name} was measured with {what}, so they do not compare: {RENEW}")

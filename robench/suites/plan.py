@@ -88,6 +88,8 @@ class SuiteFile(Description):
     gates: Several[GateEntry] = Field(default_factory=list)
     per_class: bool = False
     calibration: bool = False
+    per_image: str | None = None
+    wide: bool = False
     batch_size: Count | None = None
     seed: int = 0
 
@@ -108,6 +110,7 @@ class SuitePlan:
         suite, parsed = read_description(path, SuiteFile)
         self.suite, self._parsed = suite, parsed
         self.name = suite.name or Path(path).stem
+        self.per_image = parsed.path(suite.per_image) if suite.per_image else None
         self._model_options = [parsed.load_options(("models", index), one) for index, one in enumerate(suite.models)]
         self._data_options = [parsed.load_options(("data", index), one) for index, one in enumerate(suite.data)]
         self._configs = [self._config(("threats", index), one) for index, one in enumerate(suite.threats)]
@@ -156,7 +159,7 @@ class SuitePlan:
             for threat in covered[:1] if gate.accuracy == "clean" else covered:
                 if threat in task.config.threats:
                     with self._parsed.blaming((*keys, "baseline")):
-                        stored = baseline.result_for(task, threat, gate.accuracy) if baseline else None
+                        stored = baseline.result_for(task, model, threat, gate.accuracy) if baseline else None
                     yield GateCheck(gate, threat, stored)
 
     def _covered_by(self, gate: GateEntry) -> list[Threat]:

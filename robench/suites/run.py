@@ -5,13 +5,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from robench import progress
+from robench.api.per_image import reserved_for_per_image, write_per_image
 from robench.errors import InputError, writing
 from robench.evaluation.robustness import evaluate
 from robench.execution.executor import Devices, Executor
 from robench.files import PathLike, check_writable, write_text
 from robench.outputs import RESULTS, reserved
 from robench.quantities import listed
-from robench.results.attack import AttackResult, headline_rows
+from robench.results.attack import AttackResult, headline_rows, with_means
 from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult
 from robench.results.record import to_json
 from robench.studies.location import require_study, study_path
@@ -26,6 +27,7 @@ def run(
     only: str | Sequence[str] | None = None,
     update_baselines: bool = False,
     allow_suspect: bool = False,
+    per_image: PathLike | None = None,
     dry_run: bool = False,
     device: Devices = None,
     ray: str | None = None,
@@ -39,6 +41,8 @@ def run(
     if study := study_path(suite):
         if update_baselines or allow_suspect or not store:
             raise InputError(f"{suite} is a study: it has no gates or baselines, and always keeps its work")
+        if per_image:
+            raise InputError(f"{suite} is a study: for --per-image, run `robench attack` on one of its models")
         return run_study(study, size, listed(only), dry_run=dry_run, device=device, ray=ray)
     if size or only:
         require_study(suite, "--size" if size else "--only")
@@ -47,6 +51,7 @@ def run(
         raise InputError(f"--update-baselines has nothing to write: no gate of {suite} has a baseline")
     to_update = [check_writable(path) for path in plan.baseline_paths if update_baselines]
     with ExitStack() as guards, Executor(device, ray, store) as executor:
+        guards.enter_context(reserved_for_per_image(per_image := per_image or plan.per_image))
         for path in to_update:
             guards.enter_context(reserved("--update-baselines", path, RESULTS))
         tasks = list(plan.tasks(executor.device))
@@ -56,9 +61,10 @@ def run(
             progress.say(f"{suite} is valid. Evaluations: {evaluations}. Gate checks: {gate_checks}.")
             return SuiteResult(name=plan.name, results=[])
         rows = [row for task, checks in tasks for row in _gated(evaluate(task, executor), checks, allow_suspect)]
-        result = SuiteResult(name=plan.name, results=rows)
+        result = SuiteResult(name=plan.name, results=with_means(rows), wide=plan.suite.wide)
         for path in to_update:
             _update(path, result)
+        write_per_image(per_image, result.results, result)
     return result
 
 
@@ -67,7 +73,7 @@ def _gated(rows: list[AttackResult], checks: list[GateCheck], allow_suspect: boo
     headline = {row.threat: row for row in headline_rows(rows)}
     for row in rows:
         own = [check for check in checks if headline[check.threat.key] is row]
-        yield GatedResult(**dict(row), gates=[_gate_result(check, row, allow_suspect) for check in own])
+        yield GatedResult.of(row, [_gate_result(check, row, allow_suspect) for check in own])
 
 
 def _gate_result(check: GateCheck, row: AttackResult, allow_suspect: bool) -> GateResult:

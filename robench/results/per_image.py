@@ -1,0 +1,95 @@
+"""What happened to each image. It comes with a fresh result, and is not stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from robench.results.record import Record
+
+
+class ClassResult(Record):
+    label: int
+    name: str
+    samples: int
+    clean_correct: int
+    robust_correct: int
+
+
+@dataclass(frozen=True)
+class ImageResult:
+    """One line of `--per-image`. Labels and predictions are the model's class indices."""
+
+    index: int
+    """Its place in the data set's file, folder or split, from 0, whatever `--samples` is."""
+    file: str | None
+    label: int
+    prediction: int
+    adversarial_prediction: int
+    robust: int
+    """1 or 0."""
+    distance: float | None
+    """Of the adversarial example. None if there is none, and 0 if the clean image is misclassified."""
+    label_name: str
+    prediction_name: str
+    adversarial_prediction_name: str
+    model: str
+    dataset: str
+    norm: str
+    eps: float
+
+
+@dataclass(frozen=True)
+class Example:
+    """An image that the attack broke, for a report to show. Pictures are H×W×C bytes."""
+
+    row: int
+    """Its place among the images that were evaluated."""
+    clean: np.ndarray
+    perturbation: np.ndarray
+    adversarial: np.ndarray
+    amplification: float
+    """By how much `perturbation` is enlarged."""
+
+
+@dataclass(frozen=True)
+class ImageColumns:
+    """Each has a value for every image."""
+
+    index: np.ndarray
+    file: Sequence[str | None]
+    label: np.ndarray
+    prediction: np.ndarray
+    adversarial_prediction: np.ndarray
+    correct: np.ndarray
+    robust: np.ndarray
+    """This and `correct` are 0 or 1, or for a random model the share of its samples."""
+    distance: np.ndarray
+    classes: Sequence[str]
+    examples: Sequence[Example]
+
+    def class_name(self, label: int) -> str:
+        return self.classes[label] if label < len(self.classes) else str(label)
+
+    def by_class(self) -> list[ClassResult]:
+        counts, correct, robust = (np.bincount(self.label, weights) for weights in (None, self.correct, self.robust))
+        return [
+            ClassResult(
+                label=label,
+                name=self.class_name(label),
+                samples=int(counts[label]),
+                clean_correct=round(correct[label]),
+                robust_correct=round(robust[label]),
+            )
+            for label in counts.nonzero()[0].tolist()
+        ]
+
+    def line(self, row: int, model: str, dataset: str, norm: str, eps: float) -> ImageResult:
+        label, before, after = (int(one[row]) for one in (self.label, self.prediction, self.adversarial_prediction))
+        robust = bool(self.robust[row] > 0.5)
+        # The judge allows for rounding, which would show here as an example just outside ε.
+        distance = min(float(f"{self.distance[row]:.7g}"), eps) if self.correct[row] > 0.5 else 0.0
+        return ImageResult(
+            *(int(self.index[row]), self.file[row], label, before, after, int(robust), None if robust else distance),
+            *(self.class_name(label), self.class_name(before), self.class_name(after), model, dataset, norm, eps),
+        )
