@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from robench.api.spectrum import spectrum as spectrum
     from robench.api.train import train as train
     from robench.api.transfer import transfer_matrix as transfer_matrix
+    from robench.render.views import format_results as format_results
     from robench.suites.run import run as run
 
 # Imported on first use, so that the command line starts without torch.
@@ -34,6 +35,7 @@ _HOMES = {
     "spectrum": "robench.api.spectrum",
     "explain": "robench.api.explain",
     "leaderboard": "robench.api.leaderboard",
+    "format_results": "robench.render.views",
     "add_model": "robench.api.add_model",
     "list_models": "robench.api.models",
     "show_model": "robench.api.models",

@@ -11,8 +11,8 @@ import robench
 
 LAYERS = [
     {"cli", "__main__"},
-    {"render"},
-    {"suites", "__init__"},
+    {"render", "__init__"},
+    {"suites"},
     {"studies"},
     {"api"},
     {"evaluation"},

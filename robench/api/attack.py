@@ -14,6 +14,7 @@ from robench.files import PathLike
 from robench.loading.adaptive import AdaptiveOptions, adapted
 from robench.loading.names import distinctly_named
 from robench.results.attack import AttackResult, with_means
+from robench.results.submission import require_submittable
 
 
 class AttackOptions(EvalOptions, AdaptiveOptions, total=False):
@@ -30,6 +31,7 @@ def attack(
     calibration: bool = False,
     save_adversarial: PathLike | None = None,
     per_image: PathLike | None = None,
+    submission: bool = False,
     **options: Unpack[AttackOptions],
 ) -> list[AttackResult]:
     """Attacks each model with each attack at each ε, and returns a record for each.
@@ -37,6 +39,7 @@ def attack(
     With several attacks, each model also gets `worst-case` records, in which an image is robust only if all failed.
     Arguments have the names and meanings of the options of `robench attack`. `model` may also be an `nn.Module`, and
     `dataset` a pair of arrays. With `store=False` neither the result nor the state to resume from is kept.
+    With `submission`, a run that `--format robustbench` could not write is refused before any attack.
     """
     settings: dict[str, Any] = {"target": target, "per_class": per_class, "calibration": calibration}
     config, executor, loading = parse_options(attack, eps, options, **settings)
@@ -44,10 +47,14 @@ def attack(
     models, device = take_models(model, loading), executor.device
     if save_adversarial and len(models) * len(config.threats) > 1:
         raise InputError("--save-adversarial holds one example per image: give one model and one --eps")
+    if submission and len(models) > 1:
+        raise InputError("--format robustbench needs one model")
     guard = reserved_for_examples(save_adversarial) if save_adversarial else nullcontext()
     with guard, reserved_for_per_image(per_image), executor:
         loaded = distinctly_named([adapted(one.load(device, loading), adaptive, device) for one in models])
         tasks = [EvalTask(one, config) for one in loaded]
+        if submission:
+            require_submittable(loaded[0].origin | config.as_arguments(), loaded[0].test_set, len(loaded[0].images))
         rows = with_means([row for task in tasks for row in evaluate(task, executor, save_adversarial)])
         write_per_image(per_image, rows, rows)
     return rows

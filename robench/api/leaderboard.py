@@ -10,55 +10,96 @@ from robench.files import PathLike
 from robench.quantities import listed, parse_number
 from robench.results.attack import AttackResult, TransferResult, threat_key
 from robench.results.leaderboard import Key, LeaderboardEntry, ranked
-from robench.results.provenance import Staleness, provenance_of, with_todays_checksums
+from robench.results.provenance import History, provenance_of, with_todays_checksums
+from robench.results.published import beside_published, published_boards
 from robench.results.record import stored_records
+
+Names = str | Sequence[str] | None
+Radii = float | str | Sequence[float | str] | None
 
 
 def leaderboard(
-    model: str | Sequence[str] | None = None,
+    model: Names = None,
     *,
     dataset: PathLike | None = None,
     norm: str | None = None,
-    eps: float | str | Sequence[float | str] | None = None,
+    eps: Radii = None,
+    published: bool = False,
 ) -> list[LeaderboardEntry]:
-    """Ranks the stored results of `attack` and `transfer_matrix`, board by board. The arguments narrow them down."""
-    radii = [parse_number(radius, "--eps") for radius in listed(eps)]
-    rows = [*stored_records("attack", AttackResult), *stored_records("transfer-matrix", TransferResult)]
-    stored = with_todays_checksums(sorted(rows, key=lambda row: row.created))
-    staleness = Staleness(one for row in stored for one in (provenance_of(row), *getattr(row, "source_provenance", ())))
-    fitting = [
-        row
-        for row in stored
-        if (dataset is None or {row.dataset, row.repeat.get("dataset")}.intersection(spellings(dataset)))
-        and (norm is None or row.norm == norm.lower())
-        and (not radii or row.threat in (threat_key(row.norm, radius) for radius in radii))
-    ]
-    if stored and not fitting:
-        known = dict.fromkeys(f"{row.dataset} ({row.threat})" for row in reversed(stored))
-        raise InputError(f"no stored result fits these options; the latest are on {', '.join(list(known)[:5])}")
-    names = {name for row in fitting for name in _names(row)}
-    if stored and (unknown := set(listed(model)) - names):
-        raise unknown_name("model among the stored results", min(unknown), names)
-    wanted = [row for row in fitting if not listed(model) or _names(row).intersection(listed(model))]
-    # The same weights may go by several names, and what broke one of them broke them all.
-    evidence = defaultdict(list)
-    for row in fitting:
-        evidence[row.data_fingerprint, row.threat, row.model_checksum].append(row)
-    boards: dict[tuple[str, str], dict[Key, list[AttackResult]]] = defaultdict(dict)
-    replaced = set()
-    for row in wanted:
-        if staleness.is_current(provenance := provenance_of(row)):
-            board = row.data_fingerprint, row.threat
-            boards[board][provenance.name, row.model_checksum] = evidence[*board, row.model_checksum]
-        else:
-            replaced.add(row.model)
-    if replaced:
-        progress.say(f"Left out, as their weights were replaced or removed: results of {', '.join(sorted(replaced))}.")
-    rankings = [ranked(models, staleness) for models in boards.values()]
+    """Ranks the stored results of `attack` and `transfer_matrix`, board by board. The arguments narrow them down.
+
+    With `published`, RobustBench's results are among those on its data sets, or alone if there are none of those.
+    """
+    results = StoredResults(model, dataset=dataset, norm=norm, eps=eps, may_be_empty=published)
+    rankings = [ranked(models, results.history) for models in results.boards()]
     rankings.sort(key=lambda board: (board[0].dataset, board[0].norm, board[0].eps, -board[0].samples))
+    if published:
+        rankings = [beside_published(board) for board in rankings]
+        if not any(entry.published for board in rankings for entry in board):
+            if not (alone := published_boards(results.fits)):
+                raise InputError("no published result fits these options: they are on cifar10, cifar100 and imagenet")
+            progress.say("No stored result is on RobustBench's test images and under its threat model.")
+            rankings += alone
     return [entry for board in rankings for entry in board]
+
+
+class StoredResults:
+    """Those that the options of `leaderboard` select."""
+
+    def __init__(
+        self,
+        model: Names = None,
+        *,
+        dataset: PathLike | None = None,
+        norm: str | None = None,
+        eps: Radii = None,
+        may_be_empty: bool = False,
+    ) -> None:
+        self._models, self._dataset, self._norm = set(listed(model)), dataset, norm
+        self._radii = [parse_number(radius, "--eps") for radius in listed(eps)]
+        rows = [*stored_records("attack", AttackResult), *stored_records("transfer-matrix", TransferResult)]
+        stored = with_todays_checksums(sorted(rows, key=lambda row: row.created))
+        uses = (one for row in stored for one in (provenance_of(row), *getattr(row, "source_provenance", ())))
+        self.history, self._fitting = History(uses), list(filter(self.fits, stored))
+        if stored and not self._fitting and not may_be_empty:
+            known = dict.fromkeys(f"{row.dataset} ({row.threat})" for row in reversed(stored))
+            raise InputError(f"no stored result fits these options; the latest are on {', '.join(list(known)[:5])}")
+        names = {name for row in self._fitting for name in _names(row)}
+        if stored and (unknown := self._models - names):
+            raise unknown_name("model among the stored results", min(unknown), names)
+
+    def fits(self, row: AttackResult | LeaderboardEntry) -> bool:
+        datasets = {row.dataset}
+        if isinstance(row, AttackResult):
+            datasets |= {row.repeat.get("dataset", ""), row.test_set.name if row.test_set else ""}
+        return (
+            (self._dataset is None or not datasets.isdisjoint(spellings(self._dataset)))
+            and (self._norm is None or row.norm == self._norm.lower())
+            and (not self._radii or row.threat in (threat_key(row.norm, radius) for radius in self._radii))
+        )
+
+    def boards(self) -> list[dict[Key, list[AttackResult]]]:
+        """For each set of images and threat model, the current results of each model."""
+        # The same weights may go by several names, and what broke one of them broke them all.
+        evidence = defaultdict(list)
+        for row in self._fitting:
+            evidence[row.data_fingerprint, row.threat, row.model_checksum].append(row)
+        boards: dict[tuple[str, str], dict[Key, list[AttackResult]]] = defaultdict(dict)
+        replaced = set()
+        for row in (row for row in self._fitting if not self._models or _names(row) & self._models):
+            if self.history.is_current(provenance := provenance_of(row)):
+                board = row.data_fingerprint, row.threat
+                boards[board][self.history.key(provenance)] = evidence[*board, row.model_checksum]
+            else:
+                replaced.add(row.model)
+        if names := ", ".join(sorted(replaced)):
+            progress.say(f"Left out, as their weights were replaced or removed: results of {names}.")
+        return list(boards.values())
+
+    def rows(self) -> list[AttackResult]:
+        return [row for board in self.boards() for rows in board.values() for row in rows]
 
 
 def _names(row: AttackResult) -> set[str]:
     """As shown, and exactly, such as NAME@DATASET."""
-    return {row.model, provenance_of(row).origin.get("model") or row.model}
+    return row.aliases | {provenance_of(row).origin.get("model") or row.model}

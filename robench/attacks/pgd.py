@@ -15,6 +15,7 @@ from robench.attacks.model import AttackModel
 from robench.attacks.state import AttackState, CandidateBatch, StepSchedule
 from robench.attacks.threats import TINY, Ball, Threat, length, per_image, searchable
 from robench.errors import InputError
+from robench.results.attack_labels import PGD_STEPS
 
 FEWEST_STEPS_TO_JUDGE = 10
 OUT_OF_REACH = 0.2
@@ -28,7 +29,7 @@ SIDE_PER_BLUR_RADIUS = 32
 @dataclass(frozen=True)
 class Pgd(Attack):
     name: str = "pgd"
-    steps: int = 100
+    steps: int = PGD_STEPS
     step_size: float | None = None
     """In the threat model's own units. By default a quarter of ε, or more if so few steps would not cross the ball."""
     restarts: int = 1

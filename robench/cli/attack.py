@@ -10,8 +10,10 @@ from robench import progress
 from robench.cli import options
 from robench.cli.options import Option, group, takes
 from robench.cli.output import Destination
-from robench.errors import ExamplesNotSaved
+from robench.errors import NotAllSaved
 from robench.quantities import format_eps, parse_share
+from robench.render.formats import SUBMISSION
+from robench.render.views import attack_view
 
 ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, fab, square, cw-l2, {options.ATTACKS}"
 
@@ -43,8 +45,11 @@ ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, f
         options.ALLOW_SUSPECT,
     ),
     options.OUTPUT_AND_PLOT,
+    [options.SUBMITTING_FORMAT],
     group(
         "Output",
+        options.WIDE,
+        options.PER_IMAGE,
         Option("--per-class", None, "Add the accuracy of each class.", bool),
         Option("--calibration", None, "Add the expected calibration error (ECE).", bool),
         Option("--save-adversarial", "PATH", "Save the adversarial examples as FILE.npz or a folder of PNGs."),
@@ -52,32 +57,38 @@ ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, f
     options.EXECUTION,
 )
 def attack(
-    *, destination: Destination, fail_under: str | None = None, allow_suspect: bool = False, **given: Any
+    *,
+    destination: Destination,
+    fail_under: str | None = None,
+    allow_suspect: bool = False,
+    wide: bool = False,
+    **given: Any,
 ) -> None:
     """Measure clean and robust accuracy."""
     floor = None if fail_under is None else parse_share(fail_under, "--fail-under")
 
-    from robench.render.attack import attack_tables, robustness_curves
+    from robench.render.command import attack_commands
     from robench.results.attack import headline_rows
     from robench.results.gates import Gate, Outcome, overall
 
     unsaved = None
     try:
-        results = robench.attack(**given)
-    except ExamplesNotSaved as error:
+        results = robench.attack(**given, submission=destination.form == SUBMISSION)
+    except NotAllSaved as error:
         results, unsaved = error.results, error
-    destination.emit(results, attack_tables(results), lambda: robustness_curves(results))
+    gate = Gate("--fail-under", allow_suspect=allow_suspect)
+    gates = [] if floor is None else [(row, gate.floor(row, floor)) for row in headline_rows(results)]
+    flags = {"--wide": wide, f"--fail-under={fail_under}": fail_under, "--allow-suspect": allow_suspect}
+    commands = attack_commands(results, [flag for flag, is_given in flags.items() if is_given])
+    destination.show(attack_view(results, wide, commands=commands, gates=gates))
     if unsaved:
         raise unsaved
     if "dataset" not in given and results[0].dataset == "digits":
         progress.say(
             "These are scikit-learn's built-in digits. For other data add --dataset cifar10, or --dataset PATH."
         )
-    if floor is not None:
-        outcomes = []
-        for row in headline_rows(results):
-            gate = Gate("--fail-under", allow_suspect=allow_suspect).floor(row, floor)
-            outcomes.append(gate.outcome)
-            if gate.outcome is not Outcome.PASSED:
-                progress.say(f"Gate {gate.outcome}: {row.model} at ε = {format_eps(row.eps)}: {gate.reason}.")
-        raise typer.Exit(overall(outcomes).exit_status)
+    for row, its in gates:
+        if its.outcome is not Outcome.PASSED:
+            progress.say(f"Gate {its.outcome}: {row.model} at ε = {format_eps(row.eps)}: {its.reason}.")
+    if gates:
+        raise typer.Exit(overall(its.outcome for _, its in gates).exit_status)

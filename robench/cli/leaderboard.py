@@ -1,11 +1,14 @@
 """`robench leaderboard`."""
 
+from dataclasses import replace
 from typing import Any
 
 import robench
 from robench.cli import options
 from robench.cli.options import Option, group, takes
 from robench.cli.output import Destination
+from robench.render.formats import SUBMISSION
+from robench.render.views import leaderboard_view
 
 
 @takes(
@@ -17,12 +20,14 @@ from robench.cli.output import Destination
         Option("--eps", "EPS", "Only these perturbation budgets.", list[str]),
     ),
     options.OUTPUT_AND_PLOT,
+    [options.SUBMITTING_FORMAT],
+    group("Output", options.WIDE, Option("--published", None, "Add RobustBench's published results.", bool)),
 )
-def leaderboard(*, destination: Destination, **given: Any) -> None:
+def leaderboard(*, destination: Destination, wide: bool = False, published: bool = False, **given: Any) -> None:
     """Rank models by their worst case over stored results."""
-    entries = robench.leaderboard(**given)
+    view = leaderboard_view(robench.leaderboard(**given, published=published), wide)
+    if destination.form == SUBMISSION:
+        from robench.api.leaderboard import StoredResults
 
-    from robench.render.leaderboard import leaderboard_page, leaderboard_tables, ranking_plots
-
-    tables = leaderboard_tables(entries)
-    destination.emit(entries, tables, lambda: ranking_plots(entries), lambda: leaderboard_page(entries))
+        view = replace(view, submitted=StoredResults(**given).rows())
+    destination.show(view)

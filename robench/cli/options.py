@@ -63,7 +63,8 @@ def takes(*groups: list[Parameter]) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
             if "destination" in signature(command).parameters:
-                values["destination"] = Destination(values.pop("form"), values.pop("output"), values.pop("plot", None))
+                where = values.pop("form"), values.pop("output"), values.pop("plot", None)
+                values["destination"] = Destination(*where, submits=options["form"] is SUBMITTING_FORMAT)
             absent = {name for name, option in options.items() if values.get(name) is option.default}
             command(**{name: value for name, value in values.items() if name not in absent})
 
@@ -165,6 +166,11 @@ OUTPUT = group(
     Option("--format", "FORMAT", "table, json, csv, markdown, latex or html.", keyword="form"),
     Option("--output", "FILE", "Write the result to this file; its suffix sets the format.", Path),
 )
+(SUBMITTING_FORMAT,) = group(
+    "Output", Option("--format", "FORMAT", "table, json, csv, markdown, latex, html or robustbench.", keyword="form")
+)
+WIDE = Option("--wide", None, "A paper's table: a row for each model, and a column for each attack or budget.", bool)
+PER_IMAGE = Option("--per-image", "FILE", "Write a line for each image, as CSV or JSON.", Path)
 OUTPUT_AND_PLOT = OUTPUT + group("Output", Option("--plot", "FILE", "Save a plot as PNG, SVG or PDF.", Path))
 WORKERS = group(
     "Execution",

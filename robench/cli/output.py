@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import TextIO
 
@@ -14,6 +13,7 @@ from robench.errors import InputError, OutputError, writing
 from robench.files import PathLike, check_writable, write_text
 from robench.render import formats, plots
 from robench.render.table import Table
+from robench.render.views import View, illustrated
 
 SPELT_OUT = {"ε": "eps", "∞": "inf", "α": "alpha", "β": "beta", "≥": ">=", "±": "+-", "×": "x", "−": "-", "–": "-"}
 
@@ -42,45 +42,44 @@ def _print_as_saved(text: str, stream: TextIO) -> None:
 class Destination:
     """Made before the work starts, so that a bad format or path costs nothing. `guarding_reports` guards the paths."""
 
-    def __init__(self, form: str | None, output: Path | None, plot: Path | None = None) -> None:
+    def __init__(self, form: str | None, output: Path | None, plot: Path | None = None, submits: bool = False) -> None:
         if output and output.suffix.lower() in plots.PLOT_SUFFIXES:
             raise InputError(f"--output writes text: for a plot use --plot {output}")
-        self.form = formats.choose_format(form, output)
+        self.form = formats.choose_format(form, output, submits)
         self.output = output and check_writable(output)
         if plot and plot.suffix.lower() not in plots.PLOT_SUFFIXES:
             raise InputError(f"--plot {plot}: the name must end in {', '.join(plots.PLOT_SUFFIXES)}")
         self.plot = plot and check_writable(plot)
 
     def emit(
-        self,
-        records: formats.Records,
-        tables: Sequence[Table],
-        draw: Callable[[], plots.Figure] | None = None,
-        page: Callable[[], str] | None = None,
+        self, records: formats.Records, tables: Sequence[Table], draw: Callable[[], plots.Figure] | None = None
     ) -> None:
-        """`page` makes the HTML, if that is to hold more than the tables."""
+        self.show(View(records, tables, draw))
+
+    def show(self, view: View) -> None:
         if self.output or self.form != "table":
-            text = page() if page and self.form == "html" else formats.render(records, tables, self.form)
-            if self.output:
-                write_or_print(self.output, text)
-            else:
-                _print_as_saved(text, sys.stdout)
+            self.write(view.text(self.form))
         elif sys.stdout.isatty():
             from robench.render.terminal import show
 
-            show(tables)
+            show(view.tables)
         else:
-            sys.stdout.write("\n".join(formats.plain(table, formats.as_printed) for table in tables))
-        if self.plot and draw:
+            sys.stdout.write("\n".join(formats.plain(table, formats.as_printed) for table in view.tables))
+        if self.plot and view.draw:
             with writing(self.plot):
-                plots.save_figure(draw(), self.plot)
+                plots.save_figure(view.draw(), self.plot)
+
+    def write(self, text: str) -> None:
+        if self.output:
+            write_or_print(self.output, text)
+        else:
+            _print_as_saved(text, sys.stdout)
 
     def emit_illustrated(
         self, records: formats.Records, tables: Sequence[Table], draw: Callable[[], plots.Figure]
     ) -> None:
         """As `emit`, but the HTML page includes the plot."""
-        draw = cache(draw)
-        self.emit(records, tables, draw, lambda: formats.illustrated_page(tables[0].title, [*tables, draw()]))
+        self.show(illustrated(records, tables, draw))
 
 
 def own_stream(path: PathLike) -> TextIO | None:

@@ -14,7 +14,7 @@ from robench import progress
 from robench.cli.output import own_stream
 from robench.errors import InputError
 from robench.files import home, write_text
-from robench.outputs import Output, reserved
+from robench.outputs import PER_IMAGE, Output, reserved
 from robench.render import kinds
 from robench.render.suite import unfinished_junit, unfinished_summary
 
@@ -24,6 +24,7 @@ KINDS = {
     "--output": kinds.REPORT,
     "--plot": kinds.PLOT,
     "--report": kinds.REPORT,
+    "--per-image": PER_IMAGE,
 }
 """Every option that names a report."""
 STUDY_FILES = ("report.html", "report.md", "results.json")

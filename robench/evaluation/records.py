@@ -102,6 +102,7 @@ def accuracy_fields(run: Run, clean: Columns, attacked: Columns, cost: Cost) -> 
         "checkpoints": loaded.checkpoints,
         "source_fingerprint": loaded.images.source_fingerprint,
         "input": loaded.images.preparation,
+        "test_set": loaded.test_set,
         "created": datetime.now(UTC).isoformat(timespec="milliseconds"),
     }
 

@@ -20,12 +20,13 @@ from robench.loading.accuracy_check import AccuracyCheck, takes_any_range
 from robench.loading.images import choose_images, dataset_of
 from robench.loading.model_check import checking_model
 from robench.loading.models import Model, load_model
+from robench.loading.official_sets import official_set
 from robench.loading.options import LoadOptions, checked_options
 from robench.models.checksum import computation_checksum, source_checksum
 from robench.models.classifier import Access, Classifier, access_of
 from robench.models.factories import factory_hint
 from robench.registry import Card
-from robench.results.attack import Checkpoints
+from robench.results.attack import Checkpoints, OfficialSet
 from robench.results.provenance import weights_digest
 from robench.runtime.device import pick_device
 from robench.runtime.seeding import seeded
@@ -55,6 +56,7 @@ class ModelAndData:
     """The classifier with the user's own gradients and EOT samples, if any were given."""
     reject_class: int | None = None
     checkpoints: Checkpoints | None = None
+    test_set: OfficialSet | None = None
     diagnostics: Diagnostics | None = None
     """Kept from the first time that it is prepared for an attack."""
 
@@ -122,6 +124,7 @@ def load_model_and_data(
         class_count=classes,
         check_passes=check.passes,
         card=card,
+        test_set=official_set(whole, dataset),
         weights_digest=weights_digest(origin, card),
         expected_card=None if "index" in given else expected,
     )

@@ -1,13 +1,11 @@
-"""The results of `attack` as tables and as a curve."""
+"""The results of `attack` as tables."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 from robench.quantities import format_eps
-from robench.render.labels import norm_name
-from robench.render.plots import Figure, literal, new_figure
+from robench.render.labels import images_text, norm_name, weak_note
 from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
-from robench.results.attack import WORST_CASE, AttackResult
+from robench.results.attack import AttackResult
 from robench.results.per_image import ClassResult
 
 CHECKS = "Attack checks"
@@ -16,8 +14,9 @@ CHECKS = "Attack checks"
 
 def attack_tables(results: Sequence[AttackResult]) -> list[Table]:
     """A table for each set of images, since only results on the same images compare."""
-    groups = grouped(results, lambda row: (row.dataset, row.samples))
-    return [*map(_summary, groups.values()), *(_per_class(row) for row in results if row.per_class)]
+    groups = grouped(results, lambda row: (row.dataset, row.samples, row.norm))
+    tables = [table for rows in groups.values() for table in (_summary(rows), *_means(rows))]
+    return [*tables, *(_per_class(row) for row in results if row.per_class)]
 
 
 def _summary(rows: list[AttackResult]) -> Table:
@@ -40,15 +39,34 @@ def _summary(rows: list[AttackResult]) -> Table:
         columns["Clean ECE"] = lambda row: percent(row.clean_calibration_error)
         columns["Attacked ECE"] = lambda row: percent(row.robust_calibration_error)
     columns |= {
-        CHECKS: lambda row: Cell(row.verdict, "green" if row.verdict == "ok" else "bold red"),
+        CHECKS: lambda row: _verdict(row.verdict),
         "Fwd+bwd per image": _passes,
         "Time": lambda row: f"{row.seconds:.1f} s",
     }
-    images = "1 image" if first.samples == 1 else f"{first.samples:,} images"
-    title = f"{first.dataset}, {images}, {norm_name(first.norm)}"
+    title = f"{first.dataset}, {images_text(first.samples)}, {norm_name(first.norm)}"
     if first.target is not None:
         title += f", target {first.target}"
     return from_columns(title, _ranked(rows), columns, _notes(rows), text=["Model", "Attack", "ε", CHECKS])
+
+
+def _means(rows: list[AttackResult]) -> list[Table]:
+    averaged = [row for row in rows if row.checkpoints and row.robust_mean is not None]
+    groups = grouped(averaged, lambda row: (row.group, row.attack, row.eps)).values()
+    columns: Columns[list[AttackResult]] = {
+        "Model": lambda same: same[0].group,
+        "Attack": lambda same: same[0].attack,
+        "ε": lambda same: format_eps(same[0].eps),
+        "Checkpoints": lambda same: str(len(same)),
+        "Clean": lambda same: f"{percent(same[0].clean_mean)} ± {percent(same[0].clean_std)}",
+        "Robust": lambda same: Cell(f"{percent(same[0].robust_mean)} ± {percent(same[0].robust_std)}", "bold"),
+        CHECKS: lambda same: _verdict("ok" if all(row.verdict == "ok" for row in same) else "suspect"),
+    }
+    title = "Mean ± standard deviation over the checkpoints"
+    return [from_columns(title, groups, columns, text=["Model", "Attack", "ε", CHECKS])] if averaged else []
+
+
+def _verdict(verdict: str) -> Cell:
+    return Cell(verdict, "green" if verdict == "ok" else "bold red")
 
 
 def _passes(row: AttackResult) -> str:
@@ -75,12 +93,7 @@ def _notes(rows: list[AttackResult]) -> list[str]:
         notes.append('"ok" means that no check casts doubt on the robust accuracy, not that the model is robust.')
     if any(row.verdict == "suspect" for row in rows):
         notes.append('"suspect" means that the robust accuracy may be too high, and that another attack may lower it.')
-    if rows[0].target is not None:
-        notes.append("A targeted attack aims at one class only, so an untargeted one would leave less accuracy.")
-    elif weak := dict.fromkeys(row.attack for row in rows if row.weak and row.attack != WORST_CASE):
-        verb = "is" if len(weak) == 1 else "are"
-        notes.append(f"{', '.join(weak)} {verb} usually weaker than the default, sieve, and may overstate robustness.")
-    return list(dict.fromkeys(notes))
+    return list(dict.fromkeys([*notes, *weak_note(rows)]))
 
 
 def _per_class(row: AttackResult) -> Table:
@@ -92,33 +105,3 @@ def _per_class(row: AttackResult) -> Table:
     }
     title = f"{row.model}, {row.attack}, ε = {format_eps(row.eps)}, by class"
     return from_columns(title, row.per_class or [], columns, text=["Class"])
-
-
-def robustness_curves(results: Sequence[AttackResult]) -> Figure:
-    """Accuracy against ε, from the clean accuracy at 0, with 95% intervals."""
-    curves = grouped(results, lambda row: (row.model, row.attack, row.model_checksum))
-    figure = new_figure(6.5, 4 + 0.22 * len(curves))
-    axes = figure.subplots()
-    for (model, attack, _), rows in curves.items():
-        rows.sort(key=lambda row: row.eps)
-        radii = [0.0, *(row.eps for row in rows)]
-        low, high = zip(rows[0].clean_interval, *(row.interval for row in rows), strict=True)
-        label = f"{model}, {attack}"
-        if any(row.verdict == "suspect" for row in rows):
-            label += " (suspect)"
-        accuracies = [rows[0].clean_accuracy, *(row.robust_accuracy for row in rows)]
-        # The worst case often lies on the strongest attack's curve, which must still show.
-        style = "x:" if attack == WORST_CASE else "o--" if rows[0].weak else "o-"
-        (line,) = axes.plot(radii, accuracies, style, markersize=5, label=literal(label))
-        axes.fill_between(radii, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-    radii = sorted({0.0, *(row.eps for row in results)})
-    if len(radii) <= 9 and all(right - left > radii[-1] / 14 for left, right in pairwise(radii)):
-        axes.set_xticks(radii, [format_eps(eps) for eps in radii])
-    axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
-    title = literal(", ".join(dict.fromkeys(row.dataset for row in results)))
-    axes.set(
-        xlabel=f"ε ({norm_name(results[0].norm)})", ylabel="Accuracy, with 95% interval", ylim=(0, 1.02), title=title
-    )
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", frameon=False)
-    return figure

@@ -8,15 +8,16 @@ import numpy as np
 from PIL import Image
 
 from robench.quantities import format_eps
-from robench.render.labels import attack_text, caveats, eps_text, norm_name
-from robench.render.plots import Axes, Figure, literal, new_figure
+from robench.render.labels import attack_text, caveats, eps_text, first_synonym, norm_name
+from robench.render.plots import Axes, Figure, literal, new_figure, wrapped
 from robench.render.table import Cell, Columns, Table, from_columns, grouped
 from robench.results.analysis import Explanation
 
 TILE = 128
 """Pixels along a tile's longer side."""
-GAP, CAPTION = 0.06, 0.22
+GAP, LINE = 0.06, 0.12
 """In inches. A tile is one inch wide."""
+CAPTION_WIDTH = 18
 BLOCKS_ACROSS = 2
 
 
@@ -27,9 +28,13 @@ def _title(results: Sequence[Explanation]) -> str:
     return f"Grad-CAM on {first.dataset}, {attack}"
 
 
+def _image_name(row: Explanation) -> str:
+    return row.file or f"Image {row.image if row.index is None else row.index}"
+
+
 def explanation_tables(results: Sequence[Explanation]) -> list[Table]:
     columns: Columns[Explanation] = {
-        "Image": lambda row: str(row.image),
+        "Image": lambda row: row.file or str(row.image if row.index is None else row.index),
         "Label": lambda row: row.label,
         "Model": lambda row: row.model,
         "ε": eps_text,
@@ -54,11 +59,12 @@ def picture_grid(results: Sequence[Explanation]) -> Figure:
     columns, lines = len({row.eps for row in results}), len(_lines(blocks[0]))
     first = tile("picture", results[0])
     aspect = min(first.shape[0] / first.shape[1], 1.5)
-    width, height = columns * (1 + GAP) + 1.3, lines * (aspect + CAPTION) + 0.6
+    caption = 0.1 + LINE * max(wrapped(_caption("cam", row)[0], CAPTION_WIDTH).count("\n") + 1 for row in results)
+    width, height = columns * (1 + GAP) + 1.3, lines * (aspect + caption) + 0.6
     figure = new_figure(max(across * width, 6), down * height + 0.3)
     figure.suptitle(literal(_title(results)), fontsize=10)
     for place, block in enumerate(blocks, 1):
-        _draw_block(figure.add_subplot(down, across, place), block, aspect)
+        _draw_block(figure.add_subplot(down, across, place), block, aspect, caption)
     return figure
 
 
@@ -73,20 +79,22 @@ def _lines(block: list[Explanation]) -> list[tuple[str, list[Explanation]]]:
     return lines
 
 
-def _draw_block(axes: Axes, block: list[Explanation], aspect: float) -> None:
+def _draw_block(axes: Axes, block: list[Explanation], aspect: float, caption: float) -> None:
     """All tiles lie in one pair of axes, since laying out one for each would take longer than the attack."""
     lines = _lines(block)
     for line, (kind, rows) in enumerate(lines):
         for column, row in enumerate(rows):
-            left, top = column * (1 + GAP), line * (aspect + CAPTION) + CAPTION
+            left, top = column * (1 + GAP), line * (aspect + caption) + caption
             axes.imshow(tile(kind, row), extent=(left, left + 1, top + aspect, top), interpolation="nearest")
             text, colour = _caption(kind, row)
-            axes.text(left + 0.5, top - 0.03, literal(text), ha="center", va="bottom", fontsize=7, color=colour)
+            axes.text(
+                left + 0.5, top - 0.03, wrapped(text, CAPTION_WIDTH), ha="center", va="bottom", fontsize=7, color=colour
+            )
     names = {"picture": "image", "perturbation": "perturbation"}
-    places = [line * (aspect + CAPTION) + CAPTION + aspect / 2 for line in range(len(lines))]
-    axes.set_yticks(places, [literal(names.get(kind, rows[0].model[-24:])) for kind, rows in lines], fontsize=8)
-    axes.set(xticks=[], xlim=(0, len(lines[0][1]) * (1 + GAP)), ylim=(len(lines) * (aspect + CAPTION), 0))
-    axes.set_title(literal(f"Image {block[0].image}: {block[0].label[:40]}"), fontsize=9)
+    places = [line * (aspect + caption) + caption + aspect / 2 for line in range(len(lines))]
+    axes.set_yticks(places, [wrapped(names.get(kind, rows[0].model), 22) for kind, rows in lines], fontsize=8)
+    axes.set(xticks=[], xlim=(0, len(lines[0][1]) * (1 + GAP)), ylim=(len(lines) * (aspect + caption), 0))
+    axes.set_title(wrapped(f"{_image_name(block[0])}: {block[0].label}", 60), fontsize=9)
     axes.tick_params(length=0)
     axes.set_frame_on(False)
 
@@ -97,7 +105,7 @@ def _caption(kind: str, row: Explanation) -> tuple[str, str]:
     if kind == "perturbation":
         distance = row.pixel_distance
         return f"±{distance:.3f}, ×{0.5 / distance:.2g}" if distance else "none", "dimgray"
-    return f"{row.prediction[:12]} ({row.confidence:.0%})", "darkgreen" if row.correct else "firebrick"
+    return f"{first_synonym(row.prediction)} ({row.confidence:.0%})", "darkgreen" if row.correct else "firebrick"
 
 
 def tile(kind: str, row: Explanation) -> np.ndarray:

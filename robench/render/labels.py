@@ -4,13 +4,34 @@ from collections.abc import Sequence
 
 from robench.quantities import format_eps
 from robench.results.analysis import AnalysisRecord
-from robench.results.attack import TransferResult
+from robench.results.attack import WORST_CASE, AttackResult, TransferResult
 
 Row = AnalysisRecord | TransferResult
 
 
 def norm_name(norm: str) -> str:
     return {"linf": "L∞", "l2": "L2", "l1": "L1", "dct": "DCT"}.get(norm, norm)
+
+
+def first_synonym(class_name: str) -> str:
+    """ImageNet's names list several, as in `tench, Tinca tinca`."""
+    return class_name.partition(", ")[0]
+
+
+def images_text(count: int) -> str:
+    return "1 image" if count == 1 else f"{count:,} images"
+
+
+def weak_note(rows: Sequence[AttackResult]) -> list[str]:
+    if any(row.target is not None for row in rows):
+        return ["A targeted attack aims at one class only, so an untargeted one would leave less accuracy."]
+    weak = dict.fromkeys(row.attack for row in rows if row.weak and row.attack != WORST_CASE)
+    verb = "is" if len(weak) == 1 else "are"
+    return (
+        [f"{', '.join(weak)} {verb} usually weaker than the default, sieve, and may overstate robustness."]
+        if weak
+        else []
+    )
 
 
 def eps_text(row: Row) -> str:

@@ -1,104 +1,181 @@
 """Leaderboards as tables, plots and a page."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from robench.quantities import format_eps
-from robench.render.formats import illustrated_page
-from robench.render.labels import norm_name
-from robench.render.plots import Axes, Figure, literal, new_figure
+from robench.render.labels import images_text, norm_name
+from robench.render.page import Part, Section, Text, page
+from robench.render.plots import Axes, Figure, model_colours, new_figure, wrapped
 from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
 from robench.render.transfer import heat_maps, transfer_tables
 from robench.results.attack import TransferResult
 from robench.results.leaderboard import LeaderboardEntry
 
+Board = list[LeaderboardEntry]
+
+TITLE = "Robustness leaderboard"
 COLUMNS: Columns[LeaderboardEntry] = {
-    "Rank": lambda row: str(row.rank),
-    "Model": lambda row: row.model,
+    "Rank": lambda row: str(row.rank or ""),
+    "Model": lambda row: Cell(row.model, "dim" if row.published else ""),
     "Clean": lambda row: percent(row.clean_accuracy),
-    "Robust": lambda row: Cell(percent(row.robust_accuracy), "bold"),
+    "Robust": lambda row: Cell(percent(row.robust_accuracy), "dim" if row.published else "bold"),
     "95% interval": lambda row: percent_range(row.interval),
     "Attacks": lambda row: ", ".join(row.attacks),
-    "Notes": lambda row: Cell(", ".join(_marks(row)), "bold red" if row.verdict == "suspect" else "yellow"),
+    "Notes": lambda row: Cell(", ".join(_marks(row)), _ink(row)),
 }
+TEXT_COLUMNS = ("Model", "Images", "Threat model", "Attacks", "Notes", "Paper")
 MARKS = {
+    "published": "as RobustBench lists it, on its whole test set. robench did not measure it, and does not rank it.",
     "suspect": "the robust accuracy may be too high, and the model may need an adaptive attack.",
     "weak": "only attacks weaker than sieve ran, so robustness may be overstated.",
     "tied with next": "the difference is not significant at the 5% level (exact paired test).",
 }
 NOTHING = "No current results are stored. Run `robench attack` or `robench transfer-matrix` first."
+OTHERS = "Results with nothing to compare with"
+PUBLISHED_IN_PLOTS = 8
 
 
-def _boards(entries: Sequence[LeaderboardEntry]) -> list[list[LeaderboardEntry]]:
-    return list(grouped(entries, lambda row: (row.data_fingerprint, row.threat)).values())
+def _boards(entries: Sequence[LeaderboardEntry]) -> tuple[list[Board], list[Board]]:
+    """Those that get a table each, with the most to compare first, and those of one model, which share a table."""
+    boards = list(grouped(entries, lambda row: (row.data_fingerprint, row.threat)).values())
+    boards.sort(key=lambda board: (not board[0].eps, len(board) == 1, -len(_own(board)), -_first(board).samples))
+    single = [board for board in boards if len(board) == 1]
+    return (boards, []) if len(boards) == 1 else ([board for board in boards if len(board) > 1], single)
 
 
-def _title(board: list[LeaderboardEntry]) -> str:
-    first = board[0]
-    images = f"{first.samples:,} images [{first.data_fingerprint[:6]}]"
-    return f"{first.dataset}, {images}, {norm_name(first.norm)} ε = {format_eps(first.eps)}"
+def _own(board: Board) -> Board:
+    return [row for row in board if not row.published]
+
+
+def _first(board: Board) -> LeaderboardEntry:
+    return (_own(board) or board)[0]
+
+
+def _images(row: LeaderboardEntry) -> str:
+    return f"{row.dataset}, {images_text(row.samples)}" + ("" if row.published else f" [{row.data_fingerprint[:6]}]")
+
+
+def _threat(row: LeaderboardEntry) -> str:
+    return f"{norm_name(row.norm)} ε = {format_eps(row.eps)}"
+
+
+def _title(board: Board) -> str:
+    return f"{_images(_first(board))}, {_threat(board[0])}"
 
 
 def _marks(row: LeaderboardEntry) -> list[str]:
-    marks = {"suspect": row.verdict == "suspect", "weak": row.weak, "tied with next": row.tied_with_next}
-    return [mark for mark, applies in marks.items() if applies]
+    applies = row.published, row.verdict == "suspect", row.weak and row.eps > 0, row.tied_with_next
+    return [mark for mark, its in zip(MARKS, applies, strict=True) if its]
 
 
-def _transfers(board: list[LeaderboardEntry]) -> list[TransferResult]:
+def _ink(row: LeaderboardEntry) -> str:
+    return "bold red" if row.verdict == "suspect" else "dim" if row.published else "yellow"
+
+
+def _transfers(board: Board) -> list[TransferResult]:
     """Sources are in the order of the board, and those that are not on it come last."""
     places = {row.model: at for at, row in enumerate(board)}
     cells = [cell for row in board for cell in row.transfers]
     return sorted(cells, key=lambda cell: places.get(cell.source, len(board)))
 
 
-def _ranking(board: list[LeaderboardEntry]) -> Table:
-    notes = [f"{mark.capitalize()}: {why}" for mark, why in MARKS.items() if any(mark in _marks(row) for row in board)]
-    notes += [f"{row.model}: {finding}" for row in board if row.verdict == "suspect" for finding in row.findings]
-    if board[0].norm == "dct":
-        notes.append(f"Examples changed a pixel by up to {max(row.pixel_distance for row in board):.3f}.")
-    return from_columns(_title(board), board, COLUMNS, notes, text=["Model", "Attacks", "Notes"])
+def _table(title: str, rows: Board, columns: Columns[LeaderboardEntry]) -> Table:
+    notes = [f"{mark.capitalize()}: {why}" for mark, why in MARKS.items() if any(mark in _marks(row) for row in rows)]
+    notes += [f"{row.model}: {finding}" for row in _own(rows) if row.verdict == "suspect" for finding in row.findings]
+    if distances := [row.pixel_distance or 0 for row in rows if row.norm == "dct"]:
+        notes.append(f"Examples changed a pixel by up to {max(distances):.3f}.")
+    return from_columns(title, rows, columns, list(dict.fromkeys(notes)), text=TEXT_COLUMNS)
+
+
+def _ranking(board: Board) -> Table:
+    paper: Columns[LeaderboardEntry] = {"Paper": lambda row: Cell(row.citation or "", "dim")}
+    return _table(_title(board), board, COLUMNS | paper if any(row.published for row in board) else COLUMNS)
+
+
+def _others(boards: list[Board]) -> list[Table]:
+    rows = sorted((row for (row,) in boards), key=lambda row: (not row.eps, row.model))
+    columns = {"Model": COLUMNS["Model"], "Images": _images, "Threat model": _threat} | COLUMNS
+    del columns["Rank"]
+    matrices = [table for board in boards for table in transfer_tables(_transfers(board))]
+    return [_table(OTHERS, rows, columns), *matrices] if rows else []
 
 
 def leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[Table]:
-    tables = [table for board in _boards(entries) for table in (_ranking(board), *transfer_tables(_transfers(board)))]
-    return tables or [Table("Leaderboard", list(COLUMNS), [], [NOTHING])]
+    boards, single = _boards(entries)
+    tables = [table for board in boards for table in (_ranking(board), *transfer_tables(_transfers(board)))]
+    return [*tables, *_others(single)] or [Table("Leaderboard", list(COLUMNS), [], [NOTHING])]
 
 
-def leaderboard_page(entries: Sequence[LeaderboardEntry]) -> str:
-    parts: list[Table | Figure] = []
-    for board in _boards(entries):
-        parts += [_ranking(board), ranking_plots(board)]
+def leaderboard_page(entries: Sequence[LeaderboardEntry], wide: Sequence[Table] = ()) -> str:
+    boards, single = _boards(entries)
+    colours, sections = _colours(entries), [Section(table.title, [table]) for table in wide]
+    for board in boards:
+        parts: list[Part] = [_ranking(board), ranking_plots(board, colours)]
         if cells := _transfers(board):
             parts += [*transfer_tables(cells), heat_maps(cells)]
-    return illustrated_page("robench leaderboard", parts or leaderboard_tables([]))
+        sections.append(Section(_title(board), parts, _about(board)))
+    sections.append(Section(OTHERS, _others(single), f"{len(single)} in all"))
+    lead = "Models rank together only if they were tested on the same images under the same threat model."
+    latest = max((row.created[:10] for row in entries if row.created), default=None)
+    return page(
+        TITLE,
+        [Text(lead + (f" The latest result is of {latest}." if latest else "") if entries else NOTHING)],
+        sections,
+    )
 
 
-def ranking_plots(entries: Sequence[LeaderboardEntry]) -> Figure:
-    boards = _boards(entries)
-    heights = [0.32 * len(board) + 1.1 for board in boards]
-    figure = new_figure(8, sum(heights) + 0.4)
+def _about(board: Board) -> str:
+    own = _own(board)
+    counts = [f"{len(rows)} {what}" for rows, what in ((own, "measured"), (board[len(own) :], "published")) if rows]
+    return ", ".join(counts) + (f"; first is {own[0].model}" if len(own) > 1 and own[1].rank != 1 else "")
+
+
+def _colours(entries: Sequence[LeaderboardEntry]) -> dict[str, Any]:
+    return model_colours(row.model for board in _boards(entries)[0] + _boards(entries)[1] for row in _own(board))
+
+
+def ranking_plots(entries: Sequence[LeaderboardEntry], colours: dict[str, Any] | None = None) -> Figure:
+    from matplotlib.patches import Patch
+
+    several, single = _boards(entries)
+    boards = [_plotted(board) for board in several or single]
+    lines = [sum(max(_label(row).count("\n") * 0.6 + 0.4, 1) for row in board) for board in boards]
+    figure = new_figure(8, sum(0.34 * count + 0.9 for count in lines) + 0.4)
     if not boards:
         figure.suptitle(NOTHING, fontsize=9)
         return figure
-    grid = figure.subplots(len(boards), squeeze=False, height_ratios=[len(board) + 0.5 for board in boards])
+    grid = figure.subplots(len(boards), squeeze=False, height_ratios=[count + 0.5 for count in lines])
     for axes, board in zip(grid[:, 0], boards, strict=True):
-        _draw_ranking(axes, board)
-    figure.legend(
-        *grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, fontsize=8, frameon=False
-    )
+        _draw_ranking(axes, board, colours or _colours(entries))
+    legend = [
+        Patch(color="#555555", alpha=0.2, label="clean"),
+        Patch(color="#555555", label="worst case, with 95% interval"),
+    ]
+    figure.legend(handles=legend, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
     return figure
+
+
+def _plotted(board: Board) -> Board:
+    """Of the published results only the best, and those nearest to the user's own."""
+    own = [at for at, row in enumerate(board) if not row.published]
+    others = [at for at, row in enumerate(board) if row.published]
+    nearest = sorted(others, key=lambda at: min(abs(at - place) for place in [0, *own]))[:PUBLISHED_IN_PLOTS]
+    return [board[at] for at in sorted([*own, *nearest])]
 
 
 def _label(row: LeaderboardEntry) -> str:
     doubts = ", ".join(mark for mark in _marks(row) if mark != "tied with next")
-    return f"{row.model[-40:]} ({doubts})" if doubts else row.model[-40:]
+    return wrapped(f"{row.model} ({doubts})" if doubts else row.model, 44)
 
 
-def _draw_ranking(axes: Axes, board: list[LeaderboardEntry]) -> None:
+def _draw_ranking(axes: Axes, board: Board, colours: dict[str, Any]) -> None:
     places, robust = range(len(board)), [row.robust_accuracy for row in board]
     errors = [[abs(row.interval[side] - row.robust_accuracy) for row in board] for side in (0, 1)]
-    axes.barh(places, [row.clean_accuracy for row in board], 0.7, color="#dddddd", label="clean")
-    axes.barh(places, robust, 0.7, xerr=errors, color="#6ea6ce", label="worst case, with 95% interval")
-    axes.set_yticks(places, [literal(_label(row)) for row in board], fontsize=9)
+    inks = ["#999999" if row.published else colours[row.model] for row in board]
+    axes.barh(places, [row.clean_accuracy for row in board], 0.7, color=inks, alpha=0.2)
+    axes.barh(places, robust, 0.7, xerr=errors, color=inks)
+    axes.set_yticks(places, [_label(row) for row in board], fontsize=9)
     axes.xaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
     axes.set(xlim=(0, 1), ylim=(len(board) - 0.4, -0.6))
-    axes.set_title(literal(_title(board)), fontsize=10)
+    axes.set_title(wrapped(_title(board), 64), fontsize=10)

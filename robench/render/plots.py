@@ -1,7 +1,10 @@
 """Making and saving figures, without pyplot and its global state."""
 
+import textwrap
+from collections.abc import Hashable, Iterable
+from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from robench.files import PathLike, replacing
 from robench.progress import printable
@@ -29,6 +32,31 @@ def literal(text: str) -> str:
     return f" {text}" if text.startswith("_") else text
 
 
+def wrapped(text: str, width: int) -> str:
+    """As `literal`, on as many lines as it needs. The end of a name is often what tells it from the others."""
+    return "\n".join(map(literal, textwrap.wrap(printable(text), width)))
+
+
+def model_colours(models: Iterable[str]) -> dict[str, Any]:
+    from matplotlib import colormaps
+
+    names = list(dict.fromkeys(models))
+    if len(names) <= 10:
+        return {name: f"C{at}" for at, name in enumerate(names)}
+    return {name: colormaps["turbo"](0.05 + 0.9 * at / (len(names) - 1)) for at, name in enumerate(names)}
+
+
+def line_styles(variants: Iterable[Hashable]) -> dict[Any, dict[str, Any]]:
+    """For what differs between the lines of one model, which share its colour."""
+    dashes, markers = cycle(("-", "--", "-.", ":")), cycle("os^Dvx+")
+    return {one: {"linestyle": next(dashes), "marker": next(markers)} for one in dict.fromkeys(variants)}
+
+
+def write_figure(figure: Figure, file: Path | BinaryIO, form: str) -> None:
+    """The picture grows to hold any label that reaches beyond the figure."""
+    figure.savefig(file, format=form, metadata={"Creator": CREATOR}, bbox_inches="tight", pad_inches=0.08)
+
+
 def save_figure(figure: Figure, path: PathLike) -> None:
     with replacing(path) as scratch:
-        figure.savefig(scratch, format=Path(path).suffix.lower().lstrip("."), metadata={"Creator": CREATOR})
+        write_figure(figure, scratch, Path(path).suffix.lower().lstrip("."))

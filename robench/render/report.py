@@ -2,43 +2,43 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from robench.files import PathLike, write_text
 from robench.outputs import reserved
-from robench.quantities import format_eps
 from robench.registry.card import slug
 from robench.render import report_figures
-from robench.render.formats import illustrated_page, markdown, markdown_text
+from robench.render.formats import Records, markdown, markdown_text
 from robench.render.kinds import PLOT, REPORT
-from robench.render.labels import norm_name
+from robench.render.page import page
 from robench.render.plots import Figure, save_figure
-from robench.render.table import Cell, Columns, Table, from_columns
+from robench.render.study_tables import LEGEND, comparison_tables, wide_records
+from robench.render.table import Columns, Table, from_columns
 from robench.results.record import to_json
-from robench.results.report import Comparison, Estimate, StudyReport, StudyTable, Workload
-
-VALUE_HEADERS = ["Paper", "Paper's attack", "Sieve"]
-LEGEND = (
-    "Values are in percent: with a 95% interval for one seed, or as mean ± standard deviation over seeds. "
-    "Sieve is a strong white-box attack within the same ε, so its robust accuracy is the one to trust. "
-    "Differences are in percentage points, with a 95% interval over images and seeds, and * if it excludes zero."
-)
+from robench.results.report import StudyReport, Workload
 
 
 class Pages:
-    def __init__(self, report: StudyReport) -> None:
+    def __init__(self, report: StudyReport, wide: bool = False) -> None:
         self.report = report
         self.title = f"{report.title} ({report.size} size)" if report.size else report.title
         ran = [one for one in report.figures if one.series]
         self._figures = {f"{n}-{slug(one.name)[:40]}.png": one for n, one in enumerate(ran, 1)}
-        self._parts: list[Table | str] = [self._settings()]
+        self._parts: list[Table | str] = [*self._settings()]
         """In the order of the page. A picture is there as the name of its file."""
+        self.records: Records = (
+            [row for table in report.tables for row in wide_records(table)] if wide else report.results
+        )
         for table in report.tables:
-            self._parts += _comparison_tables(table)
+            self._parts += comparison_tables(table, report.replication, wide)
         for name, figure in self._figures.items():
             self._parts += [*report_figures.tables(figure), name]
         self._parts += self._not_run()
+        if isinstance(first := self._parts[0], Table):
+            legend = LEGEND if report.tables and not wide else []
+            self._parts[0] = replace(first, notes=[*report.notes, *first.notes, *legend])
         self.tables = [part for part in self._parts if isinstance(part, Table)]
 
     @cached_property
@@ -47,7 +47,7 @@ class Pages:
 
     def html(self) -> str:
         parts = [part if isinstance(part, Table) else self._pictures[part] for part in self._parts]
-        return illustrated_page(self.title, parts)
+        return page(self.title, parts)
 
     def write(self, folder: PathLike) -> None:
         """`report.html`, `report.md` with its pictures, and `results.json`."""
@@ -60,81 +60,20 @@ class Pages:
                 stack.enter_context(reserved("--report", Path(folder, name), REPORT if name in pages else PLOT))
             for name, figure in self._pictures.items():
                 save_figure(figure, Path(folder, name))
-            for name, page in pages.items():
-                write_text(Path(folder, name), page)
+            for name, content in pages.items():
+                write_text(Path(folder, name), content)
 
-    def _settings(self) -> Table:
+    def _settings(self) -> Iterator[Table]:
         rows = [[one.setting, one.paper, one.here, one.of] for one in self.report.departures]
-        title = f"{self.title}: {'settings that differ' if rows else 'no setting differs'} from the paper's size"
-        return Table(title, ["Setting", "Paper", "Here", "Applies to"], rows, [*self.report.notes, LEGEND])
+        size, header = ("the paper's size", "Paper") if self.report.replication else ("the full size", "Full size")
+        if rows or self.report.replication:
+            title = f"{self.title}: {'settings that differ' if rows else 'no setting differs'} from {size}"
+            yield Table(title, ["Setting", header, "Here", "Applies to"], rows)
 
     def _not_run(self) -> Iterator[Table]:
         tables = [one.title for one in self.report.tables if not any(row.measured or row.sieve for row in one.rows)]
         if titles := [*tables, *(one.title for one in self.report.figures if not one.series)]:
             yield Table("Not run at this size", ["Table or figure"], [[title] for title in titles])
-
-
-def _comparison_tables(table: StudyTable) -> Iterator[Table]:
-    results = [row for row in table.rows if not row.against]
-    ran = {row.model for row in results if row.measured or row.sieve}
-    if not ran:
-        return
-    digits = 1 if all(round(row.paper, 3) == row.paper for row in results if row.paper) else 2
-    notes = list(table.notes)
-    if left_out := dict.fromkeys(row.model for row in results if row.model not in ran):
-        notes.append(f"Not run at this size: {', '.join(left_out)}.")
-    notes += dict.fromkeys(f"{row.model}, {_radius(row)}: {finding}" for row in results for finding in row.findings)
-    rows = [
-        [row.model, row.measure, _radius(row), _images(row), _published(row, digits), *_measured(row)]
-        for row in results
-        if row.model in ran
-    ]
-    numeric = ["Images", *VALUE_HEADERS]
-    yield Table(table.title, ["Model", "Measure", "ε", *numeric], rows, notes, numeric)
-    differences = [
-        [f"{row.model} − {row.against}", row.measure, _radius(row), _published(row, digits), *_measured(row)]
-        for row in table.rows
-        if row.against
-    ]
-    if differences:
-        headers = ["Models", "Measure", "ε", *VALUE_HEADERS]
-        yield Table(f"{table.name}: differences", headers, differences, (), VALUE_HEADERS)
-
-
-def _radius(row: Comparison) -> str:
-    if not row.eps:
-        return ""
-    pixels = f" ({row.measured.pixel_distance:.3f} per pixel)" if row.norm == "dct" and row.measured else ""
-    return format_eps(row.eps) if row.norm == "linf" else f"{norm_name(row.norm)} {format_eps(row.eps)}{pixels}"
-
-
-def _images(row: Comparison) -> str:
-    return ", ".join(dict.fromkeys(f"{one.samples:,}" for one in (row.measured, row.sieve) if one))
-
-
-def _published(row: Comparison, digits: int) -> str:
-    if row.paper is None:
-        return ""
-    sign = "+" if row.against else ""
-    std = "" if row.paper_deviation is None else f" ± {100 * row.paper_deviation:.{digits}f}"
-    return f"{100 * row.paper:{sign}.{digits}f}{std}"
-
-
-def _measured(row: Comparison) -> list[str | Cell]:
-    missing = "" if row.against else "not run"
-    return [_estimate(row.measured) if row.measured else missing, _estimate(row.sieve) if row.sieve else ""]
-
-
-def _estimate(one: Estimate) -> Cell:
-    value, low, high = (100 * share for share in (one.value, *(one.interval or (0, 0))))
-    if not one.seeds:
-        star = "*" if low > 0 or high < 0 else ""
-        text = f"{value:+.1f} ({low:+.1f} to {high:+.1f}){star}"
-    elif one.deviation is None:
-        text = f"{value:.1f} ({low:.1f}–{high:.1f})" if one.interval else f"{value:.1f}"
-    else:
-        text = f"{value:.2f} ± {100 * one.deviation:.2f}"
-    return Cell(f"{text} suspect", "bold yellow") if one.verdict == "suspect" else Cell(text)
 
 
 def workload_table(report: StudyReport) -> Table:

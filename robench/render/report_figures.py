@@ -10,8 +10,8 @@ import torch
 from robench.analysis.frequency import reconstructions
 from robench.render.detection import detection_tables, histogram_plots
 from robench.render.explanation import explanation_tables, picture_grid, tile
-from robench.render.labels import attack_title, eps_text, norm_name
-from robench.render.plots import Figure, literal, new_figure
+from robench.render.labels import attack_title, eps_text, first_synonym, norm_name
+from robench.render.plots import Figure, literal, model_colours, new_figure, wrapped
 from robench.render.spectrum import draw_eigenvalues, spectrum_plots, spectrum_tables
 from robench.render.table import Table, grouped, percent
 from robench.results.analysis import Explanation
@@ -63,8 +63,8 @@ def _predictions(figure: StudyFigure) -> list[Table]:
     return [Table(f"Predictions of {figure.series[0].model}", ["Image", "Label", "Attack", "Prediction"], rows)]
 
 
-def _colours(figure: StudyFigure) -> dict[str, str]:
-    return {model: f"C{at}" for at, model in enumerate(dict.fromkeys(one.model for one in figure.series))}
+def _colours(figure: StudyFigure) -> dict[str, Any]:
+    return model_colours(one.model for one in figure.series)
 
 
 def _eigenvalues(figure: StudyFigure) -> Figure:
@@ -73,8 +73,8 @@ def _eigenvalues(figure: StudyFigure) -> Figure:
     clean, attacked = drawing.subplots(1, 2, sharex=True, sharey=True)
     for series in figure.series:
         row = _records(series)[0]
-        draw_eigenvalues(clean, row.eigenvalues, row.pc_id, row.model, colours[series.model])
-        draw_eigenvalues(attacked, row.attacked_eigenvalues, row.attacked_pc_id, row.model, colours[series.model])
+        draw_eigenvalues(clean, row.eigenvalues, row.pc_id, row.model, color=colours[series.model])
+        draw_eigenvalues(attacked, row.attacked_eigenvalues, row.attacked_pc_id, row.model, color=colours[series.model])
     clean.set(ylabel="Eigenvalue / largest", yscale="log", xscale="log")
     for axes, title in ((clean, f"Clean {row.dataset}"), (attacked, attack_title(row))):
         axes.set(xlabel="Eigenvector, by decreasing eigenvalue", title=literal(title))
@@ -126,5 +126,7 @@ def _gallery(figure: StudyFigure) -> Figure:
             axes.imshow(column[name], interpolation="nearest")
     for axes, row in zip(grid[0], shown, strict=True):
         colour = "darkgreen" if row.correct else "firebrick"
-        axes.set_title(literal(_attack(row)) + "\n" + literal(row.prediction[:16]), fontsize=7, color=colour)
+        axes.set_title(
+            literal(_attack(row)) + "\n" + wrapped(first_synonym(row.prediction), 24), fontsize=7, color=colour
+        )
     return drawing

@@ -1,13 +1,16 @@
 """The results of `spectrum` as tables and plots."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
 from robench.render.labels import attack_text, caveats, eps_text, norm_name
-from robench.render.plots import Axes, Figure, SubFigure, literal, new_figure
+from robench.render.plots import Axes, Figure, SubFigure, line_styles, literal, model_colours, new_figure
 from robench.render.table import Columns, Table, from_columns, grouped, percent
 from robench.results.analysis import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
+
+Styles = Callable[[SpectrumResult], dict[str, Any]]
+HATCHES = ("", "///", "...", "xxx", "---", "\\\\\\")
 
 
 def _varies(rows: Sequence[SpectrumResult], field: str) -> bool:
@@ -113,23 +116,32 @@ def spectrum_plots(results: Sequence[SpectrumResult]) -> Figure:
     figure.suptitle(literal(_title("Spectrum", results) + _common(results)), fontsize=11)
     parts = figure.subfigures(len(views), height_ratios=heights, squeeze=False)[:, 0]
     for part, (view, rows) in zip(parts, views.items(), strict=True):
-        drawers[view](part, rows)
+        drawers[view](part, rows, _styles(results))
     return figure
 
 
-def _draw_features(part: SubFigure, rows: list[FeatureSpectrum]) -> None:
+def _styles(results: Sequence[SpectrumResult]) -> Styles:
+    """Each of several models has one colour, and dashes tell its attacks apart. A lone model's attacks get colours."""
+    variants = line_styles((row.attack, row.eps) for row in results)
+    if not _varies(results, "model"):
+        return lambda row: {"color": f"C{[*variants].index((row.attack, row.eps))}"}
+    colours = model_colours(row.model for row in results)
+    return lambda row: {"color": colours[row.model], "linestyle": variants[row.attack, row.eps]["linestyle"]}
+
+
+def _draw_features(part: SubFigure, rows: list[FeatureSpectrum], style: Styles) -> None:
     """A row of plots for each model, on shared scales."""
     models = list(dict.fromkeys(row.model for row in rows))
     grid = part.subplots(len(models), 3, squeeze=False, sharex=True, sharey="col")
     for model, (spectra, alignments, variations) in zip(models, grid, strict=True):
         own = [row for row in rows if row.model == model]
-        draw_eigenvalues(spectra, own[0].eigenvalues, own[0].pc_id, "clean", "black")
+        draw_eigenvalues(spectra, own[0].eigenvalues, own[0].pc_id, "clean", color="black")
         _by_rank(alignments, own[0].alignment, color="black")
-        for at, row in enumerate(own):
+        for row in own:
             label = ", ".join(_differences(row, rows)) or "attacked"
-            draw_eigenvalues(spectra, row.attacked_eigenvalues, row.attacked_pc_id, label, f"C{at}")
-            _by_rank(alignments, row.attacked_alignment, color=f"C{at}")
-            _by_rank(variations, row.variation, color=f"C{at}")
+            draw_eigenvalues(spectra, row.attacked_eigenvalues, row.attacked_pc_id, label, **style(row))
+            _by_rank(alignments, row.attacked_alignment, **style(row))
+            _by_rank(variations, row.variation, **style(row))
         variations.axhline(1, color="black", linewidth=0.8)
         spectra.set(ylabel="Eigenvalue / largest", yscale="log", xscale="log")
         spectra.set_title(literal(f"{model}, {own[0].layer}"), loc="left", fontsize=10)
@@ -147,12 +159,12 @@ def _by_rank(axes: Axes, values: list[float], **style: Any) -> None:
     axes.grid(alpha=0.3)
 
 
-def draw_eigenvalues(axes: Axes, values: list[float], pc_id: int, label: str, colour: str) -> None:
+def draw_eigenvalues(axes: Axes, values: list[float], pc_id: int, label: str, **style: Any) -> None:
     marked = [pc_id - 1] if values else []
-    _by_rank(axes, values, color=colour, label=literal(f"{label}: PC-ID {pc_id}"), marker="o", markevery=marked)
+    _by_rank(axes, values, label=literal(f"{label}: PC-ID {pc_id}"), marker="o", markevery=marked, **style)
 
 
-def _draw_frequency(part: SubFigure, rows: list[FrequencyResponse]) -> None:
+def _draw_frequency(part: SubFigure, rows: list[FrequencyResponse], style: Styles) -> None:
     bars, energies = part.subplots(1, 2)
     names = [f"{images}{band}" for images in ("clean", "attacked") for band in ("", "_low", "_high")]
     width = 0.8 / len(rows)
@@ -162,9 +174,11 @@ def _draw_frequency(part: SubFigure, rows: list[FrequencyResponse]) -> None:
         places = [place - 0.4 + (at + 0.5) * width for place in range(len(names))]
         heights = [getattr(row, f"{name}_accuracy") for name in names]
         bar_label = f"{label}, cut-off {row.cutoff}" if several else label
-        bars.bar(places, heights, width, color=f"C{at}", label=literal(bar_label))
+        colour = style(row)["color"]
+        hatch = HATCHES[[style(one)["color"] for one in rows[:at]].count(colour) % len(HATCHES)]
+        bars.bar(places, heights, width, color=colour, hatch=hatch, edgecolor="white", label=literal(bar_label))
         if row.cutoff == rows[0].cutoff:
-            _by_rank(energies, row.energy, color=f"C{at}", label=literal(label))
+            _by_rank(energies, row.energy, label=literal(label), **style(row))
     bars.set_xticks(range(len(names)), [name.replace("_", ",\n") for name in names])
     bars.set(ylabel="Accuracy", ylim=(0, 1), xlabel="" if several else f"Cut-off: {rows[0].cutoff} of 64")
     energies.axhline(1 / 64, color="black", linewidth=0.8, label="white noise")
@@ -175,13 +189,13 @@ def _draw_frequency(part: SubFigure, rows: list[FrequencyResponse]) -> None:
     energies.legend(fontsize=8)
 
 
-def _draw_layers(part: SubFigure, rows: list[LayerSimilarity]) -> None:
+def _draw_layers(part: SubFigure, rows: list[LayerSimilarity], style: Styles) -> None:
     groups = _by_layers(rows)
     row_of_axes = part.subplots(1, len(groups), squeeze=False, sharey=True)[0]
     row_of_axes[0].set(ylabel="Cosine similarity, clean to attacked")
     for axes, (layers, group) in zip(row_of_axes, groups.items(), strict=True):
         for row in group:
-            axes.plot(row.similarity, "o-", markersize=4, label=literal(_label(row, rows)))
+            axes.plot(row.similarity, marker="o", markersize=4, label=literal(_label(row, rows)), **style(row))
         axes.set_xticks(range(len(layers)), map(literal, layers), rotation=30, ha="right", fontsize=8)
         axes.grid(alpha=0.3)
         axes.legend(fontsize=8)

@@ -1,6 +1,7 @@
 """The result of a suite as tables, as JUnit XML and as a Markdown summary."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
@@ -10,36 +11,26 @@ from robench.render.formats import markdown_text, render
 from robench.render.table import Cell, Table
 
 if TYPE_CHECKING:
-    from robench.results.gates import SuiteResult
+    from robench.results.gates import GateResult, SuiteResult
 
 STYLES = {"passed": "green", "failed": "bold red", "inconclusive": "bold yellow"}
 JUNIT_TAGS = {"failed": "failure", "inconclusive": "error"}
 """Not `skipped`, which CI shows as green."""
 
 
-def suite_tables(result: "SuiteResult") -> list[Table]:
-    return [*_result_tables(result), *_gate_tables(result)]
-
-
-def _result_tables(result: "SuiteResult") -> list[Table]:
-    from robench.render.attack import attack_tables
-
-    norms = dict.fromkeys(row.norm for row in result.results)
-    return [table for norm in norms for table in attack_tables([row for row in result.results if row.norm == norm])]
-
-
-def _gate_tables(result: "SuiteResult") -> list[Table]:
+def gate_tables(gates: Sequence["GateResult"]) -> list[Table]:
     rows: list[list[str | Cell]] = [
-        [Cell(gate.outcome, STYLES[gate.outcome]), gate.gate, gate.subject, gate.reason] for gate in result.gates
+        [Cell(gate.outcome, STYLES[gate.outcome]), gate.gate, gate.subject, gate.reason] for gate in gates
     ]
-    counts = Counter(gate.outcome.value for gate in result.gates)
+    counts = Counter(gate.outcome.value for gate in gates)
     totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in STYLES if counts[outcome])
     return [Table(f"Gates: {totals}", ["Outcome", "Gate", "Applies to", "Reason"], rows)] if rows else []
 
 
-def summary(result: "SuiteResult") -> str:
-    tables = render([], [*_gate_tables(result), *_result_tables(result)], "markdown")
-    return f"## {markdown_text(result.name)}: {result.outcome if result.gates else 'no gates'}\n\n{tables}"
+def summary(result: "SuiteResult", tables: Sequence[Table]) -> str:
+    """`tables` end with that of the gates, which comes first here."""
+    text = render([], [tables[-1], *tables[:-1]] if result.gates else tables, "markdown")
+    return f"## {markdown_text(result.name)}: {result.outcome if result.gates else 'no gates'}\n\n{text}"
 
 
 def unfinished_summary(name: str, reason: str) -> str:

@@ -12,7 +12,9 @@ Key = TypeVar("Key")
 class Cell:
     text: str
     style: str = ""
-    """A rich style, used on a terminal."""
+    """A rich style, used on a terminal. A page takes its colour."""
+    best: bool = False
+    """Bold in every format."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,11 @@ class Table:
     numeric: Sequence[str] = ()
     """The headers of the columns that align right."""
 
+    def cells(self) -> list[list[Cell]]:
+        return [[Cell(cell) if isinstance(cell, str) else cell for cell in row] for row in self.rows]
+
     def texts(self) -> list[list[str]]:
-        return [[cell if isinstance(cell, str) else cell.text for cell in row] for row in self.rows]
+        return [[cell.text for cell in row] for row in self.cells()]
 
 
 Columns = dict[str, Callable[[Row], str | Cell]]

@@ -9,7 +9,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from robench.render.formats import as_printed
-from robench.render.table import Cell, Table
+from robench.render.table import Table
 
 LONGEST_WHOLE_NAME = 16
 
@@ -57,7 +57,7 @@ def _grid(table: Table, columns: list[int], width: int) -> RichTable:
             overflow="fold",
             width=_least_width(table, column) if numeric and not roomy else None,
         )
-    for row in table.rows:
-        cells = [Cell(cell) if isinstance(cell, str) else cell for cell in row]
-        grid.add_row(*(Text(as_printed(cells[column].text), cells[column].style) for column in columns))
+    for row in table.cells():
+        cells = (row[column] for column in columns)
+        grid.add_row(*(Text(as_printed(cell.text), "bold" if cell.best else cell.style) for cell in cells))
     return grid

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from robench.render.labels import attack_title, caveats
-from robench.render.plots import Axes, Figure, literal, new_figure
+from robench.render.plots import Axes, Figure, literal, new_figure, wrapped
 from robench.render.table import Cell, Table, grouped, percent
 from robench.results.attack import TransferResult
 
@@ -17,6 +17,7 @@ METRICS = {
 SHADES = ("#a50026", "#e5633e", "#fdbf71", "#ffffbf", "#bde2ee", "#6ea6ce", "#313695")
 """From a fully successful attack to one with no effect."""
 ENSEMBLE = "(ensemble)"
+LABEL_WIDTH = 30
 MARKS = {
     "*": "* white-box, and left out of the means.",
     "!": "! beats the target's own white-box attack.",
@@ -141,9 +142,10 @@ def heat_maps(results: Sequence[TransferResult], metric: str = "accuracy") -> Fi
     all_of = matrices(results, metric)
     columns = min(len(all_of), 2)
     rows = -(-len(all_of) // columns)
-    margin = 0.075 * max(len(_label(name)) for matrix in all_of for name in matrix.source_labels + matrix.targets)
-    width = max(3.2, 0.85 * max(len(matrix.targets) for matrix in all_of)) + margin + 1.4
-    height = 0.55 * max(len(matrix.sources) for matrix in all_of) + margin / 2 + 1.6
+    longest = max(len(name) for matrix in all_of for name in matrix.source_labels + matrix.targets)
+    margin, more_lines = 0.075 * min(longest, LABEL_WIDTH), longest // LABEL_WIDTH
+    width = max(3.2, (0.85 + 0.25 * more_lines) * max(len(matrix.targets) for matrix in all_of)) + margin + 1.4
+    height = (0.55 + 0.1 * more_lines) * max(len(matrix.sources) for matrix in all_of) + margin / 2 + 1.6
     figure = new_figure(columns * width, rows * height)
     for place, matrix in enumerate(all_of, 1):
         _heat_map(figure.add_subplot(rows, columns, place), matrix)
@@ -154,7 +156,7 @@ def heat_maps(results: Sequence[TransferResult], metric: str = "accuracy") -> Fi
 
 
 def _label(name: str) -> str:
-    return literal(name if len(name) <= 30 else f"…{name[-29:]}")
+    return wrapped(name, LABEL_WIDTH)
 
 
 def _heat_map(axes: Axes, matrix: Matrix) -> None:

@@ -39,6 +39,13 @@ class Checkpoints(Record):
     weights: list[str]
 
 
+class OfficialSet(Record):
+    """The official test images of a data set on which results are published."""
+
+    name: str
+    size: int
+
+
 class Provenance(Record):
     """Which weights a result was measured on, in a form that can be checked later without loading the model."""
 
@@ -113,8 +120,17 @@ class AttackResult(Record):
     """Of the images before any resizing, however a model numbers their classes."""
     input: str | None = None
     """How the images were brought to the model's size."""
+    test_set: OfficialSet | None = None
+    """The one that the images were taken from."""
 
-    not_in_csv: ClassVar[set[str]] = {"clean_bits", "robust_bits", "checkpoints", "source_fingerprint", "input"}
+    not_in_csv: ClassVar[set[str]] = {
+        "clean_bits",
+        "robust_bits",
+        "checkpoints",
+        "source_fingerprint",
+        "input",
+        "test_set",
+    }
     in_csv_if_set: ClassVar[set[str]] = {"clean_mean", "clean_std", "robust_mean", "robust_std"}
     _images: ImageColumns | None = PrivateAttr(None)
 
@@ -142,6 +158,11 @@ class AttackResult(Record):
         return self.images.line(row, self.model, self.dataset, self.norm, self.eps)
 
     @property
+    def group(self) -> str:
+        """The name of its row in a table, which checkpoints share."""
+        return self.checkpoints.name if self.checkpoints else self.model
+
+    @property
     def aliases(self) -> set[str]:
         """What users may call the model: with or without its weights."""
         weights = self.repeat.get("weights")
@@ -149,7 +170,7 @@ class AttackResult(Record):
             self.model,
             self.model.removesuffix(with_weights_name("", weights) if isinstance(weights, str) else ""),
         }
-        return names | {self.checkpoints.name} if self.checkpoints else names
+        return names | {self.group}
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,6 @@
 """Whether results are good enough for CI."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Literal, Self
@@ -45,6 +45,10 @@ class GateResult(Record):
     p_value: float | None = None
     lost: list[LostImage] | None = None
     """If a baseline gate failed: the images that were correct in the baseline, and are not now."""
+
+
+Gates = Sequence[tuple[AttackResult, GateResult]]
+"""Each with the result that it judged."""
 
 
 class GatedResult(AttackResult):

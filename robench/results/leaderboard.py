@@ -5,8 +5,17 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from robench.results.attack import RANDOM_MODEL, WORST_CASE, AttackResult, Provenance, TransferResult, unpack_bits
-from robench.results.provenance import Staleness
+from robench.results.attack import (
+    RANDOM_MODEL,
+    WORST_CASE,
+    AttackResult,
+    Checkpoints,
+    Provenance,
+    TransferResult,
+    unpack_bits,
+)
+from robench.results.attack_labels import attack_label
+from robench.results.provenance import History
 from robench.results.record import Record
 from robench.results.statistics import CHANCE, paired_p_value, wilson_interval
 
@@ -17,7 +26,8 @@ Key = tuple[str, str]
 class LeaderboardEntry(Record):
     """Only rows with the same `data_fingerprint` and `threat` are ranked against each other."""
 
-    rank: int
+    rank: int | None
+    """None for a published result, as are the other fields that only a run can give."""
     model: str
     dataset: str
     norm: str
@@ -29,7 +39,7 @@ class LeaderboardEntry(Record):
     clean_accuracy: float
     robust_accuracy: float
     interval: tuple[float, float]
-    pixel_distance: float
+    pixel_distance: float | None
     """The most that any example changed any pixel."""
     attacks: list[str]
     verdict: Literal["ok", "suspect"]
@@ -40,23 +50,31 @@ class LeaderboardEntry(Record):
     """Of the exact paired test against the next row."""
     tied_with_next: bool = False
     """The test cannot tell their difference from chance."""
-    model_checksum: str
+    model_checksum: str | None
     data_fingerprint: str
-    created: str
+    created: str | None
     """When the latest of its results was."""
     transfers: list[TransferResult]
     """The cells of transfer matrices in which it is the target."""
     threat: str
     finding_codes: list[str]
+    by_attack: dict[str, float]
+    """The lowest robust accuracy under each attack alone."""
+    checkpoints: Checkpoints | None = None
+    test_set: str | None = None
+    published: bool = False
+    """It is RobustBench's result. Its `data_fingerprint` only says which board it is shown on."""
+    citation: str | None = None
 
-    not_in_csv: ClassVar[set[str]] = {"transfers"}
+    not_in_csv: ClassVar[set[str]] = {"transfers", "by_attack", "checkpoints", "test_set"}
+    in_csv_if_set: ClassVar[set[str]] = {"published", "citation"}
 
 
-def ranked(board: dict[Key, list[AttackResult]], staleness: Staleness) -> list[LeaderboardEntry]:
+def ranked(board: dict[Key, list[AttackResult]], history: History) -> list[LeaderboardEntry]:
     namesakes = Counter(name for name, _ in board)
     eps = next(iter(board.values()))[0].eps
     names = {key: f"{key[0]} [{key[1][:6]}]" if namesakes[key[0]] > 1 else key[0] for key in board}
-    entries = [_entry(names[key], rows, _transfers(key, rows, names, staleness)) for key, rows in board.items()]
+    entries = [_entry(key[0], names[key], rows, _transfers(key, rows, names, history)) for key, rows in board.items()]
     entries.sort(key=lambda pair: (-pair[0].robust_accuracy, -pair[0].clean_accuracy, pair[0].model))
     ranking = []
     for at, (entry, robust) in enumerate(entries):
@@ -70,23 +88,25 @@ def ranked(board: dict[Key, list[AttackResult]], staleness: Staleness) -> list[L
     return ranking
 
 
-def _transfers(key: Key, rows: list[AttackResult], names: dict[Key, str], staleness: Staleness) -> list[TransferResult]:
+def _transfers(key: Key, rows: list[AttackResult], names: dict[Key, str], history: History) -> list[TransferResult]:
     """The latest cell from each current source, under the names that the board uses."""
 
     def named(models: list[Provenance]) -> str:
-        return " + ".join(names.get((one.name, one.checksum), one.name) for one in models)
+        return " + ".join(names.get(history.key(one), history.key(one)[0]) for one in models)
 
     cells = (
         row.model_copy(update={"model": names[key], "source": named(row.source_provenance)})
         for row in rows
         if isinstance(row, TransferResult)
-        and row.target_provenance.name == key[0]
-        and all(map(staleness.is_current, row.source_provenance))
+        and history.key(row.target_provenance) == key
+        and all(map(history.is_current, row.source_provenance))
     )
     return list({(cell.source, cell.attack, cell.steps): cell for cell in cells}.values())
 
 
-def _entry(name: str, rows: list[AttackResult], transfers: list[TransferResult]) -> tuple[LeaderboardEntry, np.ndarray]:
+def _entry(
+    name: str, shown_name: str, rows: list[AttackResult], transfers: list[TransferResult]
+) -> tuple[LeaderboardEntry, np.ndarray]:
     """One model's worst case, and which images are robust."""
     latest, lowest = rows[-1], min(rows, key=lambda row: row.robust_accuracy)
     finding_codes = list(dict.fromkeys(code for row in rows for code in row.finding_codes))
@@ -95,11 +115,13 @@ def _entry(name: str, rows: list[AttackResult], transfers: list[TransferResult])
     bits = [unpack_bits(row.robust_bits, row.samples) for row in ([lowest] if is_random else rows)]
     robust = np.logical_and.reduce(bits)
     count = lowest.robust_accuracy * lowest.samples if is_random else int(robust.sum())
+    # The lowest comes last, and so is the one that stays.
+    single = sorted((row for row in rows if row.attack != WORST_CASE), key=lambda row: -row.robust_accuracy)
     return LeaderboardEntry(
         **latest.model_dump(include={"dataset", "norm", "eps", "samples", "model_checksum", "data_fingerprint"}),
         **latest.model_dump(include={"clean_correct", "clean_accuracy", "created", "threat"}),
         rank=0,
-        model=name,
+        model=shown_name,
         robust_correct=round(count),
         robust_accuracy=count / latest.samples,
         interval=wilson_interval(count, latest.samples),
@@ -110,6 +132,11 @@ def _entry(name: str, rows: list[AttackResult], transfers: list[TransferResult])
         finding_codes=finding_codes,
         weak=all(row.weak for row in rows),
         transfers=transfers,
+        by_attack={
+            ("" if row.target is None else "Targeted ") + attack_label(row): row.robust_accuracy for row in single
+        },
+        checkpoints=next((row.checkpoints for row in reversed(rows) if row.model == name), None),
+        test_set=next((row.test_set.name for row in rows if row.test_set), None),
     ), robust
 
 

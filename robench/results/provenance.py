@@ -69,13 +69,20 @@ def _contradicts(row: AttackResult, older: AttackResult | None) -> bool:
     return older is not None and RANDOM_MODEL not in row.finding_codes and row.clean_bits != older.clean_bits
 
 
-class Staleness:
-    """`history` is every use of a model, oldest first."""
+class History:
+    """Of every use of a model, oldest first."""
 
-    def __init__(self, history: Iterable[Provenance]) -> None:
+    def __init__(self, uses: Iterable[Provenance]) -> None:
         self._digests: dict[str, str | None] = {}
+        uses = list(uses)
         # Code, and weights that code loads by itself, are only seen to have changed when the model is run again.
-        self._latest = {_identity(one): one.checksum for one in history if self._has_its_weights(one)}
+        self._latest = {_identity(one): one.checksum for one in uses if self._has_its_weights(one)}
+        by_preference = sorted(uses, key=lambda one: "name" in one.origin)
+        self._names = {(_identity(one), one.checksum): one.name for one in by_preference}
+
+    def key(self, model: Provenance) -> tuple[str, str]:
+        """Its name and checksum. The name is the latest that its user gave it, or else its latest."""
+        return self._names[_identity(model), model.checksum], model.checksum
 
     def is_current(self, model: Provenance) -> bool:
         in_memory = model.origin.get("model") is None and "weights" not in model.origin

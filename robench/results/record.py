@@ -39,10 +39,14 @@ def as_json(rows: Sequence[dict[str, Any]]) -> str:
 def to_csv(records: Sequence[BaseModel]) -> str:
     """Programs may read CSV by position, so a field that version 1 lacks is a column only where it is asked for."""
     optional = {name for record in records for name in getattr(record, "in_csv_if_set", ())}
-    left_out = _JSON_ONLY | {name for name in optional if all(getattr(one, name, None) is None for one in records)}
+    left_out = _JSON_ONLY | {name for name in optional if not any(_is_set(one, name) for one in records)}
     return as_csv(
         [one.model_dump(mode="json", exclude=left_out.union(getattr(one, "not_in_csv", ()))) for one in records]
     )
+
+
+def _is_set(record: BaseModel, name: str) -> bool:
+    return (value := getattr(record, name, None)) is not None and value is not False
 
 
 def as_csv(rows: Sequence[dict[str, Any]]) -> str:

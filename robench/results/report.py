@@ -1,6 +1,6 @@
 """What a study reports."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -43,6 +43,10 @@ class Comparison(Record):
     """Under the paper's attack. None if it was not run."""
     sieve: Estimate | None
     findings: list[str]
+    read: str = "attack.robust_accuracy"
+    """Which result of which command it is."""
+
+    not_in_csv: ClassVar[set[str]] = {"read"}
 
 
 class Section(Record):
@@ -95,6 +99,10 @@ class StudyReport(Record):
     name: str
     title: str
     size: str | None
+    replication: bool = True
+    """Whether the study has a paper's values to compare with."""
+    wide: bool = False
+    """Whether the study asks for wide tables."""
     notes: list[str] = Field(default_factory=list)
     tables: list[StudyTable] = Field(default_factory=list)
     figures: list[StudyFigure] = Field(default_factory=list)

@@ -170,6 +170,7 @@ class Size(Document):
 class StudyFile(Description, _IgnoringEmptyKeys):
     title: str | None = None
     notes: Notes = Field(default_factory=list)
+    wide: bool = False
     training: TrainingEntry = Field(default_factory=TrainingEntry)
     training_on: dict[str, TrainingEntry] = Field(default_factory=dict)
     models: dict[str, Annotated[TrainingEntry, _MayBeEmpty]]
@@ -191,6 +192,10 @@ class StudyFile(Description, _IgnoringEmptyKeys):
     @classmethod
     def _add_paper_size(cls, sizes: dict[str, Size]) -> dict[str, Size]:
         return sizes and {"paper": Size()} | sizes
+
+    @property
+    def is_replication(self) -> bool:
+        return any(value for table in self.tables.values() for values in table.paper.values() for value in values)
 
     @property
     def sections(self) -> dict[tuple[str, str], SectionEntry]:

@@ -58,6 +58,8 @@ def run_study(
         name=paper.name,
         title=title,
         size=plan.size_name,
+        replication=plan.file.is_replication,
+        wide=plan.file.wide,
         notes=[*plan.file.notes, *plan.size.notes],
         tables=[sections.table(one, records, plan.file.compare) for one in plan.sections if not one.plot],
         figures=[sections.figure(one, records, runner.history) for one in plan.sections if one.plot],

@@ -36,7 +36,7 @@ def table(section: SectionPlan, records: Records, pairs: list[tuple[str, str]]) 
 def _heading(section: SectionPlan) -> dict[str, Any]:
     entry, notes = section.entry, list(section.entry.notes)
     if section.dataset != entry.dataset:
-        notes.insert(0, f"The paper uses {entry.dataset} here, and this size uses {section.dataset}.")
+        notes.insert(0, f"This size uses {section.dataset} in place of {entry.dataset}.")
     title = f"{section.name}: {entry.title}" if entry.title else section.name
     return {"name": section.name, "title": f"{title}, on {section.dataset}", "notes": notes}
 
@@ -67,6 +67,7 @@ def _model_row(section: SectionPlan, row: RowPlan, records: Records) -> Comparis
         measured=_estimate(measured, row.column.field),
         sieve=_estimate(sieve, ROBUST_FIELD),
         findings=list(dict.fromkeys(findings)),
+        read=row.column.read,
     )
 
 

@@ -1,11 +1,11 @@
-// A click on a header, or Enter, sorts by that column. Columns that align right hold numbers.
+// A click on a header, or Enter, sorts by that column.
 const isSummary = (row) => ["(clean accuracy)", "(mean)"].includes(row.cells[0].textContent.trim());
 
 for (const header of document.querySelectorAll("th")) {
   const table = header.closest("table");
   const text = (row) => row.cells[header.cellIndex].textContent.trim();
-  const number = (row) => Number(text(row).replaceAll(",", "").match(/\d+(\.\d+)?/)?.[0] ?? -1);
-  const compare = header.style.textAlign === "right"
+  const number = (row) => Number(text(row).replaceAll(",", "").match(/-?\d+(\.\d+)?/)?.[0] ?? -1e9);
+  const compare = header.classList.contains("number")
     ? (a, b) => number(a) - number(b)
     : (a, b) => text(a).localeCompare(text(b), undefined, { numeric: true });
 

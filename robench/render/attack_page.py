@@ -1,0 +1,188 @@
+"""The report of `attack` or of a suite: one page that a reader who did not run it can follow."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from robench.quantities import format_eps
+from robench.render.attack import attack_tables
+from robench.render.checks import checks_tables
+from robench.render.command import attack_commands, explain_command, nearby
+from robench.render.curves import robustness_curves
+from robench.render.labels import first_synonym, images_text, norm_name
+from robench.render.page import Command, Folded, Gallery, Part, Section, Text, Tile, page
+from robench.render.plots import model_colours
+from robench.render.suite import gate_tables
+from robench.render.table import Table, grouped, percent, percent_range
+from robench.render.wide_attacks import wide_attack_tables
+from robench.results.attack import WORST_CASE, AttackResult, headline_rows
+from robench.results.attack_labels import attack_label
+from robench.results.gates import Gates, Outcome, overall
+from robench.results.per_image import Example
+
+MOST_EXAMPLES = 32
+"""On the whole page. At 256 pixels they take up to 3.5 MB."""
+MOST_CLASSES, WORST_CLASSES = 20, 10
+MOST_CLASS_CELLS = 30_000
+"""In the folded tables of all classes, on the whole page."""
+GATE_STYLES = {Outcome.PASSED: "good", Outcome.FAILED: "bad", Outcome.INCONCLUSIVE: "warning"}
+
+Rows = list[AttackResult]
+
+
+def attack_page(
+    results: Sequence[AttackResult],
+    *,
+    title: str | None = None,
+    wide: bool = False,
+    commands: Sequence[str] = (),
+    gates: Gates = (),
+) -> str:
+    """`commands` repeat the run, by default with `robench attack`."""
+    rows = list(results)
+    headline, models = headline_rows(rows), list(dict.fromkeys(row.group for row in rows))
+    by_model = list(grouped(headline, lambda row: (row.model, row.dataset, row.norm)).values())
+    when = max(datetime.fromisoformat(row.created) for row in rows)
+    lead = [Text(f"Measured on {when:%Y-%m-%d at %H:%M} UTC with robench {rows[0].environment['robench']}.", "note")]
+    lead += [*_gate_summary(gates), *map(_sentence, grouped(headline, _of_group).values())]
+    tables = [one.table() for one in wide_attack_tables(rows)] if wide else []
+    tables += attack_tables([row.model_copy(update={"per_class": None}) for row in rows])
+    colours, curves = model_colours(models), grouped(rows, lambda row: (row.dataset, row.norm)).values()
+    evaluations = grouped(rows, lambda row: f"{row.model} on {row.dataset}")
+    tested = [_tested(*pair) for pair in evaluations.items()]
+    sections = [
+        Section("Gates", list(_gates(gates))),
+        Section("Results", [*tables, *(robustness_curves(its, colours) for its in curves)]),
+        Section("By class", list(_classes(by_model))),
+        Section("Examples", _galleries(by_model)),
+        Section("Checks", checks_tables(evaluations)),
+        Section("What was tested", tested if len(tested) == 1 else [Folded(one.title, [one]) for one in tested]),
+        Section("Repeat it", [*map(Command, commands or attack_commands(rows))]),
+    ]
+    subject = ", ".join(models) if len(models) <= 3 else f"{len(models)} models"
+    return page(title or f"Adversarial robustness of {subject}", lead, sections)
+
+
+def _of_group(row: AttackResult) -> tuple[str, str, str]:
+    return row.group, row.dataset, row.norm
+
+
+def _sentence(rows: Rows) -> Text:
+    first, attacks = rows[0], list(dict.fromkeys(_attacks(row) for row in rows))
+    clean = _share(first.clean_accuracy, first.clean_mean, first.clean_std)
+    kept = []
+    for row in {row.eps: row for row in rows if row.eps}.values():
+        interval = "" if row.robust_mean is not None else f" (95% interval {percent_range(row.interval)})"
+        kept.append(
+            f"{_share(row.robust_accuracy, row.robust_mean, row.robust_std)}{interval} at ε = {format_eps(row.eps)}"
+        )
+    text = f"{first.group} classifies {clean} of {images_text(first.samples)} of {first.dataset} correctly"
+    if kept:
+        listed = " and ".join(filter(None, [", ".join(kept[:-1]), kept[-1]]))
+        text += f". Under {' and '.join(attacks)} in {norm_name(first.norm)}, its accuracy is {listed}"
+    if first.checkpoints and first.robust_mean is not None:
+        text += f" (mean ± standard deviation over {len(first.checkpoints.weights)} checkpoints)"
+    if any(row.verdict == "suspect" for row in rows):
+        return Text(f"{text}. This result is suspect: the checks below found that it may be too high.", "warning")
+    if kept and any(row.weak for row in rows):
+        kind = "weak" if first.target is None else "targeted"
+        return Text(f"{text}. Only {kind} attacks ran, so this may overstate its robustness.", "warning")
+    return Text(f"{text}.", "lead")
+
+
+def _attacks(row: AttackResult) -> str:
+    return f"the worst of {len(row.repeat['attack'])} attacks" if row.attack == WORST_CASE else attack_label(row)
+
+
+def _share(own: float, mean: float | None, std: float | None) -> str:
+    return percent(own, 1) if mean is None or std is None else f"{100 * mean:.1f} ± {percent(std, 1)}"
+
+
+def _gate_summary(gates: Gates) -> list[Text]:
+    if not (outcomes := [gate.outcome for _, gate in gates]):
+        return []
+    outcome = overall(outcomes)
+    which = f"{outcomes.count(outcome)} of {len(outcomes)} gates" if len(outcomes) > 1 else "The gate"
+    verb = outcome if outcome is not Outcome.INCONCLUSIVE else "could not be decided"
+    return [Text(f"{which} {verb}.", GATE_STYLES[outcome])]
+
+
+def _gates(gates: Gates) -> Iterator[Part]:
+    yield from (replace(table, title="") for table in gate_tables([gate for _, gate in gates]))
+    for row, gate in gates:
+        if gate.lost:
+            names = ", ".join(image.file or str(image.index) for image in gate.lost)
+            parts: list[Part] = [
+                Text(names, "note"),
+                Text("To look at the first:"),
+                Command(explain_command(row, gate)),
+            ]
+            yield Folded(f"The images lost by {gate.subject}", parts)
+
+
+def _classes(by_model: list[Rows]) -> Iterator[Part]:
+    """The least robust first, by the sum over ε."""
+    room = MOST_CLASS_CELLS
+    for rows in by_model:
+        first, each = rows[0], zip(*(row.images.by_class() for row in rows), strict=True)
+        classes = sorted(each, key=lambda own: sum(one.robust_correct for one in own) / own[0].samples)
+        headers = ["Class", "Images", "Clean", *(f"ε = {format_eps(row.eps)}" for row in rows)]
+        lines = []
+        for own in classes:
+            counts = [own[0].clean_correct, *(one.robust_correct for one in own)]
+            lines.append([own[0].name, f"{own[0].samples:,}", *(percent(n / own[0].samples, 1) for n in counts)])
+        title = f"{first.model} on {first.dataset}, {norm_name(first.norm)}"
+        parts: list[Part] = [Table(title, headers, lines, (), headers[1:])]
+        if len(lines) > MOST_CLASSES:
+            note = f"The {WORST_CLASSES} least robust of {len(lines):,} classes."
+            room -= len(lines) * len(headers)
+            every = [Folded("All classes", [Table("", headers, lines, (), headers[1:])])] if room >= 0 else []
+            parts = [Table(title, headers, lines[:WORST_CLASSES], [note], headers[1:]), *every]
+        yield from parts if len(by_model) <= 2 else [Folded(title, parts)]
+
+
+def _galleries(by_model: list[Rows]) -> list[Part]:
+    """For each model, at the smallest ε that broke enough images to fill its share of the page."""
+    count = max(MOST_EXAMPLES // len(by_model), 1)
+    chosen = [max(rows, key=lambda row: min(len(row.images.examples), count, 3)) for rows in by_model]
+    galleries: list[Part] = [
+        Gallery(
+            f"{row.model} on {row.dataset}, {norm_name(row.norm)} ε = {format_eps(row.eps)}",
+            [_figure(row, example) for example in row.images.examples[: min(count, 6)]],
+        )
+        for row in chosen[:MOST_EXAMPLES]
+        if row.images.examples
+    ]
+    if not galleries:
+        return [Text("The attack broke no image.")]
+    return [Text("A sample of the images that were classified correctly until the attack.", "note"), *galleries]
+
+
+def _figure(row: AttackResult, example: Example) -> tuple[str, list[Tile]]:
+    image = row.image(example.row)
+    return image.file or f"Image {image.index}", [
+        Tile(example.clean, "clean", first_synonym(image.prediction_name)),
+        Tile(example.perturbation, "perturbation", f"magnified {example.amplification:.3g}×"),
+        Tile(example.adversarial, "adversarial", first_synonym(image.adversarial_prediction_name), "wrong"),
+    ]
+
+
+def _tested(title: str, rows: Rows) -> Table:
+    row, given = rows[0], rows[0].repeat
+    mean, std = (", ".join(f"{value:g}" for value in given.get(key) or ()) for key in ("mean", "std"))
+    versions = ", ".join(f"{name} {row.environment[name]}" for name in ("robench", "torch"))
+    facts = {
+        "Model": nearby(given.get("model") or given.get("arch") or "given in Python"),
+        "Weights": given.get("weights") and f"{Path(given['weights']).name}, SHA-256 {row.weights_digest}",
+        "Model checksum": row.model_checksum[:16],
+        "Images": f"{row.samples:,} of {row.dataset}" + (f", {given['part']} part" if "part" in given else ""),
+        "Data fingerprint": row.data_fingerprint[:16],
+        "Model input": row.input,
+        "Normalisation": (mean or std) and f"mean {mean or 0}; standard deviation {std or 1}",
+        "Threat model": "; ".join(dict.fromkeys(f"{norm_name(one.norm)} ε = {format_eps(one.eps)}" for one in rows)),
+        "Attacks": ", ".join(dict.fromkeys(attack_label(one) for one in rows if one.attack != WORST_CASE)),
+        "Seed": str(row.seed),
+        "Run on": f"{row.environment['device']} ({row.environment['processor']}), {versions}",
+    }
+    return Table(title, ["Setting", "Value"], [[name, value] for name, value in facts.items() if value])

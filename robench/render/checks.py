@@ -1,0 +1,48 @@
+"""The checks behind a verdict, and what each found."""
+
+from collections.abc import Mapping, Sequence
+
+from robench.attacks.findings import HIDES_GRADIENT, SUSPECT, Finding
+from robench.render.table import Cell, Table, grouped
+from robench.results.attack import WORST_CASE, AttackResult
+
+CHECKS = {
+    "Repeatable output": {Finding.RANDOM, Finding.BATCH_DEPENDENT, Finding.STATEFUL},
+    "Usable scores": {Finding.PROBABILITIES, Finding.ODD_SCALE, Finding.ENSEMBLE, Finding.BAD_OUTPUT},
+    "No gradient masking": {*HIDES_GRADIENT, Finding.SATURATED, Finding.BAD_GRADIENT, Finding.BPDA},
+    "Examples within ε": {Finding.OUTSIDE},
+}
+RECHECK = {Finding.RECHECK_FAILED, Finding.ESCALATED, Finding.MISLED, Finding.UNSETTLED, Finding.UNBREAKABLE}
+
+
+def checks_tables(by_model: Mapping[str, Sequence[AttackResult]]) -> list[Table]:
+    """Models on which the checks found the same share a table."""
+    lines = {model: _lines(rows) for model, rows in by_model.items()}
+    return [
+        Table("; ".join(models), ["Check", "Outcome", "What it found"], lines[models[0]])
+        for models in grouped(lines, lambda model: repr(lines[model])).values()
+    ]
+
+
+def _lines(rows: Sequence[AttackResult]) -> list[list[str | Cell]]:
+    codes = {code for row in rows for code in row.finding_codes}
+    found = [finding for finding in Finding if finding.name.lower() in codes]
+    lines = [_line(check, [one for one in found if one in its], "Nothing.") for check, its in CHECKS.items()]
+    counts = [row.rechecked for row in rows if row.rechecked is not None and row.attack != WORST_CASE]
+    own = [one for one in found if one in RECHECK]
+    if own or any(counts):
+        nothing = "Independent attacks broke none of a sample of the images that sieve had pruned as robust."
+        lines.append(_line("Sieve's recheck", own, nothing))
+    else:
+        why = "No pruned image was rechecked." if counts else "Only sieve has it."
+        lines.append(["Sieve's recheck", Cell("not run", "dim"), why])
+    if others := [one for one in found if not any(one in its for its in (*CHECKS.values(), RECHECK))]:
+        lines.append(_line("The attack itself", others, ""))
+    return lines
+
+
+def _line(check: str, findings: list[Finding], nothing: str) -> list[str | Cell]:
+    if not findings:
+        return [check, Cell("passed", "green"), nothing]
+    outcome = Cell("suspect", "red") if SUSPECT.intersection(findings) else Cell("handled", "yellow")
+    return [check, outcome, " ".join(finding.value for finding in findings)]

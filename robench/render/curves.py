@@ -1,0 +1,67 @@
+"""Accuracy against ε."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean
+from typing import Any
+
+from robench.quantities import format_eps
+from robench.render.labels import images_text, norm_name
+from robench.render.plots import Axes, Figure, line_styles, model_colours, new_figure, wrapped
+from robench.render.table import grouped
+from robench.results.attack import WORST_CASE, AttackResult
+from robench.results.attack_labels import attack_label
+
+MOST_TICKS = 9
+
+
+def robustness_curves(results: Sequence[AttackResult], colours: dict[str, Any] | None = None) -> Figure:
+    """From the clean accuracy at 0, with 95% intervals. A model has one colour, and an attack one kind of line."""
+    from matplotlib.lines import Line2D
+
+    colours = colours or model_colours(row.group for row in results)
+    # The strongest gets the solid line.
+    styles = line_styles(map(attack_label, sorted(results, key=lambda row: (row.weak, row.attack == WORST_CASE))))
+    by_model = grouped(results, lambda row: row.group)
+    figure = new_figure(6.2, 3.8 + 0.2 * max(len(by_model), len(styles)))
+    axes = figure.subplots()
+    for (model, attack), rows in grouped(results, lambda row: (row.group, attack_label(row))).items():
+        _curve(axes, rows, color=colours[model], **styles[attack])
+    _eps_ticks(axes, sorted({0.0, *(row.eps for row in results)}))
+    axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+    title = "; ".join(dict.fromkeys(f"{row.dataset}, {images_text(row.samples)}" for row in results))
+    axes.set(xlabel=f"ε ({norm_name(results[0].norm)})", ylabel="Accuracy, with 95% interval", ylim=(-0.01, 1.02))
+    axes.set_title(wrapped(title, 60), fontsize=11)
+    axes.grid(alpha=0.3)
+    suspect = {row.group for row in results if row.verdict == "suspect"}
+    names = [f"{model} (suspect)" if model in suspect else model for model in by_model]
+    models = [Line2D([], [], color=colours[model], linewidth=4) for model in by_model]
+    attacks = [Line2D([], [], color="#444444", markersize=4, **style) for style in styles.values()]
+    look: dict[str, Any] = {"frameon": False, "handlelength": 3, "fontsize": 9}
+    figure.legend(models, [wrapped(name, 44) for name in names], loc="outside lower left", **look)
+    figure.legend(attacks, [wrapped(attack, 22) for attack in styles], loc="outside lower right", **look)
+    return figure
+
+
+def _curve(axes: Axes, rows: list[AttackResult], **style: Any) -> None:
+    """Over several checkpoints it is their mean, with the mean of their intervals."""
+    points = {0.0: [(row.clean_accuracy, *row.clean_interval) for row in rows]}
+    for eps, same in grouped(sorted(rows, key=lambda row: row.eps), lambda row: row.eps).items():
+        points[eps] = [(row.robust_accuracy, *row.interval) for row in same]
+    accuracy, low, high = ([fmean(one[part] for one in its) for its in points.values()] for part in range(3))
+    axes.plot(list(points), accuracy, markersize=4, clip_on=False, **style)
+    if len(points) > 1:
+        axes.fill_between(list(points), low, high, color=style["color"], alpha=0.1, linewidth=0)
+    axes.vlines(list(points), low, high, color=style["color"], alpha=0.5, linewidth=1)
+
+
+def _eps_ticks(axes: Axes, radii: list[float]) -> None:
+    """In the user's units: at their own values if those leave room, else at round ones."""
+    from matplotlib.ticker import MaxNLocator
+
+    if len(radii) <= MOST_TICKS and all(right - left > radii[-1] / 11 for left, right in pairwise(radii)):
+        axes.set_xticks(radii, [format_eps(eps) for eps in radii])
+    elif 2 * sum("/" in format_eps(eps) for eps in radii) >= len(radii) - 1:
+        top = round(radii[-1] * 255, 6)
+        levels = [level for level in MaxNLocator(8, steps=[1, 2, 4, 5, 10]).tick_values(0, top) if level <= top]
+        axes.set_xticks([level / 255 for level in levels], [f"{level:g}/255" if level else "0" for level in levels])
