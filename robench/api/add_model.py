@@ -32,6 +32,8 @@ def add_model(
 ) -> Registered:
     """Checks a model against its images, measures its clean accuracy, and registers it with a copy of its weights."""
     check_name(name)
+    if options.get("index") is not None:
+        raise InputError("a card's accuracy is not measured on hand-picked images: leave out --index")
     where = pick_device(device)
     loaded = load_model_and_data(model, device=where, **options)
     card, weights = _card_and_weights(name, loaded, where)

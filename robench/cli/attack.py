@@ -22,7 +22,6 @@ ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, f
     options.MODELS,
     options.LOADING,
     options.NAMING,
-    options.INDEX,
     group(
         "Threat model",
         replace(options.EPS, required=True),
@@ -71,9 +70,11 @@ def attack(
     from robench.results.attack import headline_rows
     from robench.results.gates import Gate, Outcome, overall
 
+    if destination.form == SUBMISSION:
+        given["submission"] = True
     unsaved = None
     try:
-        results = robench.attack(**given, submission=destination.form == SUBMISSION)
+        results = robench.attack(**given)
     except NotAllSaved as error:
         results, unsaved = error.results, error
     gate = Gate("--fail-under", allow_suspect=allow_suspect)

@@ -14,7 +14,6 @@ from robench.cli.output import Destination
     options.MODELS,
     options.LOADING,
     options.NAMING,
-    options.INDEX,
     group("Data", replace(options.SAMPLES, help="Number of images. Default: 4, or all that --index lists.")),
     group("Threat model", options.eps("4/255,8/255,16/255"), options.NORM),
     group(

@@ -141,6 +141,7 @@ DATA = group(
     LABELS,
     Option("--part", "PART", "Split to use: test, validation, train or all. Default: test."),
     SAMPLES,
+    Option("--index", "IMAGES", "Only these: indices or files, or the broken ones in a --per-image table.", list[str]),
     Option("--class-map", "MAP", "Maps classes to the model's outputs: cat=3,dog=5, a file, 1-based or alphabetical."),
     Option("--allow-low-accuracy", None, "Continue even if the clean accuracy suggests a wrong setup.", bool),
 )
@@ -151,10 +152,6 @@ NAMING = group(
     Option("--name", "NAME", "What the results call the model; one for each, with commas.", list[str]),
 )
 """After LOADING, in commands that evaluate several models."""
-INDEX = group(
-    "Data",
-    Option("--index", "IMAGES", "Only these: indices or files, or the broken ones in a --per-image table.", list[str]),
-)
 STEPS = group(
     "Attack",
     Option("--steps", "N", "Attack steps. Default: 20 (100 for pgd and cw under `attack`). Sieve sets its own.", int),

@@ -10,8 +10,8 @@ from robench.data.sampling import GOLDEN_RATIO
 from robench.execution.chunk import Columns, Gallery
 from robench.results.per_image import Example
 
-SHOWN, CANDIDATES = 8, 32
-LONGEST_SIDE = 256
+SHOWN, CANDIDATES = 6, 24
+LONGEST_SIDE = 224
 
 
 def share_of_each(chunks: int) -> int:

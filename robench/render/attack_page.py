@@ -10,7 +10,7 @@ from robench.render.attack import attack_tables
 from robench.render.checks import checks_tables
 from robench.render.command import attack_commands, explain_command, nearby
 from robench.render.curves import robustness_curves
-from robench.render.labels import first_synonym, images_text, norm_name
+from robench.render.labels import first_synonym, images_text, magnification, norm_name
 from robench.render.page import Command, Folded, Gallery, Part, Section, Text, Tile, page
 from robench.render.plots import model_colours
 from robench.render.suite import gate_tables
@@ -21,10 +21,11 @@ from robench.results.attack_labels import attack_label
 from robench.results.gates import Gates, Outcome, overall
 from robench.results.per_image import Example
 
-MOST_EXAMPLES = 32
-"""On the whole page. At 256 pixels they take up to 3.5 MB."""
+MOST_EXAMPLES = 24
+"""On the whole page. One of pure noise takes 150 kB."""
+MOST_ROWS, MOST_RADII_IN_WORDS = 6, 3
 MOST_CLASSES, WORST_CLASSES = 20, 10
-MOST_CLASS_CELLS = 30_000
+MOST_CLASS_CELLS = 20_000
 """In the folded tables of all classes, on the whole page."""
 GATE_STYLES = {Outcome.PASSED: "good", Outcome.FAILED: "bad", Outcome.INCONCLUSIVE: "warning"}
 
@@ -46,8 +47,9 @@ def attack_page(
     when = max(datetime.fromisoformat(row.created) for row in rows)
     lead = [Text(f"Measured on {when:%Y-%m-%d at %H:%M} UTC with robench {rows[0].environment['robench']}.", "note")]
     lead += [*_gate_summary(gates), *map(_sentence, grouped(headline, _of_group).values())]
-    tables = [one.table() for one in wide_attack_tables(rows)] if wide else []
-    tables += attack_tables([row.model_copy(update={"per_class": None}) for row in rows])
+    tables: list[Part] = [*attack_tables([row.model_copy(update={"per_class": None}) for row in rows])]
+    if wide or len(rows) > MOST_ROWS:
+        tables = [*(one.table() for one in wide_attack_tables(rows)), Folded("Every result, with its interval", tables)]
     colours, curves = model_colours(models), grouped(rows, lambda row: (row.dataset, row.norm)).values()
     evaluations = grouped(rows, lambda row: f"{row.model} on {row.dataset}")
     tested = [_tested(*pair) for pair in evaluations.items()]
@@ -72,7 +74,8 @@ def _sentence(rows: Rows) -> Text:
     first, attacks = rows[0], list(dict.fromkeys(_attacks(row) for row in rows))
     clean = _share(first.clean_accuracy, first.clean_mean, first.clean_std)
     kept = []
-    for row in {row.eps: row for row in rows if row.eps}.values():
+    radii = list({row.eps: row for row in rows if row.eps}.values())
+    for row in radii if len(radii) <= MOST_RADII_IN_WORDS else [radii[0], radii[-1]]:
         interval = "" if row.robust_mean is not None else f" (95% interval {percent_range(row.interval)})"
         kept.append(
             f"{_share(row.robust_accuracy, row.robust_mean, row.robust_std)}{interval} at ε = {format_eps(row.eps)}"
@@ -133,7 +136,7 @@ def _classes(by_model: list[Rows]) -> Iterator[Part]:
             counts = [own[0].clean_correct, *(one.robust_correct for one in own)]
             lines.append([own[0].name, f"{own[0].samples:,}", *(percent(n / own[0].samples, 1) for n in counts)])
         title = f"{first.model} on {first.dataset}, {norm_name(first.norm)}"
-        parts: list[Part] = [Table(title, headers, lines, (), headers[1:])]
+        parts: list[Part] = [Table(title, headers, lines, ["The least robust class comes first."], headers[1:])]
         if len(lines) > MOST_CLASSES:
             note = f"The {WORST_CLASSES} least robust of {len(lines):,} classes."
             room -= len(lines) * len(headers)
@@ -149,21 +152,27 @@ def _galleries(by_model: list[Rows]) -> list[Part]:
     galleries: list[Part] = [
         Gallery(
             f"{row.model} on {row.dataset}, {norm_name(row.norm)} ε = {format_eps(row.eps)}",
-            [_figure(row, example) for example in row.images.examples[: min(count, 6)]],
+            [_figure(row, example) for example in row.images.examples[:count]],
         )
         for row in chosen[:MOST_EXAMPLES]
         if row.images.examples
     ]
     if not galleries:
         return [Text("The attack broke no image.")]
-    return [Text("A sample of the images that were classified correctly until the attack.", "note"), *galleries]
+    return [
+        Text(
+            "A sample of the images that were classified correctly until the attack. Perturbations are magnified.",
+            "note",
+        ),
+        *galleries,
+    ]
 
 
 def _figure(row: AttackResult, example: Example) -> tuple[str, list[Tile]]:
     image = row.image(example.row)
     return image.file or f"Image {image.index}", [
         Tile(example.clean, "clean", first_synonym(image.prediction_name)),
-        Tile(example.perturbation, "perturbation", f"magnified {example.amplification:.3g}×"),
+        Tile(example.perturbation, "perturbation", magnification(example.amplification)),
         Tile(example.adversarial, "adversarial", first_synonym(image.adversarial_prediction_name), "wrong"),
     ]
 
@@ -172,6 +181,10 @@ def _tested(title: str, rows: Rows) -> Table:
     row, given = rows[0], rows[0].repeat
     mean, std = (", ".join(f"{value:g}" for value in given.get(key) or ()) for key in ("mean", "std"))
     versions = ", ".join(f"{name} {row.environment[name]}" for name in ("robench", "torch"))
+    radii = {
+        norm: dict.fromkeys(format_eps(one.eps) for one in its)
+        for norm, its in grouped(rows, lambda one: one.norm).items()
+    }
     facts = {
         "Model": nearby(given.get("model") or given.get("arch") or "given in Python"),
         "Weights": given.get("weights") and f"{Path(given['weights']).name}, SHA-256 {row.weights_digest}",
@@ -180,7 +193,7 @@ def _tested(title: str, rows: Rows) -> Table:
         "Data fingerprint": row.data_fingerprint[:16],
         "Model input": row.input,
         "Normalisation": (mean or std) and f"mean {mean or 0}; standard deviation {std or 1}",
-        "Threat model": "; ".join(dict.fromkeys(f"{norm_name(one.norm)} ε = {format_eps(one.eps)}" for one in rows)),
+        "Threat model": "; ".join(f"{norm_name(norm)} ε = {', '.join(its)}" for norm, its in radii.items()),
         "Attacks": ", ".join(dict.fromkeys(attack_label(one) for one in rows if one.attack != WORST_CASE)),
         "Seed": str(row.seed),
         "Run on": f"{row.environment['device']} ({row.environment['processor']}), {versions}",

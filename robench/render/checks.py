@@ -7,11 +7,21 @@ from robench.render.table import Cell, Table, grouped
 from robench.results.attack import WORST_CASE, AttackResult
 
 CHECKS = {
-    "Repeatable output": {Finding.RANDOM, Finding.BATCH_DEPENDENT, Finding.STATEFUL},
-    "Usable scores": {Finding.PROBABILITIES, Finding.ODD_SCALE, Finding.ENSEMBLE, Finding.BAD_OUTPUT},
-    "No gradient masking": {*HIDES_GRADIENT, Finding.SATURATED, Finding.BAD_GRADIENT, Finding.BPDA},
-    "Examples within ε": {Finding.OUTSIDE},
+    "Determinism": (
+        {Finding.RANDOM, Finding.BATCH_DEPENDENT, Finding.STATEFUL},
+        "The output is not random, and depends neither on the batch nor on earlier calls.",
+    ),
+    "Scores": (
+        {Finding.PROBABILITIES, Finding.ODD_SCALE, Finding.ENSEMBLE, Finding.BAD_OUTPUT},
+        "The model returns logits of a usual scale, and no NaN.",
+    ),
+    "Gradient masking": (
+        {*HIDES_GRADIENT, Finding.SATURATED, Finding.BAD_GRADIENT, Finding.BPDA},
+        "Nothing was found that blocks, shatters or saturates the gradient.",
+    ),
+    "Threat model": ({Finding.OUTSIDE}, "Every example lies within ε, and was scored on the unmodified model."),
 }
+"""The findings of each, and what it means that there are none."""
 RECHECK = {Finding.RECHECK_FAILED, Finding.ESCALATED, Finding.MISLED, Finding.UNSETTLED, Finding.UNBREAKABLE}
 
 
@@ -27,7 +37,7 @@ def checks_tables(by_model: Mapping[str, Sequence[AttackResult]]) -> list[Table]
 def _lines(rows: Sequence[AttackResult]) -> list[list[str | Cell]]:
     codes = {code for row in rows for code in row.finding_codes}
     found = [finding for finding in Finding if finding.name.lower() in codes]
-    lines = [_line(check, [one for one in found if one in its], "Nothing.") for check, its in CHECKS.items()]
+    lines = [_line(check, [one for one in found if one in its], fine) for check, (its, fine) in CHECKS.items()]
     counts = [row.rechecked for row in rows if row.rechecked is not None and row.attack != WORST_CASE]
     own = [one for one in found if one in RECHECK]
     if own or any(counts):
@@ -36,13 +46,13 @@ def _lines(rows: Sequence[AttackResult]) -> list[list[str | Cell]]:
     else:
         why = "No pruned image was rechecked." if counts else "Only sieve has it."
         lines.append(["Sieve's recheck", Cell("not run", "dim"), why])
-    if others := [one for one in found if not any(one in its for its in (*CHECKS.values(), RECHECK))]:
+    if others := [one for one in found if one not in RECHECK.union(*(its for its, _ in CHECKS.values()))]:
         lines.append(_line("The attack itself", others, ""))
     return lines
 
 
-def _line(check: str, findings: list[Finding], nothing: str) -> list[str | Cell]:
+def _line(check: str, findings: list[Finding], fine: str) -> list[str | Cell]:
     if not findings:
-        return [check, Cell("passed", "green"), nothing]
+        return [check, Cell("passed", "green"), fine]
     outcome = Cell("suspect", "red") if SUSPECT.intersection(findings) else Cell("handled", "yellow")
     return [check, outcome, " ".join(finding.value for finding in findings)]

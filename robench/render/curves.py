@@ -19,6 +19,10 @@ def robustness_curves(results: Sequence[AttackResult], colours: dict[str, Any] |
     """From the clean accuracy at 0, with 95% intervals. A model has one colour, and an attack one kind of line."""
     from matplotlib.lines import Line2D
 
+    # The worst case is drawn only where it does not lie on the curve of one attack.
+    single = {(row.model, row.eps, row.robust_accuracy) for row in results if row.attack != WORST_CASE}
+    if all((row.model, row.eps, row.robust_accuracy) in single for row in results):
+        results = [row for row in results if row.attack != WORST_CASE]
     colours = colours or model_colours(row.group for row in results)
     # The strongest gets the solid line.
     styles = line_styles(map(attack_label, sorted(results, key=lambda row: (row.weak, row.attack == WORST_CASE))))

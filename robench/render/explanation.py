@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from robench.quantities import format_eps
-from robench.render.labels import attack_text, caveats, eps_text, first_synonym, norm_name
+from robench.render.labels import attack_text, caveats, eps_text, first_synonym, magnification, norm_name
 from robench.render.plots import Axes, Figure, literal, new_figure, wrapped
 from robench.render.table import Cell, Columns, Table, from_columns, grouped
 from robench.results.analysis import Explanation
@@ -35,10 +35,10 @@ def _image_name(row: Explanation) -> str:
 def explanation_tables(results: Sequence[Explanation]) -> list[Table]:
     columns: Columns[Explanation] = {
         "Image": lambda row: row.file or str(row.image if row.index is None else row.index),
-        "Label": lambda row: row.label,
+        "Label": lambda row: first_synonym(row.label),
         "Model": lambda row: row.model,
         "ε": eps_text,
-        "Prediction": lambda row: Cell(row.prediction, "green" if row.correct else "red"),
+        "Prediction": lambda row: Cell(first_synonym(row.prediction), "green" if row.correct else "red"),
         "Confidence": lambda row: f"{row.confidence:.0%}",
         "Map similarity": lambda row: "" if row.cam_similarity is None else f"{row.cam_similarity:.2f}",
     }
@@ -94,7 +94,8 @@ def _draw_block(axes: Axes, block: list[Explanation], aspect: float, caption: fl
     places = [line * (aspect + caption) + caption + aspect / 2 for line in range(len(lines))]
     axes.set_yticks(places, [wrapped(names.get(kind, rows[0].model), 22) for kind, rows in lines], fontsize=8)
     axes.set(xticks=[], xlim=(0, len(lines[0][1]) * (1 + GAP)), ylim=(len(lines) * (aspect + caption), 0))
-    axes.set_title(wrapped(f"{_image_name(block[0])}: {block[0].label}", 60), fontsize=9)
+    title = f"{_image_name(block[0])}: {first_synonym(block[0].label)}"
+    axes.set_title(wrapped(title, 14 * len(lines[0][1]) + 10), fontsize=9)
     axes.tick_params(length=0)
     axes.set_frame_on(False)
 
@@ -104,7 +105,7 @@ def _caption(kind: str, row: Explanation) -> tuple[str, str]:
         return f"ε = {format_eps(row.eps)}" if row.eps else "clean", "black"
     if kind == "perturbation":
         distance = row.pixel_distance
-        return f"±{distance:.3f}, ×{0.5 / distance:.2g}" if distance else "none", "dimgray"
+        return f"±{distance:.3f}, {magnification(0.5 / distance)}" if distance else "none", "dimgray"
     return f"{first_synonym(row.prediction)} ({row.confidence:.0%})", "darkgreen" if row.correct else "firebrick"
 
 

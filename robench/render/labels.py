@@ -18,6 +18,10 @@ def first_synonym(class_name: str) -> str:
     return class_name.partition(", ")[0]
 
 
+def magnification(factor: float) -> str:
+    return f"×{float(f'{factor:.2g}'):g}"
+
+
 def images_text(count: int) -> str:
     return "1 image" if count == 1 else f"{count:,} images"
 

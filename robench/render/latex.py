@@ -1,5 +1,6 @@
 """Tables for a paper. They need booktabs, and no other package."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from robench.progress import printable
 from robench.render.table import Cell, Table
 
 PREAMBLE = r"% Needs \usepackage{booktabs}"
-SIZES = ((62, ""), (74, r"\small"), (84, r"\footnotesize"), (100, r"\scriptsize"), (10**9, r"\tiny"))
+SIZES = ((64, ""), (74, r"\small"), (80, r"\footnotesize"), (88, r"\scriptsize"), (math.inf, r"\tiny"))
 """How many characters fit across an article's text in each."""
+LONGEST_LINE, PARAGRAPH = 44, r"p{0.33\linewidth}"
+"""Longer text, such as a gate's reason, wraps."""
 
 _SYMBOLS = (
     {char: f"\\{char}" for char in "&%$#_{}"}
@@ -36,12 +39,16 @@ def _float(table: Table, label: str) -> str:
     from tabulate import tabulate
 
     rows = [[_cell(cell) for cell in row] for row in table.cells()]
-    aligned = ["r" if header in table.numeric else "l" for header in table.headers]
+    widths = [max(map(len, column)) for column in zip(table.headers, *table.texts(), strict=True)]
+    aligned = [
+        "r" if header in table.numeric else PARAGRAPH if width > LONGEST_LINE else "l"
+        for header, width in zip(table.headers, widths, strict=True)
+    ]
     # tabulate only lines the cells up. Its own booktabs format would escape them a second time.
     header, *body = tabulate(
         [[*map(_escaped, table.headers)], *rows], tablefmt="latex_raw", disable_numparse=True
     ).splitlines()[2:-2]
-    width = sum(max(map(len, column)) + 2 for column in zip(table.headers, *table.texts(), strict=True))
+    width = sum(LONGEST_LINE * 2 // 3 if its > LONGEST_LINE else its + 2 for its in widths)
     size = next(size for most, size in SIZES if width <= most)
     lines = [
         *(r"\begin{table}[htbp]", r"\centering", rf"\caption{{{_escaped(table.title)}}}", rf"\label{{tab:{label}}}"),
@@ -55,9 +62,7 @@ def _float(table: Table, label: str) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    text = _escaped(cell.text)
-    # A bracket at the start of a row would be read as an argument of the rule above it.
-    return rf"\textbf{{{text}}}" if cell.best else f"{{}}{text}" if text.startswith("(") else text
+    return rf"\textbf{{{_escaped(cell.text)}}}" if cell.best else _escaped(cell.text)
 
 
 def _escaped(text: str) -> str:

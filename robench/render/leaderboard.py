@@ -39,9 +39,13 @@ PUBLISHED_IN_PLOTS = 8
 def _boards(entries: Sequence[LeaderboardEntry]) -> tuple[list[Board], list[Board]]:
     """Those that get a table each, with the most to compare first, and those of one model, which share a table."""
     boards = list(grouped(entries, lambda row: (row.data_fingerprint, row.threat)).values())
-    boards.sort(key=lambda board: (not board[0].eps, len(board) == 1, -len(_own(board)), -_first(board).samples))
+    boards.sort(key=lambda board: (not board[0].eps, not _own(board), -len(board), -_first(board).samples))
     single = [board for board in boards if len(board) == 1]
     return (boards, []) if len(boards) == 1 else ([board for board in boards if len(board) > 1], single)
+
+
+def in_order_shown(entries: Sequence[LeaderboardEntry]) -> list[LeaderboardEntry]:
+    return [row for boards in _boards(entries) for board in boards for row in board]
 
 
 def _own(board: Board) -> Board:
@@ -120,7 +124,7 @@ def leaderboard_page(entries: Sequence[LeaderboardEntry], wide: Sequence[Table] 
     latest = max((row.created[:10] for row in entries if row.created), default=None)
     return page(
         TITLE,
-        [Text(lead + (f" The latest result is of {latest}." if latest else "") if entries else NOTHING)],
+        [Text(lead + (f" Latest result: {latest}." if latest else "") if entries else NOTHING)],
         sections,
     )
 
@@ -132,7 +136,7 @@ def _about(board: Board) -> str:
 
 
 def _colours(entries: Sequence[LeaderboardEntry]) -> dict[str, Any]:
-    return model_colours(row.model for board in _boards(entries)[0] + _boards(entries)[1] for row in _own(board))
+    return model_colours(row.model for row in _own(in_order_shown(entries)))
 
 
 def ranking_plots(entries: Sequence[LeaderboardEntry], colours: dict[str, Any] | None = None) -> Figure:

@@ -50,7 +50,7 @@ class Tile:
 
         form = "png" if self.is_small else "jpeg"
         picture = Image.fromarray(self.pixels[..., 0] if self.pixels.shape[2] == 1 else self.pixels)
-        picture.save(content := io.BytesIO(), form, quality=85)
+        picture.save(content := io.BytesIO(), form, quality=80)
         return _data_url(content, form)
 
 

@@ -75,11 +75,11 @@ def suite_view(result: "SuiteResult", wide: bool = False, commands: Sequence[str
 
 
 def leaderboard_view(entries: Sequence["LeaderboardEntry"], wide: bool = False) -> View:
-    from robench.render.leaderboard import leaderboard_page, leaderboard_tables, ranking_plots
+    from robench.render.leaderboard import in_order_shown, leaderboard_page, leaderboard_tables, ranking_plots
     from robench.render.wide import records_and_tables
     from robench.render.wide_attacks import wide_leaderboard_tables
 
-    records, tables = records_and_tables(wide_leaderboard_tables(entries)) if wide else ([], [])
+    records, tables = records_and_tables(wide_leaderboard_tables(in_order_shown(entries))) if wide else ([], [])
     shown = records or entries, tables or leaderboard_tables(entries)
     return View(*shown, lambda: ranking_plots(entries), lambda: leaderboard_page(entries, tables))
 

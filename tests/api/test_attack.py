@@ -134,7 +134,7 @@ def test_several_models_attacks_and_radii_with_a_plot(run, tmp_path):
     rows = list(csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text(encoding="utf-8"))))
     assert (ran.status, ran.out) == (0, "")
     assert len({(row["model"], row["attack"], row["eps"]) for row in rows}) == len(rows) == 12
-    assert "cw (suspect)" in (tmp_path / "curve.svg").read_text(encoding="utf-8")
+    assert "nets.py:rounding (suspect)" in (tmp_path / "curve.svg").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

@@ -165,4 +165,4 @@ def test_the_page_sorts_and_shows_its_plots_in_a_browser(stored, cli, tmp_path):
     command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "page.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     found = json.loads(html.unescape(re.search("SEEN(.*)END", dom)[1]))
-    assert found == {"seen": ["zm=a", "a=mz", "zm=a", "=amz"], "pictures": [True], "title": "robench leaderboard"}
+    assert found == {"seen": ["zm=a", "a=mz", "zm=a", "=amz"], "pictures": [True], "title": "Robustness leaderboard"}

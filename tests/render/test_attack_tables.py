@@ -2,7 +2,8 @@ import pytest
 from victims import linear
 
 import robench
-from robench.render.attack import attack_tables, robustness_curves
+from robench.render.attack import attack_tables
+from robench.render.curves import robustness_curves
 
 
 @pytest.fixture

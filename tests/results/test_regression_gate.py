@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.stats import binom
@@ -19,7 +21,7 @@ def result_with(bits):
         robust_bits=pack_bits(bits),
         verdict="ok",
         weak=False,
-    )
+    ).with_images(SimpleNamespace(index=np.arange(len(bits)) * 2, file=[None] * len(bits)))
 
 
 @pytest.mark.parametrize(
@@ -37,4 +39,6 @@ def test_the_regression_test_is_paired_and_one_sided(kept, lost, gained, toleran
     now, before = ([1] * kept + [flag] * lost + [1 - flag] * gained + [0] * 300 for flag in (0, 1))
     decision = Gate("no regression").no_regression(result_with(now), result_with(before), 0.05, tolerance)
     assert decision.outcome is outcome
+    if outcome is Outcome.FAILED:
+        assert [image.index for image in decision.lost] == [1000, 1002, 1004, 1006, 1008]
     assert decision.p_value == pytest.approx(binom.sf(lost - 1, lost + gained, 0.5))

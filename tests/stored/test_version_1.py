@@ -90,7 +90,8 @@ def without(row, *keys):
 
 
 def place_of(row):
-    return row["model"], row["data_fingerprint"], row["norm"], row["eps"]
+    """A fresh run adds the weights' file to the name."""
+    return row["model"].removesuffix(" (linear.safetensors)"), row["data_fingerprint"], row["norm"], row["eps"]
 
 
 def standing_of(standings, row):

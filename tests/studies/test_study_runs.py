@@ -215,3 +215,18 @@ def test_an_edit_to_the_users_own_code_is_measured_afresh(tmp_path, calls):
     assert calls[3:] == ["attack"]
     (tmp_path / "nets.py").write_text(network.replace("classes", "classes, bias=False"))
     assert robench.run(tmp_path / "study.yaml", dry_run=True).costs[0].models_left == 1
+
+
+def test_a_study_of_ones_own_is_no_replication_and_can_be_wide(cli, study):
+    small = STUDY.replace("samples: 320", "samples: 40").replace("0.05, samples: 40", "0.3, samples: 8")
+    study.write_text(small.replace("paper: {plain: [10, 20], =hardened: [35.5, ~]}", "models: [plain, =hardened]"))
+    long = cli("run", study)
+    assert long.status == 0 and "paper" not in long.out.lower() and re.search(r"Images +Result +Sieve", long.out)
+    values = {(row.model, row.measure): row for row in robench.run(study).results if not row.against}
+    plain, hardened = cli("run", study, "--wide", "--format", "json").rows
+    assert (plain["FGSM"], plain["FGSM std"]) == pytest.approx(
+        (values["plain", "FGSM"].measured.value, values["plain", "FGSM"].measured.deviation)
+    )
+    assert hardened["Sieve"] == values["=hardened", "Transferred"].sieve.value and hardened["FGSM std"] is None
+    study.write_text(small)
+    assert re.search(r"plain \(paper\) +10.00 +20.00", cli("run", study, "--wide").out)
