@@ -64,11 +64,13 @@ def _wide(table: StudyTable) -> WideTable:
 
     values = [value for column in columns for row in column for value in _values(row, header(row.measure, row))]
     # Measures that are bounded by the same run of sieve share its column.
-    bounded = (column for column in columns if any(row.sieve and row.sieve != row.measured for row in column))
+    bounded = (column for column in columns if any(row.sieve for row in column))
     bounds = [same[0] for same in grouped(bounded, lambda its: repr([(row.eps, row.sieve) for row in its])).values()]
+    bounds = [column for column in bounds if not any(_is_sieve_of(other, column) for other in columns)]
     headers = [header("Sieve", column[0]) for column in bounds]
     for name, column in zip(headers, bounds, strict=True):
-        name = name if headers.count(name) == 1 else f"{name} (as {column[0].measure})"
+        is_clear = headers.count(name) == 1 and name not in {value.column for value in values}
+        name = name if is_clear else f"{name} (as {column[0].measure})"
         values += [_value(row, name, row.sieve) for row in column if row.sieve]
     places = {model: at for at, model in enumerate(name for row in rows for name in (row.model, _of_paper(row)))}
     estimates = [one for row in rows for one in (row.measured, row.sieve) if one]
@@ -84,6 +86,11 @@ def _wide(table: StudyTable) -> WideTable:
         [note, *_notes(table)],
         [value.column for value in values],
     )
+
+
+def _is_sieve_of(column: list[Comparison], other: list[Comparison]) -> bool:
+    is_sieve = (column[0].attack, column[0].norm, column[0].eps) == ("sieve", other[0].norm, other[0].eps)
+    return is_sieve and [row.measured for row in column] == [row.sieve for row in other]
 
 
 def _of_paper(row: Comparison) -> str:

@@ -45,8 +45,9 @@ class Comparison(Record):
     findings: list[str]
     read: str = "attack.robust_accuracy"
     """Which result of which command it is."""
+    attack: str | None = None
 
-    not_in_csv: ClassVar[set[str]] = {"read"}
+    not_in_csv: ClassVar[set[str]] = {"read", "attack"}
 
 
 class Section(Record):

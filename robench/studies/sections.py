@@ -68,6 +68,7 @@ def _model_row(section: SectionPlan, row: RowPlan, records: Records) -> Comparis
         sieve=_estimate(sieve, ROBUST_FIELD),
         findings=list(dict.fromkeys(findings)),
         read=row.column.read,
+        attack=row.column.settings.attack if row.column.settings.eps else None,
     )
 
 
