@@ -1,5 +1,6 @@
 """`--index`: particular images, by the index or the file that `--per-image` and a failed gate give for them."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +9,16 @@ import numpy as np
 
 from robench.data.images import ImageSet
 from robench.data.tables import TABLE_SUFFIXES, read_table
-from robench.errors import InputError
+from robench.documents import check_json_limits
+from robench.errors import InputError, blaming
 from robench.files import PathLike
 from robench.quantities import listed
 
 Index = PathLike | int | Sequence[int | str]
+
+
+def is_listing(item: str) -> bool:
+    return item.lower().endswith((*TABLE_SUFFIXES, ".json"))
 
 
 def checked_index(given: Index) -> str | list[str]:
@@ -20,7 +26,7 @@ def checked_index(given: Index) -> str | list[str]:
     items = [str(item) for item in listed(given)]
     if not items:
         raise InputError("--index names no image")
-    if len(items) == 1 and items[0].lower().endswith(TABLE_SUFFIXES):
+    if len(items) == 1 and is_listing(items[0]):
         return str(Path(items[0]).expanduser().absolute())
     return list(dict.fromkeys(items))
 
@@ -59,12 +65,29 @@ def _places_of_files(images: ImageSet, wanted: list[str]) -> dict[str, int]:
 
 def _broken_in(path: Path) -> list[dict[str, str]]:
     """The lines of images that were classified correctly, and are not robust."""
-    header, *rows = [row for _, row in read_table(path)] or [[]]
-    if "index" not in (header := [name.lower() for name in header]):
+    lines = _json_lines(path) if path.suffix.lower() == ".json" else _csv_lines(path)
+    if not all("index" in line for line in lines):
         raise InputError(f"--index: {path} has no column called index, as the table of --per-image has")
-    lines = [dict(zip(header, row + [""] * len(header), strict=False)) for row in rows]
-    if "robust" in header:
-        lines = [line for line in lines if line["robust"] == "0" and line.get("prediction") == line.get("label")]
-    if not lines:
+    broken = [line for line in lines if line.get("robust", "0") == "0" and _was_correct(line)]
+    if not broken:
         raise InputError(f"--index: {path} lists no image that an attack broke")
-    return lines
+    return broken
+
+
+def _was_correct(line: dict[str, str]) -> bool:
+    return "prediction" not in line or line["prediction"] == line.get("label")
+
+
+def _csv_lines(path: Path) -> list[dict[str, str]]:
+    header, *rows = [row for _, row in read_table(path)] or [[]]
+    return [dict(zip(map(str.lower, header), row + [""] * len(header), strict=False)) for row in rows]
+
+
+def _json_lines(path: Path) -> list[dict[str, str]]:
+    """Of a suite's results, the images that its gates lost."""
+    with blaming(f"cannot read {path} as robench's JSON"):
+        check_json_limits(path)
+        rows = json.loads(path.read_bytes())["results"]
+        if all("gates" in row for row in rows):
+            rows = [image for row in rows for gate in row["gates"] for image in gate.get("lost") or ()]
+        return [{key: str(value) for key, value in row.items()} for row in rows]

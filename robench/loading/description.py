@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from robench.attacks.threats import Threat, parse_threat
 from robench.data.named import known_name
-from robench.data.tables import TABLE_SUFFIXES
+from robench.data.selection import is_listing
 from robench.documents import D, Document, Keys, MayBeEmpty, Parsed, anywhere, parse_document, unless_blank
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike, data_folder
@@ -160,7 +160,7 @@ class ParsedDescription(Parsed):
             return [self._file(one) for one in weights_files(value, self.folder)]
         if key == "labels":
             return self._file(value)
-        if key == "index" and value[0].lower().endswith(TABLE_SUFFIXES):
+        if key == "index" and is_listing(value[0]):
             return self._file(value[0])
         if key == "data_root":
             return self.path(value)

@@ -125,6 +125,9 @@ def test_a_failed_gate_names_the_lost_images_and_how_to_see_them(cli, photos):
     lost = sorted(f"1/{file.name}" for file in (photos / "1").iterdir())
     assert ran.status == 1 and [image["file"] for image in ran.rows[0]["gates"][0]["lost"]] == lost
     assert ", ".join(lost) in ran.err
+    Path("results.json").write_text(ran.out)
+    first = robench.explain("readers.py:reader", dataset=photos, index="results.json", eps=0.01)
+    assert [row.file for row in first[::2]] == lost[:4]
     command = shlex.split(ran.err.splitlines()[-1].partition("lost images: robench")[2])
     shown = cli(*command, "--format", "json", "--output", "shown.json")
     assert (
