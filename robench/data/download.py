@@ -1,7 +1,10 @@
-"""Fetches a named data set's official files, with the addresses and checksums that torchvision keeps."""
+"""Fetches and checks files. A named data set's have the addresses and checksums that torchvision keeps."""
 
 import shutil
 import tempfile
+import textwrap
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +14,7 @@ from torchvision import datasets
 from torchvision.datasets.utils import check_md5, extract_archive
 
 from robench import __version__, progress
+from robench.data.published import GOOGLE_DRIVE
 from robench.errors import InputError, blaming, first_line
 from robench.files import check_writable, replacing
 
@@ -49,26 +53,39 @@ def download(name: str, part: str, root: Path) -> None:
         for url, md5, folder in official_files(name, part):
             target = root / folder / url.rpartition("/")[2]
             if not target.exists():
-                _fetch(name, url, md5, target)
+                by_hand = f"save {url} in {target.parent}, or point --data-root at a copy"
+                fetch(name, url, target, partial(_checksum_fault, md5), by_hand)
             if target.name.endswith((".tgz", ".tar.gz")):
                 _unpack(target, md5)
 
 
-def _fetch(name: str, url: str, md5: str, target: Path) -> None:
-    by_hand = f"save {url} in {target.parent}, or point --data-root at a copy"
+def fetch(name: str, url: str, target: Path, fault: Callable[[Path], str | None], by_hand: str) -> None:
+    """The download becomes `target` only if `fault` finds none. `by_hand` says what the user can do instead."""
     unchecked = target.with_name(f".{target.name}.download") / target.name
     try:
         _transfer(url, unchecked)
-        if intact := check_md5(unchecked, md5):
+        if not (found := fault(unchecked)):
             # A copy, since gdown's file is private to its owner and a data root may be shared.
             with replacing(target) as scratch:
                 shutil.copyfile(unchecked, scratch)
     except (OSError, gdown.DownloadError) as error:
-        cause = first_line(error)
+        cause = _cause(error)
         raise InputError(f"{name} is not here and cannot be downloaded ({cause}): try again, or {by_hand}") from error
     shutil.rmtree(unchecked.parent)
-    if not intact:
-        raise InputError(f"the download of {name} has the wrong checksum: {by_hand}")
+    if found:
+        raise InputError(f"the download of {name} {found}: {by_hand}")
+
+
+def _checksum_fault(md5: str, file: Path) -> str | None:
+    return None if check_md5(file, md5) else "has the wrong checksum"
+
+
+def _cause(error: Exception) -> str:
+    """gdown quotes Google Drive's refusal, such as an exceeded quota, in its second paragraph."""
+    paragraphs = str(error).split("\n\n")
+    if isinstance(error, gdown.exceptions.FileURLRetrievalError) and len(paragraphs) > 1:
+        return f"Google Drive: {textwrap.shorten(paragraphs[1], 120, placeholder='...')}"
+    return first_line(error)
 
 
 def _transfer(url: str, file: Path) -> None:
@@ -89,7 +106,8 @@ def _transfer(url: str, file: Path) -> None:
                 str(file),
                 quiet=True,
                 use_cookies=False,
-                user_agent=f"robench/{__version__}",
+                # For Google Drive, gdown's default is what it is tested with.
+                user_agent=None if url.startswith(GOOGLE_DRIVE) else f"robench/{__version__}",
                 resume=True,
                 retries=RETRIES,
                 timeout=TIMEOUT_SECONDS,

@@ -1,4 +1,4 @@
-"""Published models, with their own preprocessing and class names: `timm:NAME`, `hf:REPO` and `torchvision:NAME`."""
+"""Published models, with their own preprocessing and class names: `timm:NAME`, `hf:REPO` and the other HUBS."""
 
 import json
 import sys
@@ -15,6 +15,7 @@ from robench.data.transform import ImageTransform, hub_transform
 from robench.errors import InputError, blaming, unknown_name
 from robench.extras import import_extra
 from robench.models.classifier import Classifier
+from robench.models.robustbench.load import load_robustbench
 from robench.models.weights import Checkpoint
 
 Published = tuple[Classifier, ImageTransform]
@@ -167,4 +168,4 @@ def _quiet(logging: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-HUBS = {"timm": _timm, "hf": _hugging_face, "torchvision": _torchvision}
+HUBS = {"timm": _timm, "hf": _hugging_face, "torchvision": _torchvision, "robustbench": load_robustbench}

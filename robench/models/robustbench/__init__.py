@@ -1,0 +1,1 @@
+"""RobustBench's models, `robustbench:NAME`, in robench's own architectures."""
