@@ -1,15 +1,23 @@
 """`robench models`. Listing, showing and removing need no torch, and so import none."""
 
 from pathlib import Path
+from typing import Literal, overload
 
+from robench.data.published import PublishedEntry, published_entries
 from robench.errors import InputError
 from robench.files import PathLike
 from robench.registry import store
 from robench.registry.card import Registered, dataset_key
 
 
-def list_models(dataset: PathLike | None = None) -> list[Registered]:
-    """The user's entries, and then the zoo's."""
+@overload
+def list_models(dataset: PathLike | None = None, *, published: Literal[False] = False) -> list[Registered]: ...
+@overload
+def list_models(dataset: PathLike | None = None, *, published: Literal[True]) -> list[PublishedEntry]: ...
+def list_models(dataset: PathLike | None = None, *, published: bool = False) -> list[Registered] | list[PublishedEntry]:
+    """The user's entries, and then the zoo's. With `published`, RobustBench's instead."""
+    if published:
+        return [entry for entry in published_entries() if dataset is None or entry.dataset in spellings(dataset)]
     return [describe(entry) for entry in store.all_entries() if _is_for(entry.path, dataset)]
 
 

@@ -14,16 +14,20 @@ app = typer.Typer(help="List, show, add and remove registered models.", no_args_
 
 Name = Annotated[str, typer.Argument(help="The model's name in the registry.", metavar="NAME")]
 FILTER = group("Filter", Option("--dataset", "NAME|PATH", "Only for this data set."))
+PUBLISHED = group("Filter", Option("--published", None, "List RobustBench's models instead.", bool))
 
 
 @app.command("list", cls=GroupedOptions)
-@takes(FILTER, options.OUTPUT)
+@takes(FILTER, PUBLISHED, options.OUTPUT)
 def list_(*, destination: Destination, **given: Any) -> None:
-    """List your models and the zoo's."""
-    from robench.render.models import listing
+    """List your models and the zoo's, or RobustBench's."""
+    from robench.render.models import PublishedRecord, listing, published_listing
 
     entries = robench.list_models(**given)
-    destination.emit(entries, listing(entries))
+    if given.get("published"):
+        destination.emit([*map(PublishedRecord, entries)], published_listing(entries))
+    else:
+        destination.emit(entries, listing(entries))
 
 
 @app.command(cls=GroupedOptions)

@@ -5,10 +5,16 @@ from pathlib import Path
 from textwrap import wrap
 from typing import Any
 
+from pydantic import RootModel
+
+from robench.data.published import PublishedEntry
 from robench.registry.card import Registered
-from robench.render.table import Cell, Table, percent
+from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent
 
 MAX_LISTED, WIDTH = 12, 54
+
+PublishedRecord = RootModel[PublishedEntry]
+"""An entry in the form that JSON and CSV are written from."""
 
 
 def listing(entries: Sequence[Registered]) -> list[Table]:
@@ -36,6 +42,35 @@ def listing(entries: Sequence[Registered]) -> list[Table]:
         ),
     ]
     return [table for table in tables if table.rows] or [Table("No model is for this data set", headers, [])]
+
+
+def published_listing(entries: Sequence[PublishedEntry]) -> list[Table]:
+    """A table for each of RobustBench's leaderboards, with the most robust entry first."""
+    columns: Columns[PublishedEntry] = {
+        "Model": lambda entry: entry.name,
+        "Architecture": lambda entry: entry.architecture,
+        "Clean": lambda entry: percent(entry.clean_accuracy),
+        "Robust": lambda entry: percent(entry.robust_accuracy),
+        "Notes": _remarks,
+    }
+    tables = []
+    for (dataset, threat), board in grouped(entries, lambda entry: (entry.dataset, entry.threat_model)).items():
+        board.sort(key=lambda entry: -entry.robust_accuracy)
+        notes = [f"Results as RobustBench publishes them. To load one: --model robustbench:NAME@{dataset}/{threat}"]
+        title = f"RobustBench: {dataset}, {threat}"
+        tables.append(from_columns(title, board, columns, notes, text=["Model", "Architecture", "Notes"]))
+    return tables or [Table("RobustBench has models only for cifar10, cifar100 and imagenet", list(columns), [])]
+
+
+def _remarks(entry: PublishedEntry) -> str:
+    remarks = {
+        "no weights": not entry.weights,
+        "cannot be loaded": entry.weights and not entry.loadable,
+        "extra data": entry.extra_data,
+        "flagged unreliable": entry.unreliable,
+        f"ε = {entry.eps}": entry.eps not in (None, 8 / 255, 4 / 255, 0.5),
+    }
+    return ", ".join(remark for remark, applies in remarks.items() if applies)
 
 
 def _short(name: str) -> str:
