@@ -10,6 +10,7 @@ from torch import Tensor
 
 from robench.data.classes import present_classes
 from robench.data.images import ImageSet
+from robench.data.published import PublishedEntry
 from robench.data.sampling import spread_order
 from robench.errors import InputError, blaming
 from robench.loading import conventions
@@ -33,6 +34,9 @@ MAX_FIXES = 4
 
 OVERRIDE = "--allow-low-accuracy skips this check"
 
+Expected = Card | PublishedEntry
+"""What states a model's clean accuracy, and on how many images."""
+
 
 class AccuracyCheck:
     def __init__(self, check: ModelCheck, data: ImageSet, labels: Tensor, rows: np.ndarray, classes: int) -> None:
@@ -44,7 +48,7 @@ class AccuracyCheck:
         self.data, self.given = data.subset(order), Setup(check.model.preprocessing, labels[order])
         self.pixels = self.data.read(slice(min(STAGES[0], self.samples)))
 
-    def run(self, own: Preprocessing, card: Card | None, doubt_normalisation: bool) -> None:
+    def run(self, own: Preprocessing, card: Expected | None, doubt_normalisation: bool) -> None:
         """`own` is the preprocessing that the model brings. `card` is given if it was measured on these images."""
         name = self.data.name
         if 0 < self.pixels.max() < 1.5 / 255:
@@ -60,7 +64,7 @@ class AccuracyCheck:
         if failure:
             raise InputError(f"{failure}; {OVERRIDE}")
 
-    def _failure(self, right: Tensor, card: Card | None) -> str | None:
+    def _failure(self, right: Tensor, card: Expected | None) -> str | None:
         correct, count, name = int(right.sum()), len(right), self.data.name
         predicted, labels = self.given.predicted[:count], self.given.labels[:count]
         if (predicted == NO_ANSWER).all():
@@ -139,12 +143,13 @@ def takes_any_range(classifier: Classifier, images: ImageSet, device: torch.devi
     return not took_pixels
 
 
-def require_cards_accuracy(card: Card, correct: Tensor, name: str) -> None:
+def require_cards_accuracy(card: Expected, correct: Tensor, name: str) -> None:
     """`correct` has the clean accuracy of the model on each image of a whole run."""
     accuracy, count, samples = float(correct.double().mean()), len(correct), card.samples or math.inf
     is_random = bool(((correct > 0) & (correct < 1)).any())
-    # The smaller set of images is part of the larger, so a deterministic model varies only by the rest.
-    share = 1 / count + 1 / samples if is_random else abs(1 / count - 1 / samples)
+    is_other_sample = isinstance(card, PublishedEntry) and card.dataset == "imagenet"  # RobustBench's own subset
+    # Otherwise the smaller set of images is part of the larger, so a deterministic model varies only by the rest.
+    share = 1 / count + 1 / samples if is_random or is_other_sample else abs(1 / count - 1 / samples)
     expected = card.clean_accuracy or 0
     mean = (expected + accuracy) / 2
     if accuracy < expected - BELOW_CARD - 3 * math.sqrt(mean * (1 - mean) * share):
@@ -156,7 +161,7 @@ def near_chance(correct: int, count: int, classes: int) -> bool:
     return correct / count <= near and _unlikely(correct, count, _above_chance(WORKING, classes))
 
 
-def _is_clearly_fine(correct: int, count: int, classes: int, card: Card | None) -> bool:
+def _is_clearly_fine(correct: int, count: int, classes: int, card: Expected | None) -> bool:
     """Whether more images would change nothing."""
     accuracy = correct / count
     if not card:
@@ -187,6 +192,9 @@ def _found(accuracy: float, count: int, name: str) -> str:
     return f"clean accuracy is {accuracy:.0%} on {count:,} images of {name}"
 
 
-def _below(card: Card, accuracy: float, count: int, name: str) -> str:
-    causes = "other preprocessing (--mean, --std), other labels (--class-map), data or model changed since"
-    return f"{_found(accuracy, count, name)}, far from its card's {card.clean_accuracy:.0%}. Likely causes: {causes}"
+def _below(card: Expected, accuracy: float, count: int, name: str) -> str:
+    whose, cause = "its card's", "data or model changed since"
+    if isinstance(card, PublishedEntry):
+        whose, cause = "the published", f"a file that holds other weights than those of {card.spec}"
+    causes = f"other preprocessing (--mean, --std), other labels (--class-map), {cause}"
+    return f"{_found(accuracy, count, name)}, far from {whose} {card.clean_accuracy:.0%}. Likely causes: {causes}"
