@@ -83,7 +83,7 @@ def parse_options(
     threats = parse_threats(norm, eps)
     step_options: Any = take(rest, StepOptions.__annotations__)
     config = EvalConfig(threats, listed(attack), step_options, **take(rest, ("batch_size", "seed")), **settings)
-    return config, Executor(**take(rest, ExecutionOptions.__annotations__)), rest
+    return config, Executor(**take(rest, ExecutionOptions.__annotations__)), rest | {"norm": threats[0].norm}
 
 
 def take_models(models: Models, loading: dict[str, Any]) -> list[NamedModel]:

@@ -77,7 +77,7 @@ def _reject_class(loaded: ModelAndData, given: int | str) -> int:
 
 def _surrogate(loaded: ModelAndData, model: Model, reject: int | None, device: torch.device) -> tuple[Classifier, Any]:
     """It takes the model's normalisation unless it comes with its own. Also returns what loads it again."""
-    data = {key: loaded.origin[key] for key in ("dataset", "data_root") if loaded.origin.get(key)}
+    data = {key: loaded.origin[key] for key in ("dataset", "data_root", "norm") if loaded.origin.get(key)}
     try:
         with seeded(0):
             substitute = load_model(model, data, lambda: loaded.images, device)

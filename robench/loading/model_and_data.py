@@ -16,12 +16,13 @@ from robench.data.sampling import subset_rows
 from robench.data.selection import chosen_rows
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, unknown_name
-from robench.loading.accuracy_check import AccuracyCheck, takes_any_range
+from robench.loading.accuracy_check import AccuracyCheck, Expected, takes_any_range
 from robench.loading.images import choose_images, dataset_of
 from robench.loading.model_check import checking_model
 from robench.loading.models import Model, load_model
 from robench.loading.official_sets import official_set
 from robench.loading.options import LoadOptions, checked_options
+from robench.loading.robustbench import entry_for, is_as_published, with_its_dataset
 from robench.models.checksum import computation_checksum, source_checksum
 from robench.models.classifier import Access, Classifier, access_of
 from robench.models.factories import factory_hint
@@ -50,8 +51,8 @@ class ModelAndData:
     """How many images the checks passed through the model."""
     card: Card | None = None
     weights_digest: str | None = None
-    expected_card: Card | None = None
-    """The card, if its clean accuracy is what these images should give."""
+    expected_card: Expected | None = None
+    """The card or the published entry, if its clean accuracy is what these images should give."""
     adaptive: nn.Module | None = None
     """The classifier with the user's own gradients and EOT samples, if any were given."""
     reject_class: int | None = None
@@ -84,6 +85,8 @@ def load_model_and_data(
 ) -> ModelAndData:
     """Loads both, and raises InputError unless they fit each other. The checks run on `device`."""
     given, where = checked_options(options), pick_device(device)
+    if entry := entry_for(model, given):
+        model, given = entry.spec, with_its_dataset(entry, given)
     with seeded(0):
         loaded = load_model(model, given, lambda: choose_images(given, ImageTransform())[0], where)
         classifier, card = loaded.classifier, loaded.card
@@ -95,7 +98,11 @@ def load_model_and_data(
         rows = subset_rows(whole, given.get("samples", len(whole)))
         checks_accuracy = not (whole.adversarial or given.get("allow_low_accuracy"))
         any_range = checks_accuracy and not loaded.declared and takes_any_range(classifier, whole.subset(rows), where)
-        expected = card if checks_accuracy and as_on_card and card and card.clean_accuracy is not None else None
+        expected: Expected | None = None
+        if checks_accuracy and as_on_card and card and card.clean_accuracy is not None:
+            expected = card
+        elif checks_accuracy and entry and is_as_published(entry, whole, given):
+            expected = entry
         with checking_model(classifier, whole.subset(rows), where) as check:
             try:
                 sample, classes = check.fit(whole.subset(rows), whole.class_count)

@@ -17,6 +17,7 @@ from robench.data.images import ImageSet
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, blaming
 from robench.files import PathLike
+from robench.loading.robustbench import entry_for
 from robench.models.architectures import build_architecture, check_architecture, is_architecture
 from robench.models.classifier import Classifier, Function
 from robench.models.exported import load_model_file
@@ -59,6 +60,8 @@ def load_model(
     """`given` comes from `checked_options`. Only a built-in architecture calls `images`, for its input shape."""
     arch, weights = given.get("arch"), given.get("weights")
     spec = os.fspath(model).strip() if isinstance(model, str | os.PathLike) else None
+    if entry := entry_for(spec, given):
+        spec = entry.spec
     if arch and spec and not weights and is_file_name(spec):
         model, weights = None, spec
     elif spec and weights and is_architecture(spec) and not arch:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from robench.data.published import HUB
 from robench.errors import InputError
 from robench.files import PathLike
 from robench.loading.model_and_data import ModelAndData, load_model_and_data
@@ -33,6 +34,8 @@ class NamedModel:
     def load(self, device: torch.device, shared: dict[str, Any], spelt: str | None = None) -> ModelAndData:
         """`spelt` is the model as the user wrote it, if `model` has since been made absolute."""
         loaded = load_model_and_data(self.model, device=device, **self.options(shared))
+        if loaded.name.startswith(f"{HUB}:"):  # only the whole spec says which entry was loaded
+            spelt = None
         network = spelt or loaded.name.removesuffix(with_weights_name("", self.weights))
         name, checkpoints = self.name or with_weights_name(network, self.weights), None
         if self.checkpoints:

@@ -44,7 +44,8 @@ class LoadOptions(TypedDict, total=False):
 
 def checked_options(options: LoadOptions) -> dict[str, Any]:
     """What was given, checked and in one form: absolute paths, lists of numbers. Only the data set may not be JSON."""
-    if unknown := options.keys() - LoadOptions.__annotations__.keys():
+    # The run's norm comes along, since it can decide which of RobustBench's entries a name means.
+    if unknown := options.keys() - {*LoadOptions.__annotations__, "norm"}:
         raise unknown_name("argument", min(unknown), LoadOptions.__annotations__)
     given: dict[str, Any] = {key: value for key, value in options.items() if value is not None and value is not False}
     readers: dict[str, Any] = {
