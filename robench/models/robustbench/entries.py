@@ -4,8 +4,6 @@ from robench import progress
 from robench.data.published import HUB, PublishedEntry, published_entries
 from robench.errors import InputError, unknown_name
 
-SUBSETS = {"imagenette": "imagenet"}
-
 
 def entries_named(spec: str) -> list[PublishedEntry]:
     """Those that fit `NAME`, `NAME@cifar100`, `NAME@L2` or `NAME@cifar10/L2`, with or without `robustbench:`."""
@@ -19,14 +17,13 @@ def entries_named(spec: str) -> list[PublishedEntry]:
     raise InputError(f"RobustBench has no entry {name}@{pins}: choose {_choices(named)}")
 
 
-def choose_entry(spec: str, dataset: object = None, norm: str | None = None) -> PublishedEntry:
+def choose_entry(spec: str, dataset: str | None = None, norm: str | None = None) -> PublishedEntry:
     """The run's data set and norm decide what `spec` leaves open. Without them, RobustBench's defaults do."""
     entries = fitting = entries_named(spec)
     if len({entry.threat_model for entry in entries}) > 1:
         fitting = [entry for entry in fitting if entry.threat_model.lower() == (norm or "linf")]
     if len({entry.dataset for entry in entries}) > 1 and (dataset is not None or len(fitting) > 1):
-        name = "cifar10" if dataset is None else SUBSETS.get(dataset, dataset) if isinstance(dataset, str) else None
-        fitting = [entry for entry in fitting if entry.dataset == name]
+        fitting = [entry for entry in fitting if entry.dataset == (dataset or "cifar10")]
     if len(fitting) != 1:
         raise InputError(
             f"{spec} names several entries, and this run's data set and norm do not select one: "
