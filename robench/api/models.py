@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Literal, overload
 
-from robench.data.published import PublishedEntry, published_entries
+from robench.data.published import HUB, PublishedEntry, published_entries
 from robench.errors import InputError
 from robench.files import PathLike
+from robench.models.robustbench.entries import entries_named
 from robench.registry import store
 from robench.registry.card import Registered, dataset_key
 
@@ -21,8 +22,10 @@ def list_models(dataset: PathLike | None = None, *, published: bool = False) -> 
     return [describe(entry) for entry in store.all_entries() if _is_for(entry.path, dataset)]
 
 
-def show_model(name: str, dataset: PathLike | None = None) -> list[Registered]:
-    """The entries of this name: one per data set."""
+def show_model(name: str, dataset: PathLike | None = None) -> list[Registered] | list[PublishedEntry]:
+    """The entries of this name: one per data set, and for `robustbench:NAME` one per threat model too."""
+    if name.startswith(f"{HUB}:"):
+        return entries_named(f"{name}{'/' if '@' in name else '@'}{dataset}" if dataset else name)
     name, dataset = _unpinned(name, dataset)
     entries = store.entries_named(name)
     if found := [describe(entry) for entry in entries if _is_for(entry.path, dataset)]:
@@ -35,8 +38,8 @@ def remove_model(name: str, dataset: PathLike | None = None) -> None:
     name, dataset = _unpinned(name, dataset)
     cards = [path for path in store.removable(name) if _is_for(path, dataset)]
     if not cards:
-        show_model(name, dataset)
-        raise InputError(f"{name} is part of the zoo, which cannot be removed")
+        owner = "RobustBench" if isinstance(show_model(name, dataset)[0], PublishedEntry) else "the zoo"
+        raise InputError(f"{name} is part of {owner}, which cannot be removed")
     if len(cards) > 1:
         raise InputError(f"{name} has several entries: give --dataset {' or '.join(path.stem for path in cards)}")
     store.remove_entry(cards[0])

@@ -21,23 +21,20 @@ PUBLISHED = group("Filter", Option("--published", None, "List RobustBench's mode
 @takes(FILTER, PUBLISHED, options.OUTPUT)
 def list_(*, destination: Destination, **given: Any) -> None:
     """List your models and the zoo's, or RobustBench's."""
-    from robench.render.models import PublishedRecord, listing, published_listing
+    from robench.render.models import as_records, listing, published_listing
 
     entries = robench.list_models(**given)
-    if given.get("published"):
-        destination.emit([*map(PublishedRecord, entries)], published_listing(entries))
-    else:
-        destination.emit(entries, listing(entries))
+    destination.emit(as_records(entries), (published_listing if given.get("published") else listing)(entries))
 
 
 @app.command(cls=GroupedOptions)
 @takes(FILTER, options.OUTPUT)
 def show(name: Name, *, destination: Destination, **given: Any) -> None:
     """Show a model's cards."""
-    from robench.render.models import details
+    from robench.render.models import as_records, details
 
     entries = robench.show_model(name, **given)
-    destination.emit(entries, [details(entry) for entry in entries])
+    destination.emit(as_records(entries), [details(entry) for entry in entries])
 
 
 @app.command(cls=GroupedOptions)

@@ -5,7 +5,7 @@ from pathlib import Path
 from textwrap import wrap
 from typing import Any
 
-from pydantic import RootModel
+from pydantic import BaseModel, RootModel
 
 from robench.data.published import PublishedEntry
 from robench.registry.card import Registered
@@ -13,8 +13,10 @@ from robench.render.table import Cell, Columns, Table, from_columns, grouped, pe
 
 MAX_LISTED, WIDTH = 12, 54
 
-PublishedRecord = RootModel[PublishedEntry]
-"""An entry in the form that JSON and CSV are written from."""
+
+def as_records(entries: Sequence[Registered | PublishedEntry]) -> list[BaseModel]:
+    """In the form that JSON and CSV are written from."""
+    return [RootModel[PublishedEntry](one) if isinstance(one, PublishedEntry) else one for one in entries]
 
 
 def listing(entries: Sequence[Registered]) -> list[Table]:
@@ -78,7 +80,9 @@ def _short(name: str) -> str:
     return Path(name).name if Path(name).is_absolute() else name
 
 
-def details(entry: Registered) -> Table:
+def details(entry: Registered | PublishedEntry) -> Table:
+    if isinstance(entry, PublishedEntry):
+        return _published_details(entry)
     fields: dict[str, Any] = {
         "Description": entry.description,
         "Architecture": entry.architecture,
@@ -101,14 +105,32 @@ def details(entry: Registered) -> Table:
         "SHA-256": entry.checksum,
         "Training cost": entry.cost,
     }
+    notes = [f"To train it: {entry.build_command}"] if entry.status == "no weights" else []
+    return _field_table(f"{entry.name} on {entry.dataset}", fields, notes)
+
+
+def _published_details(entry: PublishedEntry) -> Table:
+    fields = {
+        "Architecture": entry.architecture,
+        "Clean accuracy": f"{percent(entry.clean_accuracy)} of {entry.samples:,} images",
+        "Robust accuracy": percent(entry.robust_accuracy),
+        "Under AutoAttack": percent(entry.autoattack_accuracy) or None,
+        "Notes": _remarks(entry) or None,
+        "Paper": f"{entry.citation} {entry.link}",
+        "Licence": entry.licence,
+        "Weights": " ".join(entry.weights) or None,
+    }
+    return _field_table(entry.spec, fields, ["Results as RobustBench publishes them."])
+
+
+def _field_table(title: str, fields: dict[str, Any], notes: list[str]) -> Table:
     rows = [
         ["" if number else key, line]
         for key, value in fields.items()
         if value is not None
         for number, line in enumerate(wrap(_text(value), WIDTH, break_long_words=False, break_on_hyphens=False))
     ]
-    notes = [f"To train it: {entry.build_command}"] if entry.status == "no weights" else []
-    return Table(f"{entry.name} on {entry.dataset}", ["Field", "Value"], rows, notes)
+    return Table(title, ["Field", "Value"], rows, notes)
 
 
 def _shape(entry: Registered) -> str:
