@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from robench.data.published import PublishedEntry
 from robench.data.transform import ImageTransform, hub_transform
 from robench.errors import InputError
+from robench.models.checkpoints import State
 from robench.models.classifier import Classifier
 from robench.models.robustbench import cifar, imagenet
 from robench.models.robustbench.entries import choose_entry
@@ -39,7 +40,8 @@ def load_robustbench(name: str, checkpoint: Checkpoint | None) -> tuple[Classifi
         for member, url, file in zip(members, entry.weights, file_names(entry), strict=True):
             published = published_checkpoint(url, file)
             published.states = {"": family.converted(published.states[_evaluated(entry, published)])}
-            published.load_into(member)
+            with member.register_load_state_dict_pre_hook(_adopt):
+                published.load_into(member)
             stored = published.normalisation
         network = _joined(members)
     mean, std = stored or (entry.mean or None, entry.std or None)
@@ -64,6 +66,12 @@ class _Uninitialised(TorchFunctionMode):
         if isinstance(target, nn.Parameter) and name.endswith("_") and not name.endswith("__"):
             return target
         return func(*args, **kwargs or {})
+
+
+def _adopt(network: nn.Module, state: State, *_: Any) -> None:
+    """Makes the file's tensors the parameters, so that loading has nothing to copy and needs half the memory."""
+    for key, parameter in network.named_parameters():
+        parameter.data = state[key].detach().to(parameter.dtype).contiguous()
 
 
 def _joined(members: list[nn.Module]) -> nn.Module:
