@@ -98,10 +98,11 @@ def load_model_and_data(
         rows = subset_rows(whole, given.get("samples", len(whole)))
         checks_accuracy = not (whole.adversarial or given.get("allow_low_accuracy"))
         any_range = checks_accuracy and not loaded.declared and takes_any_range(classifier, whole.subset(rows), where)
+        test_set = official_set(whole, dataset := dataset_of(given, card))
         expected: Expected | None = None
         if checks_accuracy and as_on_card and card and card.clean_accuracy is not None:
             expected = card
-        elif checks_accuracy and entry and is_as_published(entry, whole, given):
+        elif checks_accuracy and entry and is_as_published(entry, test_set, given):
             expected = entry
         with checking_model(classifier, whole.subset(rows), where) as check:
             try:
@@ -119,7 +120,6 @@ def load_model_and_data(
                 accuracy.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
             counted, pair = Counted(check.model, check.passes), images.read([0, 0]).to(where)
             checksum = computation_checksum(counted, classifier.network, pair, images.transform.method)
-    dataset = dataset_of(given, card)
     origin = {"model": loaded.spec} | given | {"dataset": dataset if isinstance(dataset, str) else None}
     return ModelAndData(
         name=loaded.name,
@@ -131,7 +131,7 @@ def load_model_and_data(
         class_count=classes,
         check_passes=check.passes,
         card=card,
-        test_set=official_set(whole, dataset),
+        test_set=test_set,
         weights_digest=weights_digest(origin, card),
         expected_card=None if "index" in given else expected,
     )

@@ -16,7 +16,7 @@ import robench
 from robench import InputError
 from robench.data import published
 from robench.data.arrays import from_arrays
-from robench.loading import robustbench as pairing
+from robench.loading import official_sets
 from robench.loading.model_and_data import load_model_and_data
 from robench.models.hubs import load_published
 from robench.models.robustbench import cifar
@@ -211,7 +211,7 @@ def test_clean_accuracy_is_held_to_the_published_value_on_its_own_images(monkeyp
     test_set = from_arrays(np.tile(X, (1000, 1, 1, 1)), np.arange(10_000) % 10)
     with pytest.raises(InputError, match="near chance"):
         load_model_and_data(LINF, dataset=test_set)
-    monkeypatch.setattr(pairing, "CIFAR10_TEST_FINGERPRINT", test_set.fingerprint)
+    monkeypatch.setattr(official_sets, "CIFAR10_SOURCE_FINGERPRINT", test_set.source_fingerprint)
     with pytest.raises(InputError, match="far from the published 85%"):
         load_model_and_data(LINF, dataset=test_set)
     assert load_model_and_data(LINF, dataset=test_set, samples=4, allow_low_accuracy=True).expected_card is None
