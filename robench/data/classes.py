@@ -64,9 +64,8 @@ def _require_within(name: str, indices: dict[int, int], outputs: int) -> None:
         )
 
 
-def _by_name(
-    images: ImageSet, present: dict[int, str], outputs: int, model_names: Sequence[str] | None
-) -> dict[int, int]:
+def known_classes(present: dict[int, str], outputs: int, model_names: Sequence[str] | None) -> dict[int, int]:
+    """The model's index for each class that it has by name or WordNet id."""
     found = _look_up(present, model_names or [])
     if len(found) < len(present) and outputs in (IMAGENET_CLASSES, IMAGENET_CLASSES + 1):
         wordnet_ids = (files("robench.data") / "imagenet_wordnet_ids.txt").read_text(encoding="ascii").split()
@@ -77,6 +76,13 @@ def _by_name(
             known = _look_up(present, ResNet18_Weights.IMAGENET1K_V1.meta["categories"])
         # The extra class of TensorFlow's ImageNet models is a background that comes first.
         found = {label: index + outputs - IMAGENET_CLASSES for label, index in known.items()} | found
+    return found
+
+
+def _by_name(
+    images: ImageSet, present: dict[int, str], outputs: int, model_names: Sequence[str] | None
+) -> dict[int, int]:
+    found = known_classes(present, outputs, model_names)
     if len(found) == len(present):
         return found
     as_many = images.class_count == outputs
