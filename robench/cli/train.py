@@ -1,5 +1,7 @@
 """`robench train` and `robench recipes`."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,21 +12,41 @@ import robench
 from robench.cli import options
 from robench.cli.options import Option, group, takes
 from robench.cli.output import Destination
-from robench.errors import unknown_name, writing
+from robench.errors import OutputError, unknown_name, writing
 
-DATASET = replace(options.DATASET, help="Data set, by name or path. Default: digits, or that of --model.")
-IMAGE_SIZE = replace(options.IMAGE_SIZE, help="Resize images to SIDE or HEIGHTxWIDTH. Default: set by the data.")
+DATASET = replace(options.DATASET, help="Data set, by name or path. Default: digits, or that of a registered model.")
+IMAGE_SIZE = replace(
+    options.IMAGE_SIZE, help="Resize images to SIDE or HEIGHTxWIDTH. Default: set by the model or data."
+)
+ARCHITECTURES = (
+    "Architecture to train from scratch, or to load --weights into: a name from `robench models list`, "
+    "file.py:function, timm:NAME or torchvision:NAME."
+)
 
 
 @takes(
     group(
         "Model",
-        Option("--arch", "ARCH", "Architecture: a name from `robench models list`, or file.py:function."),
+        Option("--from", "MODEL", f"Fine-tune this model. {options.MODEL_FORMS}.", keyword="from_"),
+    ),
+    options.WEIGHTS,
+    group(
+        "Model",
+        Option("--arch", "ARCH", ARCHITECTURES),
         Option("--model", "MODEL", "Instead of --arch: train the model that this card describes."),
         Option("--name", "NAME", "Name to register it under. Default: ARCH-RECIPE."),
         options.REPLACE,
     ),
-    group("Data", DATASET, options.DATA_ROOT, options.LABELS, options.SAMPLES, IMAGE_SIZE),
+    options.PREPROCESSING,
+    group("Preprocessing", IMAGE_SIZE),
+    [option for option in options.DATA if option.name != "part"],
+    group(
+        "Data",
+        DATASET,
+        Option(
+            "--test-samples", "N", "Images for the before and after of --from. Default: up to 1000; 0 skips it.", int
+        ),
+    ),
     group(
         "Recipe",
         Option("--recipe", "RECIPE", "A YAML file, or a name from `robench recipes`. Other options override it."),
@@ -52,17 +74,23 @@ IMAGE_SIZE = replace(options.IMAGE_SIZE, help="Resize images to SIDE or HEIGHTxW
     group("Execution", options.DEVICE, options.SEED),
 )
 def train(*, destination: Destination, assignments: list[str] | None = None, **given: Any) -> None:
-    """Train a model and register it. Rerun to resume."""
+    """Train or fine-tune a model. Rerun to resume."""
     from robench.render import plots
-    from robench.render.training import curves, summary
+    from robench.render.training import curves, training_tables
     from robench.training.distributed import is_first_process
     from robench.training.recipe import parse_settings
 
-    result = robench.train(**parse_settings(assignments or []) | given)
+    with redirect_stdout(sys.stderr):  # what a model prints is no part of the result
+        result = robench.train(**parse_settings(assignments or []) | given)
     if is_first_process():
-        destination.emit([result], [summary(result)], lambda: curves(result))
+        destination.emit([result], training_tables(result), lambda: curves(result))
         with writing(picture := Path(result.folder) / "curves.png"):
             plots.save_figure(curves(result), picture)
+    if result.comparison and result.comparison.failure:
+        raise OutputError(
+            f"{result.model} is registered, but its evaluation failed ({result.comparison.failure}). "
+            "The same command tries that again"
+        )
 
 
 def recipes(name: Annotated[str | None, typer.Argument(help="A built-in recipe.", metavar="[NAME]")] = None) -> None:

@@ -15,7 +15,7 @@ from robench.data.sampling import spread_order
 from robench.data.sources import SPLIT_PARTS, Data, divide, open_parts, own_part
 from robench.data.transform import ImageTransform
 from robench.errors import InputError
-from robench.registry.card import IN_MEMORY, Card
+from robench.registry.card import IN_MEMORY, Card, Split
 
 COMPARED, THUMBNAIL = 256, (8, 8)
 
@@ -31,7 +31,7 @@ def choose_images(given: dict[str, Any], transform: ImageTransform, card: Card |
     dataset, part = dataset_of(given, card), given.get("part", "test")
     parts = _parts(dataset, given["data_root"], given.get("labels"))
     if card and part in SPLIT_PARTS and (own := _own_data(card, dataset, parts)):
-        parts, trained_here = own, card.recipe is not None or card.split != "official"
+        parts, trained_here = own, _is_trained(card)
         images = divide(parts, card.split, part) if trained_here else _as_asked(parts, given)
         as_on_card = part == "test" and not given.keys() & {"image_size", "crop", "weights"}
         if "all" in parts and trained_here:
@@ -40,10 +40,43 @@ def choose_images(given: dict[str, Any], transform: ImageTransform, card: Card |
         images, as_on_card = _as_asked(parts, given), False
         if card and card.split != "official" and part in ("test", "validation") and not images.adversarial:
             _require_unseen(card, images, given["data_root"])
+    return transformed_for(images, transform, given), as_on_card
+
+
+def transformed_for(images: ImageSet, transform: ImageTransform, given: dict[str, Any]) -> ImageSet:
+    """As the model's own `transform` and the user's options ask."""
     if images.transform != ImageTransform() and transform == ImageTransform():
         transform = images.transform
     transform = replace(transform, crop=given.get("crop", transform.crop))
-    return replace(images, transform=transform).transformed(given.get("image_size")), as_on_card
+    return replace(images, transform=transform).transformed(given.get("image_size"))
+
+
+def unseen_parts(given: dict[str, Any], split: Split, card: Card | None) -> tuple[Parts, Split, bool]:
+    """The data to fine-tune the model of `card` on, and a split whose test images it has not been trained on either.
+
+    The last value says whether that is the split that it was trained with.
+    """
+    dataset = dataset_of(given, card)
+    parts = _parts(dataset, given["data_root"], given.get("labels"))
+    if not card or not _is_trained(card):
+        return parts, split, False
+    if own := _own_data(card, dataset, parts):
+        if split != card.split and "all" not in own:
+            progress.say(f"Keeping the {card.split} split that {card.name} was trained with.")
+        return own, card.split, True
+    if _is_here(card.dataset, given["data_root"]):
+        test = divide(parts, split, "test")
+        if seen := _seen_in_training(card, test, given["data_root"]):
+            raise InputError(
+                f"{card.name} was trained on {seen} images sampled from those that {test.name} would hold out: "
+                f"use --dataset {card.dataset}, or give the data set a test part of new images"
+            )
+    return parts, split, False
+
+
+def _is_trained(card: Card) -> bool:
+    """Whether it is known which images of its data set it was trained on."""
+    return card.recipe is not None or card.split != "official"
 
 
 def _as_asked(parts: Parts, given: dict[str, Any]) -> ImageSet:
@@ -65,18 +98,26 @@ def _as_asked(parts: Parts, given: dict[str, Any]) -> ImageSet:
 
 def _require_unseen(card: Card, images: ImageSet, data_root: str) -> None:
     """A model that was trained on 80% of a whole data set has seen most of any copy of its official test part."""
-    if not (is_downloaded(card.dataset, Path(data_root)) if card.dataset in READERS else Path(card.dataset).exists()):
+    if not _is_here(card.dataset, data_root):
         progress.say(f"{card.name} was trained on 80% of {card.dataset}, which is not here to compare with.")
-        return
-    sample = _thumbnails(images.subset(spread_order(images.labels)[:COMPARED]))
-    labels: Any = card.data_options.get("labels")
-    trained_on = divide(_parts(card.dataset, data_root, labels), card.split, "train")
-    # One or two may be chance duplicates, which public data sets have.
-    if (seen := len(sample & _thumbnails(trained_on))) > max(2, len(sample) // 20):
+    elif seen := _seen_in_training(card, images, data_root):
         raise InputError(
-            f"{card.name} was trained on {seen} of {len(sample)} images sampled from {images.name}: "
+            f"{card.name} was trained on {seen} images sampled from {images.name}: "
             f"use --dataset {card.dataset} for the images that it held out, or test all of these with --part all"
         )
+
+
+def _is_here(dataset: str, data_root: str) -> bool:
+    return is_downloaded(dataset, Path(data_root)) if dataset in READERS else Path(dataset).exists()
+
+
+def _seen_in_training(card: Card, images: ImageSet, data_root: str) -> str | None:
+    """How many of a sample, as `12 of 256`."""
+    sample = _thumbnails(images.subset(spread_order(images.labels)[:COMPARED]))
+    labels: Any = card.data_options.get("labels")
+    seen = len(sample & _thumbnails(divide(_parts(card.dataset, data_root, labels), card.split, "train")))
+    # One or two may be chance duplicates, which public data sets have.
+    return f"{seen} of {len(sample)}" if seen > max(2, len(sample) // 20) else None
 
 
 def _thumbnails(images: ImageSet) -> set[bytes]:

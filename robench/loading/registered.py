@@ -49,7 +49,7 @@ def model_of(card: Card, weights: bytes, file: Path, device: torch.device) -> tu
         return restore(card, weights), transform
     with seeded(0):
         if card.architecture.partition(":")[0] in HUBS:
-            published, its_transform = load_published(card.architecture, Checkpoint(file))
+            published, its_transform = load_published(card.architecture, Checkpoint(file, any_head=bool(card.base)))
             return as_classifier(published.network, card).eval(), its_transform if card.hub_transform else transform
         network = build_from_factory(card.architecture, Task(card.class_count, card.channels, card.size))[0]
     access = access_of(network)

@@ -92,6 +92,28 @@ def _exported(path: Path, device: torch.device, layout: str) -> tuple[nn.Module,
     return Exported(graph, batch), ImageTransform((height, width) if height and width else None, channels)
 
 
+def encode_model_file(network: nn.Module, x: Tensor) -> bytes:
+    """What `load_model_file` reads: TorchScript as it is, and any other network exported for inputs like `x`."""
+    content = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        if isinstance(network, torch.jit.ScriptModule):
+            torch.jit.save(network, content)
+        else:
+            torch.export.save(_program(network, x), content)
+    return content.getvalue()
+
+
+def _program(network: nn.Module, x: Tensor) -> torch.export.ExportedProgram:
+    from torch.export.passes import move_to_device_pass
+
+    batch: int | None = None
+    if isinstance(network, Exported):
+        network, batch = network.graph, network.batch
+    example = x.new_zeros(batch or 2, *x.shape[1:])
+    shapes = None if batch else ({0: torch.export.Dim.AUTO},)
+    return move_to_device_pass(torch.export.export(network, (example,), dynamic_shapes=shapes), "cpu")
+
+
 class Exported(nn.Module):
     """Takes batches of any size, even if the graph was exported for one size."""
 

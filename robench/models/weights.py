@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from robench import progress
 from robench.errors import InputError, blaming, unknown_name
 from robench.models.checkpoints import State, read_checkpoint
+from robench.models.head import resize_head
 
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|wa)(?![a-z])", re.IGNORECASE)
@@ -38,9 +39,12 @@ class _Candidate:
 
 
 class Checkpoint:
-    def __init__(self, path: Path, key: str | None = None) -> None:
-        """`key` chooses among several sets of weights, such as raw and averaged ones."""
-        self.path, self.key = path, key
+    def __init__(self, path: Path, key: str | None = None, *, any_head: bool = False) -> None:
+        """`key` chooses among several sets of weights, such as raw and averaged ones.
+
+        With `any_head`, the network's head takes on the number of classes that the weights have.
+        """
+        self.path, self.key, self.any_head = path, key, any_head
         self.normalisation: tuple[list[float], list[float]] | None = None
         """The mean and standard deviation that were saved beside the weights last loaded, if any."""
 
@@ -51,6 +55,8 @@ class Checkpoint:
     def load_into(self, network: nn.Module) -> None:
         candidates = self._candidates(network)
         best = candidates[0]
+        if self.any_head:
+            resize_head(network, best.state)
         own = network.state_dict()
         reshaped = [
             f"{key} is {tuple(value.shape)} but should be {tuple(own[key].shape)}"
@@ -92,6 +98,20 @@ class Checkpoint:
                 raise unknown_name("--weights-key", self.key, {one.name for one in candidates if one.name})
             candidates = [one for one in candidates if one.name == self.key]
         return sorted(candidates, key=lambda p: (len(p.missing), len(p.unexpected), not _AVERAGED.search(p.name)))
+
+
+class Untrained(Checkpoint):
+    """Stands for no weights at all, so that a hub builds its architecture afresh and downloads nothing."""
+
+    def __init__(self, classes: int, channels: int | None) -> None:
+        super().__init__(Path())
+        self.classes, self.channels = classes, channels
+
+    def built(self, build: Callable[..., nn.Module]) -> nn.Module:
+        return build(classes=self.classes, channels=self.channels)
+
+    def load_into(self, network: nn.Module) -> None:
+        raise InputError("this kind of model is built only with its published weights: fine-tune it with --from")
 
 
 def _candidates_in(path: str, saved: State, own: list[str]) -> Iterable[_Candidate]:

@@ -66,6 +66,8 @@ class Card(Document):
     description: str | None = None
     architecture: str
     """A built-in architecture, or anything else that `--model` takes."""
+    base: str | None = None
+    """The model that it was fine-tuned from. Its head may then have other classes than the architecture's own."""
     dataset: str
     """A name, or an absolute path."""
     split: Split = "official"
@@ -90,7 +92,7 @@ class Card(Document):
     recipe: dict[str, Any] | None = None
     seed: int | None = None
     run: str | None = None
-    """Identifies the training run: its data, architecture, recipe and seed."""
+    """Identifies the training run: its data, architecture, starting weights, recipe and seed."""
     epoch: PositiveInt | None = None
     checksum: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
     """SHA-256 of the weights file. A card without one has no weights yet."""

@@ -12,6 +12,7 @@ from robench.data.images import ImageSet
 from robench.errors import blaming
 from robench.models.architectures import Network, build_architecture
 from robench.models.classifier import Classifier
+from robench.models.head import resize_head
 from robench.registry.card import Card
 from robench.runtime.batching import Batcher
 from robench.runtime.device import true_float32
@@ -25,7 +26,7 @@ def encode_weights(state: Mapping[str, Tensor], precision: str | None = None) ->
     """`precision` applies to matrices and kernels only: batch-norm statistics can overflow float16, and are small."""
 
     def stored(tensor: Tensor) -> Tensor:
-        dtype = getattr(torch, precision) if precision and tensor.ndim > 1 else tensor.dtype
+        dtype = getattr(torch, precision) if precision and tensor.ndim > 1 and tensor.is_floating_point() else None
         return tensor.detach().to("cpu", dtype, copy=True).contiguous()
 
     return save({key: stored(tensor) for key, tensor in state.items()})
@@ -50,7 +51,10 @@ def restore(card: Card, weights: bytes) -> Classifier:
 
 def with_weights(network: nn.Module, card: Card, weights: bytes) -> nn.Module:
     with blaming(f"the weights of {card.name} no longer fit {card.architecture}"):
-        network.load_state_dict(load(weights))
+        state = load(weights)
+        if card.base:
+            resize_head(network, state)
+        network.load_state_dict(state)
     return network
 
 

@@ -1,8 +1,45 @@
 """A training run as a table and as curves."""
 
+from robench.render.attack import CHECKS
 from robench.render.plots import Figure, literal, new_figure
-from robench.render.table import Table, percent
-from robench.results.training import TrainResult
+from robench.render.table import Cell, Columns, Table, from_columns, percent, percent_range
+from robench.results.attack import AttackResult
+from robench.results.training import Comparison, TrainResult
+
+
+def training_tables(result: TrainResult) -> list[Table]:
+    comparison = result.comparison
+    return [summary(result), *([before_and_after(result, comparison)] if comparison and comparison.after else [])]
+
+
+def before_and_after(result: TrainResult, comparison: Comparison) -> Table:
+    stages = {"before": comparison.before, "after": comparison.after}
+    rows = [(stage, row) for stage, row in stages.items() if row]
+    classes = {"before": comparison.base_classes, "after": comparison.classes}
+    columns: Columns[tuple[str, AttackResult]] = {
+        "Stage": lambda pair: pair[0],
+        "Model": lambda pair: pair[1].model,
+        "Classes": lambda pair: f"{classes[pair[0]]:,}",
+        "Clean": lambda pair: percent(pair[1].clean_accuracy),
+        "Clean 95%": lambda pair: percent_range(pair[1].clean_interval),
+        "Robust": lambda pair: Cell(percent(pair[1].robust_accuracy), "bold"),
+        "Robust 95%": lambda pair: percent_range(pair[1].interval),
+        CHECKS: lambda pair: Cell(pair[1].verdict, "green" if pair[1].verdict == "ok" else "bold red"),
+    }
+    notes = [f"{row.model}: {finding}" for _, row in rows for finding in row.findings]
+    if not comparison.before:
+        notes.append(
+            f"{result.base} cannot be scored on these images, as it does not know all their classes. "
+            "If it should, check --class-map and the preprocessing."
+        )
+    elif comparison.restricted_clean_accuracy is not None:
+        notes.append(
+            f"The old model chooses among {comparison.base_classes:,} classes. Among only these "
+            f"{comparison.classes:,}, its clean accuracy is {percent(comparison.restricted_clean_accuracy)}."
+        )
+    last = rows[-1][1]
+    title = f"Before and after: {last.samples:,} held-out images of {last.dataset}, {last.attack} at {last.threat}"
+    return from_columns(title, rows, columns, notes, text=["Stage", "Model", CHECKS])
 
 
 def summary(result: TrainResult) -> Table:
@@ -58,7 +95,7 @@ def curves(result: TrainResult) -> Figure:
 
 def _title(result: TrainResult) -> str:
     extras = "".join(f" + {extra.upper()}" for extra in ("awp", "ema", "fsr") if result.recipe[extra])
-    return f"{result.architecture} on {result.dataset}, {result.recipe['method']} training{extras}"
+    return f"{result.base or result.architecture} on {result.dataset}, {result.recipe['method']} training{extras}"
 
 
 def _validation_attack(result: TrainResult) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from robench.results.attack import AttackResult
 from robench.results.record import Record
 
 
@@ -17,6 +18,21 @@ class Epoch(Record):
     robust_accuracy: float
     calibration_error: float
     seconds: float
+
+
+class Comparison(Record):
+    """A model before and after fine-tuning, under sieve at the training ε, on the same held-out images."""
+
+    before: AttackResult | None = None
+    """None if the old model does not know the data's classes."""
+    after: AttackResult | None = None
+    base_classes: int
+    """How many classes the old model chose among."""
+    classes: int
+    restricted_clean_accuracy: float | None = None
+    """Of the old model when it chooses among the data's classes only, if it has others too."""
+    failure: str | None = None
+    """Why the evaluation did not finish. The model is registered all the same."""
 
 
 class TrainResult(Record):
@@ -38,3 +54,6 @@ class TrainResult(Record):
     folder: str
     """Where the log is."""
     seconds: float
+    base: str | None = None
+    """The model that it was fine-tuned from."""
+    comparison: Comparison | None = None

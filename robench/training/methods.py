@@ -13,8 +13,10 @@ from robench.attacks.criterion import log_odds
 from robench.attacks.descent import descend, make_grad_fn
 from robench.attacks.threats import TINY, Ball
 from robench.models.classifier import Classifier
+from robench.models.head import penultimate_features
 from robench.runtime.device import half_precision
 from robench.training.recipe import Recipe
+from robench.training.start import Trainable
 
 TRADES_NOISE = 0.001
 FSR_WARMUP = 0.1
@@ -42,7 +44,9 @@ class Method:
     `update` is called with the loss, the scores and the labels whenever the weights hold fresh gradients.
     """
 
-    def __init__(self, model: Classifier, recipe: Recipe, update: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+    def __init__(
+        self, model: Classifier | Trainable, recipe: Recipe, update: Callable[[Tensor, Tensor, Tensor], None]
+    ) -> None:
         self.model, self.recipe, self.update = model, recipe, update
         self.done = 0.0
         """The fraction of the run that this batch completes."""
@@ -110,14 +114,18 @@ class Method:
             loss = functional.cross_entropy(clean, y) + recipe.trades_beta * divergence(clean, scores).mean()
         else:
             loss = functional.cross_entropy(scores, y)
-        if recipe.fsr:
+        if recipe.fsr and features is not None:
             warmup = FSR_WARMUP if recipe.fsr_warmup is None else recipe.fsr_warmup / recipe.epochs
             loss = loss + recipe.fsr * ramp(self.done, warmup) * top_eigenvalue_sum(features, recipe.fsr_top)
         return loss, scores.detach()
 
-    def _forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _forward(self, x: Tensor) -> tuple[Tensor | None, Tensor]:
+        """The penultimate features, at least if FSR needs them, and the logits."""
         network = self.model.network
         with autocast(x.device, self.recipe):
+            if isinstance(self.model, Trainable):
+                scores = self.model(x)
+                return penultimate_features(scores) if self.recipe.fsr else None, scores
             features = network.penultimate(self.model.prepare(x))  # type: ignore[operator]
             return features, network.head(features).float()  # type: ignore[operator]
 

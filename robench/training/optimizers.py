@@ -1,10 +1,11 @@
 """The optimiser and learning-rate schedule that a recipe names."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
 from robench.extras import import_quickly
 from robench.models.architectures import Network
@@ -31,9 +32,9 @@ def rate_factor(recipe: Recipe, step: int, steps: int) -> float:
 class Optimizer:
     """One of torch's optimisers over a network, or for Muon up to two."""
 
-    def __init__(self, network: Network, recipe: Recipe) -> None:
+    def __init__(self, network: nn.Module, recipe: Recipe, head: Iterable[Tensor] = ()) -> None:
         import_quickly("torch._dynamo")  # which torch's optimisers would otherwise import slowly
-        weights = [weight for weight in network.parameters() if weight.numel()]
+        weights = [weight for weight in network.parameters() if weight.numel() and weight.is_floating_point()]
         self.weights, self.clip_norm = weights, recipe.clip_norm
         settings: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
         self.matrices: dict[Tensor, Tensor] = {}
@@ -44,7 +45,7 @@ class Optimizer:
             self.parts = [optim.AdamW(weights, betas=(recipe.momentum, 0.999), fused=True, **settings)]
         else:
             # Muon takes matrices only, so it is given views of the kernels. Adam trains the head and the vectors.
-            head = set(network.head.parameters())
+            head = set(network.head.parameters() if isinstance(network, Network) else head)
             self.matrices = {w: _as_matrix(w.detach()) for w in weights if w.ndim in (2, 4) and w not in head}
             rest = [weight for weight in weights if weight not in self.matrices]
             self.parts = [optim.AdamW(rest, recipe.lr * ADAM_LR_FACTOR, (0.9, 0.99), weight_decay=0, fused=True)]
@@ -74,7 +75,7 @@ def _as_matrix(tensor: Tensor) -> Tensor:
     return (tensor if tensor.is_contiguous() else tensor.movedim(1, -1)).view(len(tensor), -1)
 
 
-def initialise(network: Network, scheme: str) -> None:
+def initialise(network: nn.Module, scheme: str) -> None:
     if scheme == "glorot":
         for name, weight in network.named_parameters():
             if weight.ndim > 1 and weight.numel():

@@ -1,7 +1,7 @@
 """Resolves the settings that a recipe leaves open, for one architecture, data set and length of run."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,21 @@ import torch
 from torch import nn
 
 from robench import progress
-from robench.data.images import ImageSet
+from robench.data.images import ImageSet, Parts
 from robench.data.sampling import spread_order
 from robench.data.sources import Data, dataset_key, divide, open_parts
-from robench.errors import InputError
+from robench.errors import InputError, blaming
 from robench.files import PathLike
-from robench.models.architectures import build_architecture, check_architecture, is_backbone, takes_raw_pixels
-from robench.models.architectures.network import batch_norms
+from robench.models.architectures import check_architecture, is_backbone, takes_raw_pixels
 from robench.models.dct import BLOCK, require_whole_blocks
+from robench.models.exported import encode_model_file
 from robench.models.factories import absolute_spec
 from robench.registry.card import IN_MEMORY, Card
-from robench.registry.weights import clean_accuracy, restore
+from robench.registry.weights import clean_accuracy, fresh_network, restore
 from robench.runtime.seeding import seeded
-from robench.training.recipe import USUAL_LR, Recipe
+from robench.training.adapt import adaptations, for_pretrained
+from robench.training.recipe import Recipe
+from robench.training.start import Start
 
 PAPER_SIZES = {"cifar10": 96, "imagenette": 256, "flowers102": 320}
 """What the SF-CNN paper resizes each data set to for its backbones."""
@@ -30,13 +32,7 @@ DIGITS_SIZE = 32
 PHOTOGRAPHS = ("cifar10", "cifar100", "imagenette", "flowers102")
 """Sets in which a mirrored image is known to keep its class."""
 VALUES_FOR_STATISTICS = 2**23
-
-MANY_UPDATES, MANY_IMAGES, MANY_EPOCHS = 5000, 5000, 20
-"""Recipes are made for tens of thousands of updates. Below these, a run is short."""
-ENOUGH_UPDATES = {"sgd": 300, "adam": 300, "muon": 50}
-"""Muon needs fewer, and each of its updates costs more."""
-SMALLEST_BATCH = 32
-"""Below it, batch norm's statistics are too noisy."""
+TRAINING_PARTS = ("train", "validation", "test")
 
 
 @dataclass(frozen=True)
@@ -48,11 +44,24 @@ class TrainingPlan:
     train: ImageSet
     validation: ImageSet
     test: ImageSet
+    start: Start | None = None
+    """The model to begin with, unless it is a built-in architecture or the user's own with fresh weights."""
 
     def measured_card(self, weights: bytes, epoch: int, device: torch.device) -> Card:
         """The card of these weights, with their accuracy as they are stored."""
-        accuracy = clean_accuracy(restore(self.card, weights), self.test, device)
+        classifier = self.start.with_weights(weights) if self.start else restore(self.card, weights)
+        with seeded(0):
+            accuracy = clean_accuracy(classifier, self.test, device)
         return self.card.model_copy(update={"epoch": epoch, "clean_accuracy": accuracy, "samples": len(self.test)})
+
+    def stored(self, weights: bytes) -> bytes:
+        """The file to register. A model that no code builds again is stored whole."""
+        if not self.start or self.card.weights_format == "safetensors":
+            return weights
+        classifier = self.start.with_weights(weights)
+        x = classifier.prepare(self.train.read([0]).to(next(classifier.parameters()).device))
+        with blaming(f"{self.card.base} cannot be stored with torch.export: give it as file.py:factory"):
+            return encode_model_file(classifier.network, x)
 
 
 def recipe_of(card: Card) -> dict[str, Any]:
@@ -76,39 +85,72 @@ def make_plan(
     own_code, architecture = check_architecture(architecture), absolute_spec(architecture)
     key = dataset_key(dataset, data_root) or IN_MEMORY
     parts = open_parts(dataset, data_root, labels)
-    whole = [divide(parts, recipe.split, part) for part in ("train", "validation", "test")]
+    whole = [divide(parts, recipe.split, part) for part in TRAINING_PARTS]
     size = recipe.image_size or _default_size(architecture, key, whole[0])
     channels = recipe.channels or (3 if key == "digits" else whole[0].transformed(size).shape[0])
-    train, validation, test = (_at_most(samples, part).transformed(size, channels) for part in whole)
+    whole = [part.transformed(size, channels) for part in whole]
+    train = _at_most(samples, whole[0])
     if takes_raw_pixels(architecture):
         require_whole_blocks(*train.shape[1:])
-    if len(train.labels.unique()) < 2:
-        raise InputError(f"training needs images of two classes or more, and those of {train.name} have one")
-    classes = train.classes or max(part.class_count for part in whole)
-    recipe = _adapted(recipe, architecture, train, classes if isinstance(classes, int) else len(classes))
-    recipe = recipe.model_copy(update={"flip": key in PHOTOGRAPHS}) if recipe.flip is None else recipe
+    require_two_classes(train)
     if min(train.shape[1:]) <= (16 if is_backbone(architecture) else 4):
         # A strided convolution would meet a map of one pixel, where oneDNN's bfloat16 weight gradient is garbage.
         recipe = recipe.model_copy(update={"precision": "float32"})
     mean, std = (None, None) if takes_raw_pixels(architecture) else _statistics(train)
-    identity = (architecture + own_code, recipe.model_dump(), seed, train.fingerprint, validation.fingerprint)
     card = Card(
         name=name,
         architecture=architecture,
         dataset=key,
-        split="80/10/10" if "all" in parts else recipe.split,
-        held_out=whole[2].transformed(size, channels).fingerprint if "all" in parts else None,
         data_options={"labels": str(Path(labels).expanduser().resolve())} if labels else {},
         size=train.shape[1:],
         channels=channels,
         mean=mean,
         std=std,
-        classes=classes,
-        recipe=recipe.model_dump(exclude={"adapt"}, exclude_none=True),
-        seed=seed,
-        run=hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
+        classes=train.classes or max(part.class_count for part in whole),
     )
-    return TrainingPlan(card, recipe, seed, train, _at_most(recipe.validation_samples, validation), test)
+    return plan_run(card, recipe, parts, whole, seed, samples, own_code)
+
+
+def plan_run(
+    card: Card,
+    recipe: Recipe,
+    parts: Parts,
+    whole: Sequence[ImageSet],
+    seed: int,
+    samples: int | None,
+    model_identity: str,
+    start: Start | None = None,
+) -> TrainingPlan:
+    """Completes the card of a model. `whole` are the `TRAINING_PARTS` of `parts`, as the model takes them."""
+    train, validation, test = (_at_most(samples, part) for part in whole)
+    require_two_classes(train)
+    if start and recipe.fsr and not start.head:
+        raise InputError("FSR needs the features before the head, and this model does not end in a linear layer")
+    recipe = _adapted(recipe, card, len(train), start)
+    recipe = recipe.model_copy(update={"flip": card.dataset in PHOTOGRAPHS}) if recipe.flip is None else recipe
+    identity = (
+        card.architecture + model_identity,
+        recipe.model_dump(),
+        seed,
+        train.fingerprint,
+        validation.fingerprint,
+    )
+    run: dict[str, Any] = {
+        "split": recipe.split,
+        "recipe": recipe.model_dump(exclude={"adapt"}, exclude_none=True),
+        "seed": seed,
+        "run": hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
+    }
+    if "all" in parts:
+        held_out = divide(parts, recipe.split, "test").transformed(card.size, card.channels)
+        run |= {"split": "80/10/10", "held_out": held_out.fingerprint}
+    validation = _at_most(recipe.validation_samples, validation)
+    return TrainingPlan(card.model_copy(update=run), recipe, seed, train, validation, test, start)
+
+
+def require_two_classes(train: ImageSet) -> None:
+    if len(train.labels.unique()) < 2:
+        raise InputError(f"training needs images of two classes or more, and those of {train.name} have one")
 
 
 def _default_size(architecture: str, dataset: str, images: ImageSet) -> int | tuple[int, ...]:
@@ -121,17 +163,23 @@ def _default_size(architecture: str, dataset: str, images: ImageSet) -> int | tu
     return tuple(-(-side // multiple) * multiple for side in images.shape[1:])
 
 
-def _adapted(recipe: Recipe, architecture: str, train: ImageSet, classes: int) -> Recipe:
+def _adapted(recipe: Recipe, card: Card, images: int, start: Start | None) -> Recipe:
     """The recipe as it is run, and as the card records it, so that training from the card repeats the run."""
 
     def build() -> nn.Module:
         with seeded(0):
-            return build_architecture(architecture, classes=classes, channels=train.shape[0], size=train.shape[1:])
+            return start.model if start else fresh_network(card)
 
-    if changes := adaptations(recipe, len(train), build):
-        settings = ", ".join(f"{key}={value}" for key, value in changes.items())
-        progress.say(f"Adapted to a short run: {settings}.")
-    return recipe.model_copy(update=changes | {"adapt": []})
+    def changed(changes: dict[str, Any], reason: str) -> Recipe:
+        if changes:
+            progress.say(f"Adapted to {reason}: {', '.join(f'{key}={value}' for key, value in changes.items())}.")
+        return recipe.model_copy(update=changes)
+
+    if start and start.pretrained:
+        recipe = changed(for_pretrained(recipe, start.weight_scale), "a pretrained network")
+    if start and start.needs_float32:
+        recipe = recipe.model_copy(update={"precision": "float32"})
+    return changed(adaptations(recipe, images, build), "a short run").model_copy(update={"adapt": []})
 
 
 def _at_most(count: int | None, images: ImageSet) -> ImageSet:
@@ -143,40 +191,3 @@ def _statistics(images: ImageSet) -> tuple[list[float], list[float]]:
     sample = _at_most(max(1, VALUES_FOR_STATISTICS // torch.Size(images.shape).numel()), images).read(slice(None))
     std, mean = torch.std_mean(sample, (0, 2, 3))
     return [round(value, 3) for value in mean.tolist()], [round(max(value, 0.01), 3) for value in std.tolist()]
-
-
-def adaptations(recipe: Recipe, images: int, build: Callable[[], nn.Module]) -> dict[str, Any]:
-    """The settings that change for a run on so many training images, of those that `recipe.adapt` leaves open."""
-    many_updates = _updates(recipe, images, recipe.batch_size) >= MANY_UPDATES
-    if many_updates or (images >= MANY_IMAGES and recipe.epochs >= MANY_EPOCHS):
-        return {}
-    # The rates of SGD are made for batch norm. Without it they leave a network near chance.
-    to_adam = recipe.optimizer == "sgd" and "optimizer" in recipe.adapt and not batch_norms(build())
-    optimizer = "adam" if to_adam else recipe.optimizer
-    suitable = {
-        "batch_size": _batch_size(recipe, images),
-        "optimizer": optimizer,
-        "clip_norm": 1.0 if optimizer == "sgd" else recipe.clip_norm,  # Adam and Muon bound their own steps
-        "schedule": "linear" if recipe.schedule in ("step", "constant") else recipe.schedule,
-        # Large steps, an attack or a penalty push an untrained network to a constant output, which is slow to leave.
-        "warmup": max(recipe.warmup, 0.2),
-        "eps_warmup": recipe.eps_warmup if recipe.method == "standard" else max(recipe.eps_warmup, 0.3),
-        "awp_start": max(recipe.awp_start, 0.5) if recipe.awp else recipe.awp_start,
-        "fsr_warmup": float(recipe.epochs) if recipe.fsr else recipe.fsr_warmup,
-        # Small shifts are enough against overfitting, and larger ones slow learning down.
-        "shift": min(recipe.shift, 1 / 16),
-    }
-    changes: dict[str, Any] = {key: suitable[key] for key in recipe.adapt if suitable[key] != getattr(recipe, key)}
-    return changes | {"lr": USUAL_LR["adam"]} if to_adam else changes
-
-
-def _batch_size(recipe: Recipe, images: int) -> int:
-    size = recipe.batch_size
-    while size > SMALLEST_BATCH and _updates(recipe, images, size) < ENOUGH_UPDATES[recipe.optimizer]:
-        size = max(size // 2, SMALLEST_BATCH)
-    return size
-
-
-def _updates(recipe: Recipe, images: int, batch_size: int) -> int:
-    replays = recipe.replays if recipe.method == "free" else 1
-    return max(images // batch_size, 1) * recipe.epochs * replays

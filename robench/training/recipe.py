@@ -17,8 +17,10 @@ from robench.registry.card import Share, Split
 BUILT_IN = Path(__file__).with_name("recipes")
 MAX_BASES = 8
 USUAL_LR = {"sgd": 0.1, "adam": 0.001, "muon": 0.02}
+FINE_TUNING_SLOWDOWN = 10
+"""For a pretrained network, where the user has chosen the optimiser but not its rate."""
 
-_OTHER_NAMES = {"pgd": "pgd-at", "at": "pgd-at", "free": "free-at", "nfgsm": "n-fgsm"}
+_OTHER_NAMES = {"pgd": "pgd-at", "at": "pgd-at", "free": "free-at", "nfgsm": "n-fgsm", "fine-tune": "finetune"}
 _IMPLIED = {"lr": "optimizer", "milestones": "schedule"}
 """A user who sets the first has also chosen the second."""
 
@@ -139,7 +141,9 @@ def recipe_path(recipe: PathLike, folder: Path = Path()) -> Path:
     return path
 
 
-def load_recipe(recipe: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Recipe:
+def load_recipe(
+    recipe: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None, *, pretrained: bool = False
+) -> Recipe:
     """The recipe over its bases, and `overrides` over that. A mistake is blamed on the layer that made it."""
     if "base" in (overrides or {}):
         raise InputError("base is for recipe files: name the recipe with `recipe`")
@@ -159,6 +163,9 @@ def load_recipe(recipe: PathLike | Mapping[str, Any], overrides: Mapping[str, An
             if "adapt" in own and str(own["adapt"]).lower() != "true":
                 chosen -= set(values["adapt"])  # a setting that `adapt` names is left open on purpose
     values["adapt"] = [key for key in values["adapt"] if key not in chosen]
+    as_written = "adapt" in chosen and not values["adapt"]
+    if pretrained and "lr" not in chosen and not as_written:
+        values["lr"] /= FINE_TUNING_SLOWDOWN
     return Recipe(**values)
 
 

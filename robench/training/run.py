@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robench import progress
 from robench.attacks.criterion import margin
@@ -17,7 +17,6 @@ from robench.attacks.descent import cosine_sizes, descend, make_grad_fn
 from robench.data.images import ImageSet
 from robench.errors import InputError, blaming
 from robench.files import home, replacing
-from robench.models.classifier import Classifier
 from robench.registry.card import Card, dataset_key
 from robench.results.statistics import calibration_error
 from robench.results.training import Epoch
@@ -155,7 +154,7 @@ class TrainingRun:
         return f"the best and the last good weights are in {self.folder}; try a lower --lr"
 
 
-def validate(model: Classifier, images: ImageSet, recipe: Recipe, device: torch.device) -> dict[str, float]:
+def validate(model: nn.Module, images: ImageSet, recipe: Recipe, device: torch.device) -> dict[str, float]:
     """Clean accuracy, calibration error, and accuracy under CW∞, which is closer to a full evaluation than PGD is."""
     threat = recipe.threat
 

@@ -1,6 +1,5 @@
 """The training loop, an epoch at a time."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,22 +10,28 @@ from torch.optim.swa_utils import update_bn
 
 from robench.errors import InputError, ModelError
 from robench.models.architectures.network import batch_norms
+from robench.models.classifier import Classifier
 from robench.models.factories import is_own_code
 from robench.progress import Advance
 from robench.registry.weights import as_classifier, encode_weights, fresh_network
 from robench.runtime.batching import is_out_of_memory
 from robench.runtime.seeding import derive_seed, seeded
+from robench.runtime.working_copy import duplicate
 from robench.training.batches import BatchLoader, augment
 from robench.training.distributed import Distributed
-from robench.training.methods import Method, update_average
+from robench.training.methods import Method, autocast, update_average
 from robench.training.optimizers import Optimizer, initialise, rate_factor
 from robench.training.plan import TrainingPlan
+from robench.training.probe import PROBE_IMAGES, fit_head
+from robench.training.start import Trainable
 
 STEPS_BETWEEN_CHECKS = 50
 """Reading the loss synchronises a GPU with the host."""
 BN_MOMENTUM = 0.1
 BN_LAG_STEPS = 32
 """For so many steps, batch norm's running statistics still reflect the untrained weights."""
+BN_SMALLEST_BATCH = 16
+"""A smaller batch would replace the statistics of a pretrained network with noise."""
 
 
 class Diverged(ArithmeticError):
@@ -47,14 +52,23 @@ class Trainer:
         self.step = 0
         self.loader = BatchLoader(plan.train, distributed.device)
         with seeded(derive_seed(plan.seed, "weights")), torch.inference_mode(False):
-            self.network = fresh_network(plan.card)
+            self.model = self._first_model()
+            self.network = self.model.network
             initialise(self.network, self.recipe.init)
-            self.model = as_classifier(self.network, plan.card)
-            self.model.to(distributed.device, memory_format=_layout(self.model, plan))  # type: ignore[call-overload]
-            self.result = copy.deepcopy(self.model) if self.recipe.ema else self.model
+            self.model.to(distributed.device, memory_format=_layout(self.model, plan, distributed.device))  # type: ignore[call-overload]
+            self.result = duplicate(self.model) if self.recipe.ema else self.model
             """What is validated and kept: the average of the weights, if the recipe takes one."""
-            self.optimizer = Optimizer(self.network, self.recipe)
+            head = plan.start.head if plan.start else ()
+            self._head = [weight for key, weight in self.network.named_parameters() if key in head]
+            self.optimizer = Optimizer(self.network, self.recipe, self._head)
         self._totals = torch.zeros(3, device=distributed.device)
+
+    def _first_model(self) -> Classifier | Trainable:
+        if not (start := self.plan.start):
+            return as_classifier(fresh_network(self.plan.card), self.plan.card)
+        model = start.model.copy()
+        model.keeps_statistics = start.pretrained and self.local_batch < BN_SMALLEST_BATCH
+        return model
 
     @property
     def rate(self) -> float:
@@ -66,6 +80,8 @@ class Trainer:
         method = Method(self.model.train(), self.recipe, self._update)
         with _training(self.distributed.device), seeded(derive_seed(self.plan.seed, epoch, self.distributed.rank)):
             self._totals = torch.zeros(3, device=self.distributed.device)
+            if not self.step and self.plan.start and self.plan.start.has_new_classes:
+                self._fit_head()
             for x, y in self.loader.batches(self._order(epoch)):
                 if self.step * BN_MOMENTUM < 1:
                     # A plain mean of the batches at first, so that the placeholder statistics do not persist.
@@ -79,12 +95,19 @@ class Trainer:
                 advance(1)
                 if self.step % STEPS_BETWEEN_CHECKS == 0:
                     _require_finite([self._totals])
-            if self.step < BN_LAG_STEPS:
+            if self.step < BN_LAG_STEPS and not self.plan.card.base:
                 update_bn(self.loader.batches(self._order(epoch)), self.result)
-            self.distributed.average([t for t in (*self.model.buffers(), *self.result.buffers()) if t.ndim == 1])
-            _require_finite([self._totals, *self.network.state_dict().values()])
+            buffers = (*self.model.buffers(), *self.result.buffers())
+            statistics = [tensor for tensor in buffers if tensor.ndim == 1 and tensor.is_floating_point()]
+            self.distributed.average(statistics)
+            _require_finite([self._totals, *self.network.parameters(), *statistics])
         loss, accuracy, updates = self._totals.tolist()
         return loss / updates, accuracy / updates
+
+    def _fit_head(self) -> None:
+        order = self._order(0)[: max(1, PROBE_IMAGES // self.local_batch)]
+        fit_head(self.model, self._head, self.loader.batches(order), autocast(self.distributed.device, self.recipe))
+        self.distributed.average([weight.detach() for weight in self._head])
 
     def _order(self, epoch: int) -> Tensor:
         """This process's rows for each step. All processes shuffle alike, and a last short batch is left out."""
@@ -118,13 +141,13 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
 
 
-def _layout(model: nn.Module, plan: TrainingPlan) -> torch.memory_format:
+def _layout(model: nn.Module, plan: TrainingPlan, device: torch.device) -> torch.memory_format:
     """Channels last is faster, but a user's network that calls `view` on a feature map cannot run in it."""
-    if is_own_code(plan.card.architecture):
+    if plan.start or is_own_code(plan.card.architecture):
         try:
-            trial = copy.deepcopy(model).to(memory_format=torch.channels_last)
-            trial.eval()(torch.zeros(2, *plan.train.shape))
-        except ModelError:
+            trial = duplicate(model).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            trial.eval()(torch.zeros(2, *plan.train.shape, device=device))
+        except (ModelError, RuntimeError):
             return torch.preserve_format
     return torch.channels_last
 

@@ -9,7 +9,8 @@ from robench.errors import InputError
 from robench.loading.registered import load_registered
 from robench.studies.location import BUILT_IN
 from robench.studies.plan import StudyPlan
-from robench.training.plan import adaptations, make_plan, recipe_of
+from robench.training.adapt import adaptations
+from robench.training.plan import make_plan, recipe_of
 from robench.training.recipe import load_recipe, recipe_names
 
 NETWORKS = """
