@@ -81,7 +81,7 @@ def command_line(function: str, arguments: dict[str, Any]) -> list[str]:
     for key, value in arguments.items():
         if key == "adapt":
             key, value = "set", f"adapt={value}"
-        words += [f"--{key.replace('_', '-')}"] * (key != positional) + [str(value)] * (value is not True)
+        words += [f"--{key.rstrip('_').replace('_', '-')}"] * (key != positional) + [str(value)] * (value is not True)
     return words
 
 
