@@ -86,6 +86,7 @@ def details(entry: Registered | PublishedEntry) -> Table:
     fields: dict[str, Any] = {
         "Description": entry.description,
         "Architecture": entry.architecture,
+        "Fine-tuned from": entry.base,
         "Split": entry.split if entry.recipe else None,
         "Input": _shape(entry),
         "Mean": entry.mean,
