@@ -31,6 +31,12 @@ def training(arch: str, dataset: str, samples: int, recipe: str) -> dict[str, An
     return {"arch": arch, "dataset": dataset, "samples": samples, "recipe": recipe, "epochs": 1}
 
 
+def fine_tuning(samples: int) -> dict[str, Any]:
+    """Without before and after, which is two runs of sieve that the plain loop would not make."""
+    run = {"from_": RESNET["model"], "recipe": "finetune", "eps": "1/255", "epochs": 1, "test_samples": 0}
+    return run | {"dataset": RESNET["dataset"], "samples": samples}
+
+
 CURVE = "0.25/255,0.5/255,1/255,2/255"
 CW = {"attack": "cw-l2", "norm": "l2", "eps": "0.2"}
 PAIR = RESNET | {"model": f"{RESNET['model']},{VIT['model']}"}
@@ -54,6 +60,8 @@ CASES = {
     "train-large": Case("train", training("small-cnn", "cifar10", 20_000, "standard"), ("loop",)),
     "train-pgd": Case("train", training("cifar-resnet18", "cifar10", 320, "pgd-at")),
     "train-224": Case("train", training("resnet18", "imagenette", 500, "standard"), ("loop",), folder=True),
+    "finetune": Case("train", fine_tuning(160), folder=True),
+    "finetune-large": Case("train", fine_tuning(1600), folder=True),
     "transfer": Case("transfer_matrix", sized(DIGITS, 359, eps="8/255")),
     "transfer-large": Case("transfer_matrix", sized(PAIR, 40, eps="4/255")),
     "detect": Case("detect", sized(HUNDRED, 100, eps="8/255")),

@@ -36,6 +36,8 @@ class Job:
     steps: int = 100
     samples: int = 0
     arch: str = ""
+    from_: str = ""
+    test_samples: int = 0
     recipe: str = ""
     epochs: int = 1
     image_size: int = SIDE
@@ -296,8 +298,14 @@ def train(job: Job) -> Report:
         data = _Pictures(job.dataset, [crop])
     training, validation, test = random_split(data, [0.8, 0.1, 0.1])
     validation.indices = validation.indices[: recipe.validation_samples]
-    network = build_architecture(job.arch, classes=int(max(data.targets)) + 1, channels=3, size=job.image_size)
-    model = nn.Sequential(transforms.Normalize(0.5, 0.25), network).to(job.device)
+    classes = int(max(data.targets)) + 1
+    if job.from_:
+        model: Any = load_model(job.from_)
+        model[-1].reset_classifier(classes)
+    else:
+        network = build_architecture(job.arch, classes=classes, channels=3, size=job.image_size)
+        model = nn.Sequential(transforms.Normalize(0.5, 0.25), network)
+    model.to(job.device)
     if recipe.optimizer == "sgd":
         optimizer = torch.optim.SGD(model.parameters(), recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay)
     else:
