@@ -30,7 +30,7 @@ from robench.runtime.device import torch_defaults
 from robench.training.distributed import joining
 from robench.training.plan import TrainingPlan, make_plan, recipe_of
 from robench.training.recipe import Recipe, load_recipe
-from robench.training.run import LOG_FILE, STATE_FILE, TrainingRun, overfitting_began, run_folder
+from robench.training.run import LOG_FILE, STATE_FILE, TrainingRun, run_folder
 
 FROM_SCRATCH = ("samples", "data_root", "labels")
 """The loading options that also apply when there is no model to load."""
@@ -103,7 +103,7 @@ def train(
         **best.model_dump(include={"architecture", "dataset", "recipe", "seed", "clean_accuracy", "samples"}),
         best_epoch=run.best.epoch,
         last_clean_accuracy=last.clean_accuracy or 0,
-        catastrophic_overfitting=overfitting_began(run.history, plan.recipe),
+        catastrophic_overfitting=run.catastrophic_overfitting,
         history=run.history,
         folder=str(folder),
         seconds=time.perf_counter() - started,

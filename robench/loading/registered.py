@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import torch
+from safetensors.torch import load
+from torch import nn
 
 from robench import progress
 from robench.data.named import DEFAULT, READERS
@@ -49,12 +51,22 @@ def model_of(card: Card, weights: bytes, file: Path, device: torch.device) -> tu
         return restore(card, weights), transform
     with seeded(0):
         if card.architecture.partition(":")[0] in HUBS:
-            published, its_transform = load_published(card.architecture, Checkpoint(file, any_head=bool(card.base)))
+            published, its_transform = load_published(card.architecture, Checkpoint(file, any_head=True))
             return as_classifier(published.network, card).eval(), its_transform if card.hub_transform else transform
         network = build_from_factory(card.architecture, Task(card.class_count, card.channels, card.size))[0]
     access = access_of(network)
-    network = duplicate(network.network if isinstance(network, Classifier) else network)
+    network = duplicate(_as_stored(network, weights))
     return as_classifier(with_weights(network, card, weights), card).preprocessing_with(access=access).eval(), transform
+
+
+def _as_stored(network: nn.Module, weights: bytes) -> nn.Module:
+    """Without the wrappers that were dropped when it was loaded, such as DataParallel's and torch.compile's."""
+    if isinstance(network, Classifier):
+        return network.network
+    name, inner = next(network.named_children(), ("", network))
+    if name in ("module", "_orig_mod") and network.state_dict().keys() != load(weights).keys():
+        return _as_stored(inner, weights)
+    return network
 
 
 def choose_entry(name: str, dataset: Data = None, *, data_root: PathLike | None = None) -> Entry:

@@ -172,7 +172,8 @@ def _start(
         if not match.keeps_head:
             _replace_head(model, head, rows, loaded.name, sample, device)
         model.activation = starting.find_activation(model, x)
-        starting.require_gradients(model, loaded.name, x, y)
+        if pretrained:  # fresh weights may begin with a head of zeros
+            starting.require_gradients(model, loaded.name, x, y)
         needs_float32 = starting.needs_float32(model, x)
     return starting.Start(model, head, identity, pretrained, not match.complete, needs_float32)
 

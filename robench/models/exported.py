@@ -106,9 +106,7 @@ def encode_model_file(network: nn.Module, x: Tensor) -> bytes:
 def _program(network: nn.Module, x: Tensor) -> torch.export.ExportedProgram:
     from torch.export.passes import move_to_device_pass
 
-    batch: int | None = None
-    if isinstance(network, Exported):
-        network, batch = network.graph, network.batch
+    network, batch = (network.graph, network.batch) if isinstance(network, Exported) else (network, None)
     example = x.new_zeros(batch or 2, *x.shape[1:])
     shapes = None if batch else ({0: torch.export.Dim.AUTO},)
     return move_to_device_pass(torch.export.export(network, (example,), dynamic_shapes=shapes), "cpu")

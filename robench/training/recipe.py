@@ -18,7 +18,7 @@ BUILT_IN = Path(__file__).with_name("recipes")
 MAX_BASES = 8
 USUAL_LR = {"sgd": 0.1, "adam": 0.001, "muon": 0.02}
 FINE_TUNING_SLOWDOWN = 10
-"""For a pretrained network, where the user has chosen the optimiser but not its rate."""
+"""For a pretrained network, where the user has chosen an optimiser other than Adam, but not its rate."""
 
 _OTHER_NAMES = {"pgd": "pgd-at", "at": "pgd-at", "free": "free-at", "nfgsm": "n-fgsm", "fine-tune": "finetune"}
 _IMPLIED = {"lr": "optimizer", "milestones": "schedule"}
@@ -166,6 +166,8 @@ def load_recipe(
     as_written = "adapt" in chosen and not values["adapt"]
     if pretrained and "lr" not in chosen and not as_written:
         values["lr"] /= FINE_TUNING_SLOWDOWN
+        if values["optimizer"] == "adam" and "optimizer" not in values["adapt"]:
+            values["adapt"].append("optimizer")  # it stays Adam, with a rate that follows the weights
     return Recipe(**values)
 
 

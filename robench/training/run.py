@@ -63,6 +63,10 @@ class TrainingRun:
         standard = self.plan.recipe.method == "standard"
         return max(self.history, key=lambda e: (0 if standard else e.robust_accuracy, e.clean_accuracy, e.epoch))
 
+    @property
+    def catastrophic_overfitting(self) -> int | None:
+        return overfitting_began(self.history, self.plan.recipe, pretrained=bool(self.plan.card.base))
+
     def finish(self, on_epoch: Callable[[Epoch], None] | None = None) -> None:
         with progress.task(f"Training {self.plan.card.name}", self.trainer.steps - self.trainer.step) as advance:
             while len(self.history) < self.plan.recipe.epochs:
@@ -98,7 +102,7 @@ class TrainingRun:
             f"robust {epoch.robust_accuracy:.1%}, calibration error {epoch.calibration_error:.1%}; "
             f"{epoch.seconds:.1f} s"
         )
-        if overfitting_began(self.history, recipe) == epoch.epoch:
+        if self.catastrophic_overfitting == epoch.epoch:
             progress.say("Catastrophic overfitting: the network resists its training attack, but not a stronger one.")
 
     def _require_room(self) -> None:
@@ -180,14 +184,15 @@ def validate(model: nn.Module, images: ImageSet, recipe: Recipe, device: torch.d
     }
 
 
-def overfitting_began(history: Sequence[Epoch], recipe: Recipe) -> int | None:
+def overfitting_began(history: Sequence[Epoch], recipe: Recipe, pretrained: bool = False) -> int | None:
     """The first epoch in which the network resists its training attack, but no longer a stronger one."""
     if recipe.method == "standard":
         return None
     peak = 0.0
     for epoch in history:
         apparent = min(epoch.train_accuracy, epoch.clean_accuracy)
-        collapsed = epoch.robust_accuracy < max(peak / 2, apparent / 5)
+        # A pretrained network begins accurate and not robust, so only a fall counts.
+        collapsed = epoch.robust_accuracy < max(peak / 2, 0 if pretrained else apparent / 5)
         if collapsed and apparent - epoch.robust_accuracy > 0.35 and epoch.epoch / recipe.epochs > recipe.eps_warmup:
             return epoch.epoch
         peak = max(peak, epoch.robust_accuracy)

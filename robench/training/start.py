@@ -94,6 +94,8 @@ def trainable_copy(classifier: Classifier, name: str, device: torch.device) -> T
         )
     if access_of(classifier) < Access.GRADIENTS:
         raise InputError(f"{cannot}: it offers only {access_of(classifier).name.lower()}, not gradients")
+    if not classifier.workarounds.copied:
+        raise InputError(f"{cannot}: it has no faithful copy, and robench never trains the original")
     with blaming(f"{cannot}: it cannot be copied"):
         model = Trainable(classifier).copy().to(device, torch.float32).eval()
     frozen = [weight for weight in classifier.parameters() if weight.is_floating_point() and not weight.requires_grad]

@@ -83,7 +83,7 @@ def probabilities():
 
 
 def frozen():
-    return Reader().requires_grad_(False)
+    return nn.DataParallel(Reader().requires_grad_(False))
 
 
 def convolutional():

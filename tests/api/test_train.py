@@ -139,6 +139,7 @@ def test_catastrophic_overfitting_is_noticed(cli, monkeypatch):
     assert overfitting_began(history((0.4, 0.3), (0.5, 0.4), (0.9, 0.02), (0.95, 0)), fast) == 3
     assert overfitting_began(history((0.2, 0.05), (0.5, 0.45), (0.85, 0.4)), fast) is None  # ordinary overfitting
     assert overfitting_began(history((0.9, 0)), Recipe()) is None
+    assert overfitting_began(history((0.9, 0), (0.9, 0.4), (0.9, 0)), fast, pretrained=True) == 3
 
     monkeypatch.setattr(trainer.Trainer, "train_epoch", lambda *_: (0.1, 0.9))
     monkeypatch.setattr(run, "validate", lambda *_: {"clean_accuracy": 1, "robust_accuracy": 0, "calibration_error": 0})
