@@ -21,7 +21,7 @@ from robench.models.checksum import source_checksum
 from robench.models.head import replace_head
 from robench.models.hubs import load_published
 from robench.models.weights import Untrained
-from robench.registry.card import IN_MEMORY, Card
+from robench.registry.card import IN_MEMORY, Card, DataOption
 from robench.registry.weights import encode_weights
 from robench.runtime.seeding import derive_seed, seeded
 from robench.training import start as starting
@@ -103,17 +103,13 @@ def _plan(
         whole, classes = [_relabelled(part, match) for part in whole], match.names or outputs
     start = _start(loaded, match, whole[0], count, seed, device, pretrained)
 
-    architecture = old.architecture if old else given.get("arch") or loaded.spec
-    is_file = old.weights_format == "pt" if old else architecture is None or is_model_file(architecture)
-    remembered = ("labels", "class_map") if match.keeps_head else ("labels",)
+    remembered: tuple[DataOption, ...] = ("labels", "class_map") if match.keeps_head else ("labels",)
     card = Card(
         name=name,
-        architecture=architecture or loaded.name,
-        base=_described(loaded, given) if pretrained else None,
         dataset=key,
-        data_options={option: given[option] for option in remembered if option in given},  # type: ignore[misc]
+        data_options={option: given[option] for option in remembered if option in given},
         classes=classes,
-        weights_format="pt" if is_file else "safetensors",
+        **_origin_fields(loaded, given, pretrained),
         **input_fields(start.model.classifier, whole[0]),
     )
     recipe = recipe.model_copy(update={"split": split})
@@ -126,8 +122,19 @@ def _plan(
         options |= {"dataset": sources[-1], "labels": None}
     elif old and "part" in old.data_options:
         options["part"] = "test"
-    data = {"dataset": dataset, "data_root": given["data_root"]}
+    data = {"dataset": dataset, "data_root": given["data_root"], "class_map": card.data_options.get("class_map")}
     return plan, Before(loaded.name, match, loaded.spec if old else model, options, data)
+
+
+def _origin_fields(loaded: LoadedModel, given: dict[str, Any], pretrained: bool) -> dict[str, Any]:
+    """The fields of a card that say what builds the network, and where its first weights came from."""
+    if loaded.card:
+        architecture, weights_format = loaded.card.architecture, loaded.card.weights_format
+    else:
+        spec = given.get("arch") or loaded.spec
+        architecture, weights_format = spec or loaded.name, "safetensors" if spec and not is_model_file(spec) else "pt"
+    base = (loaded.spec or architecture) + (f" ({Path(given['weights']).name})" if "weights" in given else "")
+    return {"architecture": architecture, "weights_format": weights_format, "base": base if pretrained else None}
 
 
 def _fit(check: ModelCheck, images: ImageSet, classes: int) -> tuple[ImageSet, int]:
@@ -136,11 +143,6 @@ def _fit(check: ModelCheck, images: ImageSet, classes: int) -> tuple[ImageSet, i
         outputs = check.fit(images, classes)[1]
     check.model.output = None
     return check.fit(images, classes if outputs == classes else 1)
-
-
-def _described(loaded: LoadedModel, given: dict[str, Any]) -> str:
-    source = loaded.spec or given.get("arch") or loaded.name
-    return f"{source} ({Path(given['weights']).name})" if "weights" in given else source
 
 
 def _relabelled(images: ImageSet, match: ClassMatch) -> ImageSet:

@@ -180,6 +180,12 @@ def test_the_same_classes_in_another_order_keep_the_head():
     torch.testing.assert_close(weights()["fc.weight"], torch.eye(3, 8))
 
 
+def test_a_class_map_also_applies_to_the_comparison_on_arrays():
+    x, y = striped(60, 3, (8, 8))
+    comparison = finetune("nets.py:Reader", (x, y + 1), class_map="1-based", test_samples=2).comparison
+    assert comparison.before.clean_accuracy == comparison.after.clean_accuracy == 1
+
+
 def test_a_module_is_left_alone_and_its_result_loads_and_trains_again(nets):
     model = nets["frozen"]()
     before = {key: value.clone() for key, value in model.state_dict().items()}
