@@ -26,12 +26,12 @@ class BeforeAfter:
 
     def __init__(self, plan: TrainingPlan, before: Before, samples: int | None, device: torch.device) -> None:
         self.plan, self.before, self.device = plan, before, device
-        usual = SMALL_IMAGES if prod(plan.card.size) <= SMALL_PIXELS else LARGE_IMAGES
-        self.samples = min(usual, len(plan.test)) if samples is None else samples
+        usual = min(SMALL_IMAGES if prod(plan.card.size) <= SMALL_PIXELS else LARGE_IMAGES, len(plan.test))
+        self.samples = usual if samples is None else samples
         self.config = EvalConfig([plan.recipe.threat], ["sieve"], seed=plan.seed)
         self.old = None
         if before.match.complete:
-            options: dict[str, Any] = before.options | {"samples": self.samples or None}
+            options: dict[str, Any] = before.options | {"samples": self.samples or usual}
             with progress.shown(False):  # it has been loaded once, and said all that already
                 self.old = EvalTask(load_model_and_data(before.model, device=device, **options), self.config)
 
