@@ -114,6 +114,7 @@ def test_every_public_function():
         call_leaves_no_trace("detect", MODEL, dataset="photos", save_detector="detector.json", **FGSM),
         call_leaves_no_trace("apply_detector", "detector.json", "photos"),
         call_leaves_no_trace("leaderboard"),
+        call_leaves_no_trace("format_results", robench.attack(MODEL, **DATA, **FGSM), "html"),
         call_leaves_no_trace("list_models", "photos"),
         call_leaves_no_trace("show_model", "registered"),
         call_leaves_no_trace("remove_model", "registered"),

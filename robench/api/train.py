@@ -14,13 +14,13 @@ from robench import progress
 from robench.data.named import DEFAULT
 from robench.data.sources import Data
 from robench.errors import InputError
-from robench.evaluation.before_after import BeforeAfter
+from robench.evaluation.before_after import FineTuningEvaluation
 from robench.evaluation.config import take
 from robench.files import PathLike, check_writable
 from robench.loading.models import Model
 from robench.loading.options import LoadOptions, checked_options
 from robench.loading.registered import choose_entry
-from robench.loading.starting_model import Before, plan_from_hub, plan_from_model
+from robench.loading.starting_model import OldModel, plan_from_hub, plan_from_model
 from robench.models.hubs import HUBS
 from robench.quantities import require_positive, whole_number
 from robench.registry import Card, store
@@ -61,7 +61,7 @@ def train(
     started = time.perf_counter()
     settings = {key: value for key, value in settings.items() if value is not None}
     from_ = settings.pop("from", from_)
-    options = take(settings, LoadOptions.__annotations__.keys() - {"image_size", "part"})
+    options = take(settings, LoadOptions.__annotations__.keys() - {"image_size", "part", "index"})
     pretrained = from_ is not None or "weights" in options
     _check_arguments(arch, recipe, model, pretrained, options, test_samples)
     if model:
@@ -86,7 +86,9 @@ def train(
         plan, before = distributed.in_turn(planning)
         folder = run_folder(plan.card)
         distributed.from_first(lambda: _claim(plan.card, folder, replace, held))
-        comparing = before and distributed.in_turn(lambda: BeforeAfter(plan, before, test_samples, distributed.device))
+        comparing = before and distributed.in_turn(
+            lambda: FineTuningEvaluation(plan, before, test_samples, distributed.device)
+        )
         run = TrainingRun(plan, distributed, folder)
         run.finish(on_epoch)
         best, last = distributed.from_first(lambda: _register(run, replace))
@@ -142,7 +144,7 @@ def _short_name(model: Model, arch: str | None) -> str:
 
 def _plan(
     name: str, model: Model, arch: str | None, recipe: Recipe, seed: int, device: torch.device, options: dict[str, Any]
-) -> tuple[TrainingPlan, Before | None]:
+) -> tuple[TrainingPlan, OldModel | None]:
     pretrained = model is not None or "weights" in options
     is_hub = bool(arch and ":" in arch and arch.partition(":")[0] in HUBS)
     if arch and not (pretrained or is_hub):

@@ -39,7 +39,7 @@ ARCHITECTURES = (
     ),
     options.PREPROCESSING,
     group("Preprocessing", IMAGE_SIZE),
-    [option for option in options.DATA if option.name != "part"],
+    [option for option in options.DATA if option.name not in ("part", "index")],
     group(
         "Data",
         DATASET,

@@ -12,19 +12,19 @@ from robench.evaluation.robustness import evaluate
 from robench.evaluation.task import EvalTask
 from robench.execution.executor import Executor
 from robench.loading.model_and_data import load_model_and_data
-from robench.loading.starting_model import Before
+from robench.loading.starting_model import OldModel
 from robench.registry.weights import clean_accuracy
-from robench.results.training import Comparison
+from robench.results.training import BeforeAndAfter
 from robench.training.plan import TrainingPlan
 
 SMALL_IMAGES, LARGE_IMAGES, SMALL_PIXELS = 1000, 250, 64 * 64
 """How many images are attacked by default, so that the comparison does not cost more than the training."""
 
 
-class BeforeAfter:
+class FineTuningEvaluation:
     """Making one runs `attack`'s checks on the old model, so that wrong preprocessing stops the run before training."""
 
-    def __init__(self, plan: TrainingPlan, before: Before, samples: int | None, device: torch.device) -> None:
+    def __init__(self, plan: TrainingPlan, before: OldModel, samples: int | None, device: torch.device) -> None:
         self.plan, self.before, self.device = plan, before, device
         usual = min(SMALL_IMAGES if prod(plan.card.size) <= SMALL_PIXELS else LARGE_IMAGES, len(plan.test))
         self.samples = usual if samples is None else samples
@@ -35,7 +35,7 @@ class BeforeAfter:
             with progress.shown(False):  # it has been loaded once, and said all that already
                 self.old = EvalTask(load_model_and_data(before.model, device=device, **options), self.config)
 
-    def run(self) -> Comparison:
+    def run(self) -> BeforeAndAfter:
         """For when the new model is registered. A failure is reported in the record, since the training stands."""
         card, match = self.plan.card, self.before.match
         fields: dict[str, Any] = {"base_classes": match.outputs, "classes": card.class_count}
@@ -51,4 +51,4 @@ class BeforeAfter:
                 (fields["after"],) = evaluate(EvalTask(new, self.config), executor)
         except Exception as error:
             fields["failure"] = first_line(error)
-        return Comparison(**fields)
+        return BeforeAndAfter(**fields)

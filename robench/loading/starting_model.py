@@ -17,6 +17,7 @@ from robench.loading.images import choose_images, dataset_of, transformed_for, u
 from robench.loading.model_check import ModelCheck, checking_model
 from robench.loading.models import LoadedModel, Model, load_model
 from robench.loading.new_classes import ClassMatch, match_to_model
+from robench.loading.robustbench import entry_for, with_its_dataset
 from robench.models.checksum import source_checksum
 from robench.models.head import replace_head
 from robench.models.hubs import load_published
@@ -32,7 +33,7 @@ TRIAL_IMAGES = 4
 
 
 @dataclass(frozen=True)
-class Before:
+class OldModel:
     """The model as it was, for comparison."""
 
     name: str
@@ -46,8 +47,10 @@ class Before:
 
 def plan_from_model(
     name: str, model: Model, given: dict[str, Any], recipe: Recipe, seed: int, device: torch.device
-) -> tuple[TrainingPlan, Before]:
+) -> tuple[TrainingPlan, OldModel]:
     """`given` comes from `checked_options`."""
+    if entry := entry_for(model, given | {"norm": recipe.norm}):
+        model, given = entry.spec, with_its_dataset(entry, given)
     with seeded(0):
         loaded = load_model(model, given, lambda: choose_images(given, ImageTransform())[0], device)
     return _plan(name, loaded, model, given, recipe, seed, device, pretrained=True)
@@ -77,7 +80,7 @@ def _plan(
     device: torch.device,
     *,
     pretrained: bool,
-) -> tuple[TrainingPlan, Before]:
+) -> tuple[TrainingPlan, OldModel]:
     old, dataset = loaded.card, dataset_of(given, loaded.card)
     key = dataset if isinstance(dataset, str) else IN_MEMORY
     if old and key == old.dataset:
@@ -123,7 +126,7 @@ def _plan(
     elif old and "part" in old.data_options:
         options["part"] = "test"
     data = {"dataset": dataset, "data_root": given["data_root"], "class_map": card.data_options.get("class_map")}
-    return plan, Before(loaded.name, match, loaded.spec if old else model, options, data)
+    return plan, OldModel(loaded.name, match, loaded.spec if old else model, options, data)
 
 
 def _origin_fields(loaded: LoadedModel, given: dict[str, Any], pretrained: bool) -> dict[str, Any]:

@@ -110,7 +110,8 @@ class Untrained(Checkpoint):
     def built(self, build: Callable[..., nn.Module]) -> nn.Module:
         return build(classes=self.classes, channels=self.channels)
 
-    def load_into(self, network: nn.Module) -> None:
+    @cached_property
+    def states(self) -> dict[str, State]:
         raise InputError("this kind of model is built only with its published weights: fine-tune it with --from")
 
 

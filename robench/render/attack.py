@@ -39,7 +39,7 @@ def _summary(rows: list[AttackResult]) -> Table:
         columns["Clean ECE"] = lambda row: percent(row.clean_calibration_error)
         columns["Attacked ECE"] = lambda row: percent(row.robust_calibration_error)
     columns |= {
-        CHECKS: lambda row: _verdict(row.verdict),
+        CHECKS: lambda row: verdict_cell(row.verdict),
         "Fwd+bwd per image": _passes,
         "Time": lambda row: f"{row.seconds:.1f} s",
     }
@@ -59,13 +59,13 @@ def _means(rows: list[AttackResult]) -> list[Table]:
         "Checkpoints": lambda same: str(len(same)),
         "Clean": lambda same: f"{percent(same[0].clean_mean)} ± {percent(same[0].clean_std)}",
         "Robust": lambda same: Cell(f"{percent(same[0].robust_mean)} ± {percent(same[0].robust_std)}", "bold"),
-        CHECKS: lambda same: _verdict("ok" if all(row.verdict == "ok" for row in same) else "suspect"),
+        CHECKS: lambda same: verdict_cell("ok" if all(row.verdict == "ok" for row in same) else "suspect"),
     }
     title = "Mean ± standard deviation over the checkpoints"
     return [from_columns(title, groups, columns, text=["Model", "Attack", "ε", CHECKS])] if averaged else []
 
 
-def _verdict(verdict: str) -> Cell:
+def verdict_cell(verdict: str) -> Cell:
     return Cell(verdict, "green" if verdict == "ok" else "bold red")
 
 

@@ -1,10 +1,10 @@
 """A training run as a table and as curves."""
 
-from robench.render.attack import CHECKS
+from robench.render.attack import CHECKS, verdict_cell
 from robench.render.plots import Figure, literal, new_figure
 from robench.render.table import Cell, Columns, Table, from_columns, percent, percent_range
 from robench.results.attack import AttackResult
-from robench.results.training import Comparison, TrainResult
+from robench.results.training import BeforeAndAfter, TrainResult
 
 
 def training_tables(result: TrainResult) -> list[Table]:
@@ -12,7 +12,7 @@ def training_tables(result: TrainResult) -> list[Table]:
     return [summary(result), *([before_and_after(result, comparison)] if comparison and comparison.after else [])]
 
 
-def before_and_after(result: TrainResult, comparison: Comparison) -> Table:
+def before_and_after(result: TrainResult, comparison: BeforeAndAfter) -> Table:
     stages = {"before": comparison.before, "after": comparison.after}
     rows = [(stage, row) for stage, row in stages.items() if row]
     classes = {"before": comparison.base_classes, "after": comparison.classes}
@@ -24,7 +24,7 @@ def before_and_after(result: TrainResult, comparison: Comparison) -> Table:
         "Clean 95%": lambda pair: percent_range(pair[1].clean_interval),
         "Robust": lambda pair: Cell(percent(pair[1].robust_accuracy), "bold"),
         "Robust 95%": lambda pair: percent_range(pair[1].interval),
-        CHECKS: lambda pair: Cell(pair[1].verdict, "green" if pair[1].verdict == "ok" else "bold red"),
+        CHECKS: lambda pair: verdict_cell(pair[1].verdict),
     }
     notes = [f"{row.model}: {finding}" for _, row in rows for finding in row.findings]
     if not comparison.before:

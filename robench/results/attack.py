@@ -152,10 +152,10 @@ class AttackResult(Record):
     @property
     def per_image(self) -> list[ImageResult]:
         """The table of `--per-image`."""
-        return [self.image(row) for row in range(self.samples)]
+        return self.images.lines(slice(None), self.model, self.dataset, self.norm, self.eps)
 
     def image(self, row: int) -> ImageResult:
-        return self.images.line(row, self.model, self.dataset, self.norm, self.eps)
+        return self.images.lines(slice(row, row + 1), self.model, self.dataset, self.norm, self.eps)[0]
 
     @property
     def group(self) -> str:

@@ -84,12 +84,16 @@ class ImageColumns:
             for label in counts.nonzero()[0].tolist()
         ]
 
-    def line(self, row: int, model: str, dataset: str, norm: str, eps: float) -> ImageResult:
-        label, before, after = (int(one[row]) for one in (self.label, self.prediction, self.adversarial_prediction))
-        robust = bool(self.robust[row] > 0.5)
+    def lines(self, rows: slice, model: str, dataset: str, norm: str, eps: float) -> list[ImageResult]:
+        classes = np.stack([self.label[rows], self.prediction[rows], self.adversarial_prediction[rows]], 1).tolist()
+        robust = (self.robust[rows] > 0.5).astype(int).tolist()
         # The judge allows for rounding, which would show here as an example just outside ε.
-        distance = min(float(f"{self.distance[row]:.7g}"), eps) if self.correct[row] > 0.5 else 0.0
-        return ImageResult(
-            *(int(self.index[row]), self.file[row], label, before, after, int(robust), None if robust else distance),
-            *(self.class_name(label), self.class_name(before), self.class_name(after), model, dataset, norm, eps),
-        )
+        distances = np.where(self.correct[rows] > 0.5, self.distance[rows].astype(float).clip(max=eps), 0)
+        columns = zip(self.index[rows].tolist(), self.file[rows], classes, robust, distances.tolist(), strict=True)
+        return [
+            ImageResult(
+                *(index, file, *its, is_robust, None if is_robust else distance),
+                *(*map(self.class_name, its), model, dataset, norm, eps),
+            )
+            for index, file, its, is_robust, distance in columns
+        ]

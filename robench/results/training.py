@@ -1,6 +1,6 @@
 """What a training run reports."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from robench.results.attack import AttackResult
 from robench.results.record import Record
@@ -20,7 +20,7 @@ class Epoch(Record):
     seconds: float
 
 
-class Comparison(Record):
+class BeforeAndAfter(Record):
     """A model before and after fine-tuning, under sieve at the training ε, on the same held-out images."""
 
     before: AttackResult | None = None
@@ -56,4 +56,6 @@ class TrainResult(Record):
     seconds: float
     base: str | None = None
     """The model that it was fine-tuned from."""
-    comparison: Comparison | None = None
+    comparison: BeforeAndAfter | None = None
+
+    in_csv_if_set: ClassVar[set[str]] = {"base", "comparison"}

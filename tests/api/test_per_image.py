@@ -156,3 +156,18 @@ def test_a_baseline_is_refused_where_the_size_or_the_pixels_matter(cli, photos):
     (photos / "0" / "000.png").write_bytes((photos / "0" / "003.png").read_bytes())
     ran = cli("run", suite(threat=l2))
     assert ran.status == 2 and "their pixels or labels have changed" in ran.err
+
+
+def test_the_old_models_baseline_applies_after_fine_tuning_with_a_new_head(cli, photos):
+    """On images of their own, and on those held out of the folder that it was trained on."""
+    x, y = (values[np.arange(60) % 3 != 1] for values in striped(60))
+    save_folder(Path("two"), x, y, "012"), save_folder(Path("prod"), x[:12] // 2, y[:12], "012")
+    text = "models: [{{model: '{}'{}}}]\ndata: [two, prod]\nthreats: 0.01\nattacks: fgsm\ngates: [{{baseline: b.json}}]"
+    Path("suite.yaml").write_text(text.format("readers.py:reader", ", class_map: {0: 0, 2: 2}"))
+    assert cli("run", "suite.yaml", "--update-baselines").status == 0
+    options = {"eps": 0.01, "epochs": 1, "test_samples": 0, "class_map": "0=0,2=2"}
+    robench.train(from_="readers.py:reader", dataset="two", name="tuned", **options)
+    Path("suite.yaml").write_text(text.format("tuned", ""))
+    held_out, prod = cli("run", "suite.yaml", "--format", "json").rows
+    assert (held_out["samples"], prod["samples"]) == (4, 12)
+    assert [row["gates"][0]["outcome"] for row in (held_out, prod)] == ["passed", "passed"]

@@ -183,6 +183,15 @@ def test_own_weights_replace_the_published_ones(server):
     assert not server.asked
 
 
+def test_an_entry_is_fine_tuned_from_the_weights_of_the_training_norm():
+    keep(L2, state())
+    options = {"dataset": (np.tile(X, (2, 1, 1, 1)), np.arange(20) % 10), "epochs": 1, "test_samples": 0}
+    tuned = robench.train(from_="robustbench:Rice2020Overfitting", norm="l2", eps=0.5, name="tuned", **options)
+    assert tuned.base == L2 == robench.show_model("tuned")[0].architecture
+    with pytest.raises(InputError, match="fine-tune it with --from"):
+        robench.train(L2, dataset=options["dataset"])
+
+
 @pytest.mark.parametrize("family", cifar.FAMILIES)
 def test_our_own_keys_survive_the_renaming(family):
     """A registered or fine-tuned model is saved with them."""
