@@ -90,10 +90,9 @@ class ImageColumns:
         # The judge allows for rounding, which would show here as an example just outside ε.
         distances = np.where(self.correct[rows] > 0.5, self.distance[rows].astype(float).clip(max=eps), 0)
         columns = zip(self.index[rows].tolist(), self.file[rows], classes, robust, distances.tolist(), strict=True)
-        return [
-            ImageResult(
-                *(index, file, *its, is_robust, None if is_robust else distance),
-                *(*map(self.class_name, its), model, dataset, norm, eps),
-            )
-            for index, file, its, is_robust, distance in columns
-        ]
+        lines = []
+        for index, file, (label, before, after), is_robust, distance in columns:
+            numbers = index, file, label, before, after, is_robust, None if is_robust else distance
+            names = self.class_name(label), self.class_name(before), self.class_name(after)
+            lines.append(ImageResult(*numbers, *names, model, dataset, norm, eps))
+        return lines
