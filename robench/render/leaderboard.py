@@ -17,14 +17,14 @@ Board = list[LeaderboardEntry]
 TITLE = "Robustness leaderboard"
 COLUMNS: Columns[LeaderboardEntry] = {
     "Rank": lambda row: str(row.rank or ""),
-    "Model": lambda row: Cell(row.model, "dim" if row.published else ""),
+    "Model": lambda row: row.model,
     "Clean": lambda row: percent(row.clean_accuracy),
     "Robust": lambda row: Cell(percent(row.robust_accuracy), "dim" if row.published else "bold"),
     "95% interval": lambda row: percent_range(row.interval),
     "Attacks": lambda row: ", ".join(row.attacks),
     "Notes": lambda row: Cell(", ".join(_marks(row)), _ink(row)),
 }
-TEXT_COLUMNS = ("Model", "Images", "Threat model", "Attacks", "Notes", "Paper")
+TEXT_COLUMNS = ("Model", "Images", "Threat model", "Attacks", "Attacks, or paper", "Notes")
 MARKS = {
     "published": "as RobustBench lists it, on its whole test set. robench did not measure it, and does not rank it.",
     "suspect": "the robust accuracy may be too high, and the model may need an adaptive attack.",
@@ -93,8 +93,15 @@ def _table(title: str, rows: Board, columns: Columns[LeaderboardEntry]) -> Table
 
 
 def _ranking(board: Board) -> Table:
-    paper: Columns[LeaderboardEntry] = {"Paper": lambda row: Cell(row.citation or "", "dim")}
-    return _table(_title(board), board, COLUMNS | paper if any(row.published for row in board) else COLUMNS)
+    if len(_own(board)) == len(board):
+        return _table(_title(board), board, COLUMNS)
+    # One's own rows must be easy to find among a hundred.
+    columns: Columns[LeaderboardEntry] = {
+        "Model": lambda row: Cell(row.model, "dim" if row.published else "bold reverse"),
+        "Attacks": lambda row: row.citation or ", ".join(row.attacks),
+    }
+    columns = {"Attacks, or paper" if name == "Attacks" else name: its for name, its in (COLUMNS | columns).items()}
+    return _table(_title(board), board, columns)
 
 
 def _others(boards: list[Board]) -> list[Table]:
@@ -116,6 +123,8 @@ def leaderboard_page(entries: Sequence[LeaderboardEntry], wide: Sequence[Table] 
     colours, sections = _colours(entries), [Section(table.title, [table]) for table in wide]
     for board in boards:
         parts: list[Part] = [_ranking(board), ranking_plots(board, colours)]
+        if len(board) > len(_own(board)):
+            parts.reverse()  # the plot shows the user's place at a glance, and the table is long
         if cells := _transfers(board):
             parts += [*transfer_tables(cells), heat_maps(cells)]
         sections.append(Section(_title(board), parts, _about(board)))

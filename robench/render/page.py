@@ -88,7 +88,9 @@ def _shown(value: object) -> object:
 
 def _cell_class(cell: Cell, is_number: bool) -> str:
     shape = "number" if is_number else "long" if len(cell.text) > LONGEST_UNBROKEN else "short"
-    return " ".join([shape, *(word for word in cell.style.split() if word in ("red", "green", "yellow", "dim"))])
+    return " ".join(
+        [shape, *(word for word in cell.style.split() if word in ("red", "green", "yellow", "dim", "reverse"))]
+    )
 
 
 def _plot_url(figure: Figure) -> str:

@@ -37,7 +37,7 @@ def test_published_results_stand_beside_those_on_their_data_and_threat_only(cli,
         ("cifar10", "linf 8/255", row.data_fingerprint, None)
     }
     ran = cli("leaderboard", "--published")
-    assert re.search(r"Wong2020Fast +83.34% +43.21% .* published +Wong et al., ICLR 2020", ran.out)
+    assert re.search(r"Wong2020Fast +83.34% +43.21% .* Wong et al., ICLR 2020 +published", ran.out)
     assert (
         re.search(r"1 +mine", ran.out) and "Wong2020Fast (published)" in cli("leaderboard", "--published", "--wide").out
     )
