@@ -73,7 +73,7 @@ def _mnist(root: Path, part: str) -> ImageSet:
         path = root / "MNIST/raw" / f"{'train' if part == 'train' else 't10k'}-{kind}-idx{dimensions}-ubyte"
         content = path.read_bytes() if path.exists() else gzip.decompress(path.with_suffix(".gz").read_bytes())
         shape = np.frombuffer(content, ">i4", dimensions, offset=4)
-        return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
+        return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape.tolist())
 
     return from_arrays(read("images", 3), read("labels", 1))
 

@@ -20,6 +20,7 @@ from robench.loading.model_and_data import ModelAndData
 from robench.own_code import is_installed
 from robench.runtime.allocator import keep_freed_memory
 from robench.runtime.device import pick_device
+from robench.runtime.torchscript import load_script
 from robench.runtime.working_copy import working_copy
 
 
@@ -82,10 +83,7 @@ def pickled(loaded: ModelAndData) -> bytes:
 class _Pickler(cloudpickle.Pickler):
     def persistent_id(self, value: object) -> bytes | None:
         """TorchScript refuses pickle, and has a format of its own."""
-        if not isinstance(value, torch.jit.ScriptModule):
-            return None
-        torch.jit.save(value, saved := io.BytesIO())
-        return saved.getvalue()
+        return value.save_to_buffer() if isinstance(value, torch.jit.ScriptModule) else None
 
 
 class _Unpickler(pickle.Unpickler):
@@ -94,4 +92,4 @@ class _Unpickler(pickle.Unpickler):
         self.device = device
 
     def persistent_load(self, saved: bytes) -> torch.nn.Module:
-        return torch.jit.load(io.BytesIO(saved), map_location=self.device)
+        return load_script(io.BytesIO(saved), self.device)

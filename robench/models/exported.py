@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, blaming
 from robench.models.checkpoints import read_checkpoint, require_file
+from robench.runtime.torchscript import load_script
 
 _TRAINING_FLAGS = ("training", "train")
 _SAVED_WHILE_TRAINING = "was captured in training mode, which cannot be undone: call model.eval() and save it again"
@@ -38,7 +39,7 @@ def load_model_file(path: Path, device: torch.device, layout: str) -> tuple[nn.M
 
 
 def _torchscript(path: Path, device: torch.device) -> nn.Module:
-    network = torch.jit.load(path, map_location=device)  # a frozen model's weights are constants, and move no later
+    network = load_script(path, device)  # a frozen model's weights are constants, and move no later
     graph = network.inlined_graph
     for kind, place in (("aten::batch_norm", 5), ("aten::dropout", 2)):
         # Scripting leaves the flag a variable; only tracing makes it a constant.
@@ -94,12 +95,10 @@ def _exported(path: Path, device: torch.device, layout: str) -> tuple[nn.Module,
 
 def encode_model_file(network: nn.Module, x: Tensor) -> bytes:
     """What `load_model_file` reads: TorchScript as it is, and any other network exported for inputs like `x`."""
-    content = io.BytesIO()
+    if isinstance(network, torch.jit.ScriptModule):
+        return network.save_to_buffer()
     with warnings.catch_warnings(action="ignore"):
-        if isinstance(network, torch.jit.ScriptModule):
-            torch.jit.save(network, content)
-        else:
-            torch.export.save(_program(network, x), content)
+        torch.export.save(_program(network, x), content := io.BytesIO())
     return content.getvalue()
 
 

@@ -134,7 +134,7 @@ class Gate:
         dropped = round((lost - gained) / row.samples, 12) > tolerance
         named = None
         if dropped and p_value <= alpha:
-            rows = (before & ~now).nonzero()[0]
+            rows = (before & ~now).nonzero()[0].tolist()
             named = [LostImage(index=int(row.images.index[at]), file=row.images.file[at]) for at in rows]
             outcome, reason = Outcome.FAILED, f"{reason}. {_naming(named)}"
         elif dropped and paired_p_value(int(before.sum()), 0, one_sided=True) > alpha:

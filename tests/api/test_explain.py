@@ -4,6 +4,7 @@ import io
 import numpy as np
 import pytest
 import torch
+import torchscript
 from linear import Linear, as_dataset, mid_grey, saved, worst_examples
 from PIL import Image
 from torch import nn
@@ -59,7 +60,7 @@ def test_maps_are_class_activation_maps_of_the_examples_from_the_source():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     ("build", "layer", "side"),
-    [(lambda: torch.jit.script(pooling()), "last-convolution", 4), (Tokens, "embed", 4), (Linear, "input gradient", 8)],
+    [(lambda: torchscript.script(pooling()), "last-convolution", 4), (Tokens, "embed", 4), (Linear, "input gradient", 8)],
 )
 def test_every_kind_of_model_gets_a_map(build, layer, side):
     torch.manual_seed(0)

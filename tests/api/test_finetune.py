@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchscript
 import toys
 from torch import nn
 from toys import save_folder, striped
@@ -200,9 +201,9 @@ def test_a_module_is_left_alone_and_its_result_loads_and_trains_again(nets):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_torchscript_is_trained_unless_it_is_frozen(nets):
-    traced = torch.jit.trace(nets["Reader"]().eval(), torch.rand(2, 3, 8, 8))
+    traced = torchscript.trace(nets["Reader"]().eval(), torch.rand(2, 3, 8, 8))
     traced.save("net.pt")
-    torch.jit.freeze(traced).save("frozen.pt")
+    torchscript.freeze(traced).save("frozen.pt")
     finetune("net.pt", "5.npz", fsr=1e-4, ema=0.9)
     Path("net.pt").unlink()
     assert accuracy() == 1 and (weights()["conv.weight"] != 1).all()

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import torchscript
 from linear import Linear, Rounding, as_dataset, mid_grey, right, saved, worst_examples
 from scipy.fft import dctn
 from torch import nn
@@ -88,7 +89,7 @@ class Functional(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
-    "build", [Functional, lambda: torch.jit.script(network()), lambda: torch.jit.trace(network(), X)]
+    "build", [Functional, lambda: torchscript.script(network()), lambda: torchscript.trace(network(), X)]
 )
 def test_the_penultimate_layer_of_a_foreign_model_is_found(build):
     layers = Layers("foreign", Classifier(build()), X[:3], 2)

@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import torchscript
 from long_runs import A_CHUNK_IS_KEPT, ANALYSES, linear_images, project, weights, without  # noqa: F401
 from torch import nn
 
@@ -241,7 +242,7 @@ def local_class():
 
 def scripted():
     with warnings.catch_warnings(action="ignore"):
-        torch.jit.trace(linear(), torch.zeros(2, 1, 4, 4)).save("model.pt")
+        torchscript.trace(linear(), torch.zeros(2, 1, 4, 4)).save("model.pt")
     return "model.pt"
 
 

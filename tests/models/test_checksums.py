@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchscript
 from long_runs import linear_images, project, weights  # noqa: F401
 from victims import Apply, linear, wrapped
 
@@ -106,7 +107,7 @@ def test_the_checksum_follows_quantised_weights_and_a_scripts_settings():
         return torch.ao.quantization.quantize_dynamic(linear(4, (1, 4, 4), seed=seed)[0], {torch.nn.Linear})
 
     def scripted(slope):
-        return torch.jit.script(torch.nn.Sequential(*linear(4, (1, 4, 4))[0], Scaled(slope)))
+        return torchscript.script(torch.nn.Sequential(*linear(4, (1, 4, 4))[0], Scaled(slope)))
 
     for make in (quantised, scripted):
         assert checksum(make(1)) == checksum(make(1)) != checksum(make(2))

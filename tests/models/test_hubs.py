@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torchscript
 from PIL import Image
 from torch import nn
 from toys import accuracy, everything, save_picture, stripe_reader, striped
@@ -92,9 +93,9 @@ def exported(model, path, batch, **options):
 
 
 SAVERS = {
-    "script.pt": lambda model, path: torch.jit.script(model.train()).save(path),
-    "trace.ts": lambda model, path: torch.jit.trace(model, torch.rand(1, 3, 12, 12)).save(path),
-    "frozen.pt": lambda model, path: torch.jit.freeze(torch.jit.script(model)).save(path),
+    "script.pt": lambda model, path: torchscript.script(model.train()).save(path),
+    "trace.ts": lambda model, path: torchscript.trace(model, torch.rand(1, 3, 12, 12)).save(path),
+    "frozen.pt": lambda model, path: torchscript.freeze(torchscript.script(model)).save(path),
     "one.pt2": lambda model, path: exported(model, path, 1),
     "four.pt2": lambda model, path: exported(model, path, 4),
     "any.pt2": lambda model, path: exported(model, path, 4, dynamic_shapes=[{0: torch.export.Dim("n", max=8)}]),

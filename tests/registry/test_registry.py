@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchscript
 from safetensors.torch import save_file
 from toys import load_images
 
@@ -107,7 +108,7 @@ def test_add_refuses_what_does_not_work_or_cannot_be_rebuilt(fitted):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_add_keeps_a_whole_model_file_and_the_options_of_its_data(fitted, tmp_path):
     model, source, accuracy = fitted
-    torch.jit.save(torch.jit.script(load_model_and_data(model, **source).classifier.network), tmp_path / "net.pt")
+    torchscript.script(load_model_and_data(model, **source).classifier.network).save(tmp_path / "net.pt")
     test = load_images("digits")
     np.savez(tmp_path / "set.npz", x=test.read(slice(None)).numpy(), y=test.labels.numpy() + 1)
     robench.add_model("m", tmp_path / "net.pt", mean=0.3, std=0.4, dataset=tmp_path / "set.npz", class_map="1-based")

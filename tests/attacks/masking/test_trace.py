@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import torchscript
 from defences import Around, Reversed, anti_adversary
 from torch import nn
 from torch.nn import functional
@@ -131,7 +132,7 @@ def test_a_gradient_taken_inside_forward_is_found_and_the_inner_classifier_is_at
 
 def test_the_trace_sees_inside_torchscript():
     with warnings.catch_warnings(action="ignore"):
-        scripted = torch.jit.trace(around(HIDING["round"][0]), X)
+        scripted = torchscript.trace(around(HIDING["round"][0]), X)
     assert Finding.ROUNDING in diagnostics(scripted).findings
 
 
