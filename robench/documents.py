@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -21,7 +21,6 @@ MAX_VALUES = 200_000
 MAX_JSON_BYTES = 32 << 20
 
 Keys = tuple[str | int, ...]
-D = TypeVar("D", bound=BaseModel)
 MayBeEmpty = Callable[[Keys, bool], bool]
 """Whether the value at these keys may be empty, given whether it is blank rather than spelt out as null, [] or {}."""
 
@@ -72,7 +71,7 @@ class Parsed:
             if keys and not may_be_empty(keys, blank):
                 raise self.mistake(keys, "is empty: give it a value, or leave it out")
 
-    def validate(self, model: type[D]) -> D:
+    def validate[D: BaseModel](self, model: type[D]) -> D:
         try:
             return model.model_validate(self.values)
         except ValidationError as invalid:

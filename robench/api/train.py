@@ -26,7 +26,7 @@ from robench.quantities import require_positive, whole_number
 from robench.registry import Card, store
 from robench.registry.card import LAST, check_name, slug
 from robench.results.training import Epoch, TrainResult
-from robench.runtime.device import torch_defaults
+from robench.runtime.numerics import reproducible
 from robench.training.distributed import joining
 from robench.training.plan import TrainingPlan, make_plan, recipe_of
 from robench.training.recipe import Recipe, load_recipe
@@ -79,7 +79,7 @@ def train(
     with joining(device) as distributed, ExitStack() as held:
         if not distributed.first:
             held.enter_context(progress.shown(False))
-        held.enter_context(torch_defaults(distributed.device))
+        held.enter_context(reproducible(distributed.device))
         planning = partial(
             _plan, name, from_, arch, chosen, seed or 0, distributed.device, options | {"dataset": dataset}
         )

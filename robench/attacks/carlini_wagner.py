@@ -49,10 +49,16 @@ class CarliniWagner(Attack):
         low, high = torch.zeros_like(shortest), shortest.clone()
         for _ in range(self.searches):
             succeeded = torch.zeros_like(state.broken)
+            earlier = best[images], state.best_margin[images], shortest[images]
             problem.model.batcher.run(
                 len(images),
                 lambda part: self._minimise(state, images[part], constant, shortest, succeeded),  # noqa: B023
             )
+            # The steps were taken on a faster copy of the model, which rounds differently.
+            if len(refuted := _refuted(state, images, shortest[images] < earlier[2])):
+                for values, before in zip((best, state.best_margin, shortest), earlier, strict=True):
+                    values[images[refuted]] = before[refuted]
+                succeeded[images[refuted]] = False
             low, high = torch.where(succeeded, low, constant), torch.where(succeeded, constant, high)
             depth = (-state.best_margin / state.clean_gaps.amin(1)).clamp_min(0)
             # An example that lies deep in the wrong class is further away than the boundary is.
@@ -90,6 +96,14 @@ class CarliniWagner(Attack):
             succeeded[images] |= wrong
             gradient = delta.mul_(2).add_(gradient.nan_to_num_(0, 0, 0)).mul_(x.addcmul_(x, x, value=-1))
             _adam_step([latent], [gradient], [mean], [square], [], [count], lr=2 * rate)
+
+
+def _refuted(state: AttackState, images: Tensor, claimed: Tensor) -> Tensor:
+    """The places in `images` of the claimed examples that do not fool the unmodified model."""
+    places = claimed.nonzero()[:, 0]
+    if state.model.is_random or not len(places):
+        return places[:0]
+    return places[state.criterion.margin(state.model.logits(state.best[images[places]]), images[places]) >= 0]
 
 
 def _needed(distance: Any) -> Any:

@@ -23,7 +23,8 @@ from robench.errors import InputError, blaming
 from robench.models.classifier import Function, access_of
 from robench.runtime import tuning
 from robench.runtime.batching import Batcher, fitting_batch_size
-from robench.runtime.device import half_precision, true_float32
+from robench.runtime.device import half_precision
+from robench.runtime.numerics import true_float32
 from robench.runtime.workarounds import workarounds_in
 
 EOT_SAMPLES = 6
@@ -105,6 +106,18 @@ class AttackModel:
                 self.batcher.size = fitting_batch_size(self.differentiable(self.unmodified), model, sample[:1])
             if Finding.BATCH_DEPENDENT in self.diagnostics.findings:
                 self.batcher.size = 1
+            # A random model would draw for the padding too, and its results would depend on the batch size.
+            self.batcher.few_shapes = self.device.type != "cpu" and not self.is_random
+
+    def _padded(self, model: ScoreFn, x: Tensor) -> Tensor:
+        """The padding is not counted, so that passes compare between devices."""
+
+        def counted(batch: Tensor) -> Tensor:
+            before, scores = self.passes.forward, model(batch)
+            self.passes.forward = before + (self.passes.forward - before) * len(x) // len(batch)
+            return scores
+
+        return self.batcher.padded(counted, x)
 
     def _require_gradient(self, surrogate: Wrapper) -> None:
         x = self.sample[:2]
@@ -167,7 +180,7 @@ class AttackModel:
     def exact(self, x: Tensor) -> Tensor:
         """The unmodified model's own output, in true float32."""
         with torch.no_grad(), true_float32(self.device):
-            return self.batcher.map(self.unmodified, x).float()
+            return self.batcher.map(partial(self._padded, self.unmodified), x).float()
 
     def logits(self, x: Tensor) -> Tensor:
         """`exact` on the scale that attacks follow; for a random model, the mean of several samples."""
@@ -184,7 +197,8 @@ class AttackModel:
         if (error := self.diagnostics.backward_error) and not self.has_user_gradient:
             raise InputError(f"the model's backward pass fails ({error}): fix it, or give --bpda or --surrogate")
         model = self.differentiable(self._fastest(threat, precise))
-        once = make_grad_fn(partial(_connected, softened(model, softness) if softness else model), loss)
+        model = partial(self._padded, softened(model, softness) if softness else model)
+        once = make_grad_fn(partial(_connected, model), loss)
         samples = self.eot_samples or (EOT_SAMPLES if self.is_random else 1)
 
         def grad_fn(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -203,7 +217,7 @@ class AttackModel:
 
     @torch.no_grad()
     def _scores(self, model: ScoreFn, x: Tensor) -> Tensor:
-        run = partial(self.batcher.map, self._surrogate(model))
+        run = partial(self.batcher.map, partial(self._padded, self._surrogate(model)))
         if not self.is_random:
             return run(x).float()
         return torch.stack([run(x).float() for _ in range(max(SCORE_SAMPLES, self.eot_samples or 0))]).mean(0)

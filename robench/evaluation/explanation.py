@@ -21,7 +21,7 @@ from robench.evaluation.task import EvalTask, Run
 from robench.execution.executor import Executor
 from robench.execution.runner import ModelSetup
 from robench.results.analysis import Explanation
-from robench.runtime.device import true_float32
+from robench.runtime.numerics import true_float32
 
 
 def make_examples(task: EvalTask, executor: Executor) -> list[Measured]:

@@ -22,7 +22,7 @@ from robench.evaluation.task import Run
 from robench.execution.chunk import Columns
 from robench.loading.model_and_data import ModelAndData
 from robench.results.analysis import FeatureSpectrum, FrequencyResponse, LayerSimilarity, SpectrumResult
-from robench.runtime.device import true_float32
+from robench.runtime.numerics import true_float32
 from robench.runtime.working_copy import working_copy
 
 IMAGES_PER_FEATURE = 4

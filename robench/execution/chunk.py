@@ -14,6 +14,7 @@ from robench.attacks.findings import Finding
 from robench.attacks.model import AttackModel
 from robench.progress import Advance
 from robench.runtime.allocator import release_freed_memory
+from robench.runtime.numerics import reproducible
 from robench.runtime.seeding import seeded
 
 Columns = dict[str, Tensor]
@@ -65,7 +66,7 @@ class Chunk(ABC):
     def run(self, models: Sequence[AttackModel], pixels: Tensor, advance: Advance) -> PerImageResults:
         """There are several `models` only in an ensemble. `advance` takes a number of images just done."""
         release_freed_memory()
-        with seeded(self.seed), torch.inference_mode(False), torch.no_grad():
+        with reproducible(models[0].device), seeded(self.seed), torch.no_grad():
             results = self.evaluate(models, pixels.to(models[0].device), advance)
         for columns in (results.clean, *results.attacked):
             columns.update({name: values.cpu() for name, values in columns.items()})

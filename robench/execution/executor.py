@@ -20,7 +20,8 @@ from robench.extras import import_extra
 from robench.loading.model_and_data import ModelAndData
 from robench.quantities import listed
 from robench.results.record import Record, store_run
-from robench.runtime.device import pick_device, torch_defaults
+from robench.runtime.device import pick_device
+from robench.runtime.numerics import reproducible
 from robench.runtime.seeding import seeded
 
 Devices = str | torch.device | Sequence[str | torch.device] | None
@@ -61,7 +62,7 @@ class Executor:
 
     def __enter__(self) -> Self:
         self._stack.enter_context(redirect_stdout(sys.stderr))  # what a model prints is no part of the result
-        self._stack.enter_context(torch_defaults(self.device))
+        self._stack.enter_context(reproducible(self.device))
         self._stack.enter_context(seeded(0))
         return self
 

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from robench import progress
-from robench.execution.runner import C, Finished, Runner
+from robench.execution.chunk import Chunk
+from robench.execution.runner import Finished, Runner
 from robench.execution.worker import ModelPayload
 
 TRIES = 4
@@ -64,7 +65,7 @@ class PoolRunner(Runner):
     pool: Pool
     payload: ModelPayload
 
-    def run(self, chunks: Iterable[C], advance: progress.Advance) -> Finished[C]:
+    def run[C: Chunk](self, chunks: Iterable[C], advance: progress.Advance) -> Finished[C]:
         slots, wanted = self.pool.slots, min(length_hint(chunks, 1), self.pool.size)
         slots += [_Slot(self.pool.start(index, wanted)) for index in range(len(slots), wanted)]
         unread = (_Job(chunk, self.images.read(chunk.rows).numpy()) for chunk in chunks)

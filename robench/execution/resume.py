@@ -22,7 +22,7 @@ import robench
 from robench import progress
 from robench.attacks.findings import Finding
 from robench.execution.chunk import Chunk, Cost, PerImageResults
-from robench.execution.runner import C, Finished, Runner
+from robench.execution.runner import Finished, Runner
 from robench.files import home, replacing
 
 DAYS_KEPT = 30
@@ -49,7 +49,7 @@ class ResumeCache:
     def has_work(self) -> bool:
         return self.enabled and any(self.folder.glob("*.pt"))
 
-    def run(self, runner: Runner, chunks: Sequence[C], advance: progress.Advance) -> Finished[C]:
+    def run[C: Chunk](self, runner: Runner, chunks: Sequence[C], advance: progress.Advance) -> Finished[C]:
         """As `runner.run`, but attacks nothing twice."""
         if self.has_work() and not self._is_of_this_model(runner, chunks):
             progress.say("The model no longer gives the scores that it gave then, so that work is done again.")

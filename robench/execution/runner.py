@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +18,11 @@ from robench.attacks.threats import Ball, Threat
 from robench.data.images import ImageSet
 from robench.execution.chunk import Chunk, Cost, PerImageResults, spent
 from robench.progress import Advance
+from robench.runtime.numerics import reproducible
 from robench.runtime.seeding import seeded
 from robench.runtime.working_copy import working_copy
 
-C = TypeVar("C", bound=Chunk)
-Finished = Iterator[tuple[C, PerImageResults]]
+type Finished[C: Chunk] = Iterator[tuple[C, PerImageResults]]
 CHUNK_VALUES = {"cpu": 2**22, "cuda": 2**26}
 CHUNK_IMAGES = {"cpu": 1000, "cuda": 10_000}
 """The most that a chunk holds on each type of device."""
@@ -57,7 +56,7 @@ class ModelSetup:
         with ExitStack() as stack:
             for classifier, known in zip_longest(classifiers, diagnostics):
                 # No mode is held over the yield: one that the garbage collector ends would upset unrelated code.
-                with torch.inference_mode(False), seeded(0):
+                with reproducible(device), seeded(0):
                     copy = stack.enter_context(working_copy(classifier, device))
                     models.append(AttackModel(copy, self.sample.to(device), self.batch_size, known))
                     # It picks a precision on first meeting a threat. In a chunk, a resumed run would count that twice.
@@ -76,7 +75,7 @@ class Runner(ABC):
     setup_cost: Cost = field(default_factory=Cost, kw_only=True)
 
     @abstractmethod
-    def run(self, chunks: Iterable[C], advance: Advance) -> Finished[C]:
+    def run[C: Chunk](self, chunks: Iterable[C], advance: Advance) -> Finished[C]:
         """Yields each chunk as soon as it is done, in any order."""
 
     def take_setup_cost(self) -> Cost:
@@ -89,7 +88,7 @@ class Runner(ABC):
 class LocalRunner(Runner):
     models: list[AttackModel]
 
-    def run(self, chunks: Iterable[C], advance: Advance) -> Finished[C]:
+    def run[C: Chunk](self, chunks: Iterable[C], advance: Advance) -> Finished[C]:
         """Each chunk's pixels are read while the one before it runs."""
         with ThreadPoolExecutor(1) as reader:
             reads = ((chunk, reader.submit(self.images.read, chunk.rows)) for chunk in chunks)

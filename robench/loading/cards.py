@@ -13,7 +13,7 @@ from robench.loading.registered import model_of
 from robench.models.architectures import is_architecture
 from robench.models.classifier import Classifier
 from robench.registry import Card
-from robench.runtime.device import true_float32
+from robench.runtime.numerics import true_float32
 from robench.runtime.seeding import seeded
 from robench.runtime.working_copy import working_copy
 

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from robench.attacks.threats import Threat, parse_threat
 from robench.data.named import known_name
 from robench.data.selection import is_listing
-from robench.documents import D, Document, Keys, MayBeEmpty, Parsed, anywhere, parse_document, unless_blank
+from robench.documents import Document, Keys, MayBeEmpty, Parsed, anywhere, parse_document, unless_blank
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike, data_folder
 from robench.loading.adaptive import AdaptiveOptions, parse_bpda
@@ -23,8 +23,6 @@ from robench.quantities import listed
 FORMAT = 1
 """It rises only when an old file would mean something else. New keys do not need it: old releases refuse them."""
 
-T = TypeVar("T")
-
 
 def _as_list(value: Any) -> Any:
     if isinstance(value, dict):
@@ -35,7 +33,7 @@ def _as_list(value: Any) -> Any:
     return items
 
 
-Several = Annotated[list[T], BeforeValidator(_as_list)]
+type Several[T] = Annotated[list[T], BeforeValidator(_as_list)]
 """A list, one value, or text with commas."""
 Count = Annotated[int, Field(gt=0)]
 
@@ -177,7 +175,7 @@ class ParsedDescription(Parsed):
         return value
 
 
-def read_description(
+def read_description[D: Document](
     path: PathLike, kind: type[D], may_be_empty: MayBeEmpty = unless_blank
 ) -> tuple[D, ParsedDescription]:
     parsed = parse_document(path, anywhere)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
@@ -20,7 +20,7 @@ from robench.loading.conventions import Preprocessing
 from robench.loading.workaround_search import find_workarounds
 from robench.models.classifier import Classifier
 from robench.runtime.batching import Batcher
-from robench.runtime.device import true_float32
+from robench.runtime.numerics import true_float32
 from robench.runtime.working_copy import working_copy
 
 BATCH = 256
@@ -34,7 +34,7 @@ class ModelCheck:
     model: Classifier
     device: torch.device
     passes: Passes
-    batcher: Batcher = field(default_factory=lambda: Batcher(BATCH))
+    batcher: Batcher
 
     def fit(self, images: ImageSet, class_count: int) -> tuple[ImageSet, int]:
         """Finds the model's scores among its outputs. Returns the images in channels that it takes, and its classes."""
@@ -113,7 +113,7 @@ class ModelCheck:
         def run(rows: slice) -> Tensor:
             x = images.read(rows).to(self.device)
             self.passes.forward += len(x)
-            return model(x)
+            return self.batcher.padded(model, x)
 
         scores = torch.cat(self.batcher.run(len(images), run))
         return scores.argmax(1).masked_fill(scores.isnan().any(1), NO_ANSWER).cpu()
@@ -126,7 +126,7 @@ def checking_model(classifier: Classifier, images: ImageSet, device: torch.devic
     pairs = [choice.read(torch.arange(2) % len(choice)) for choice in _channel_choices(images)]
     classifier.workarounds = find_workarounds(classifier, pairs, device, passes)
     with working_copy(classifier, device) as twin, true_float32(device), torch.no_grad():
-        yield ModelCheck(twin, device, passes)
+        yield ModelCheck(twin, device, passes, Batcher(BATCH, few_shapes=device.type != "cpu"))
     classifier.output, classifier.single_probability = twin.output, twin.single_probability
 
 

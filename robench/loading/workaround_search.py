@@ -18,7 +18,7 @@ from robench.attacks.model import Counted, Passes
 from robench.errors import InputError
 from robench.models.classifier import Classifier, Function
 from robench.own_code import is_installed
-from robench.runtime.device import true_float32
+from robench.runtime.numerics import true_float32
 from robench.runtime.references import modules_in, reachable
 from robench.runtime.seeding import seeded
 from robench.runtime.workarounds import Workarounds

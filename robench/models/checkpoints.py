@@ -13,6 +13,7 @@ from safetensors.torch import load as load_safetensors
 from torch import Tensor
 
 from robench.errors import InputError, blaming
+from robench.models.legacy_checkpoints import read_legacy_checkpoint
 
 State = dict[str, Tensor]
 
@@ -75,7 +76,7 @@ def read_checkpoint(path: Path) -> dict[str, State]:
         if start[8:9] == b"{":
             content = load_safetensors(path.read_bytes())
         elif start.startswith((b"PK", b"\x80")):
-            content = _unpickled(path)
+            content = _unpickled(path, legacy=not start.startswith(b"PK"))
         else:
             kinds = {b"<": "a web page", b"version https://git-lfs": "a Git LFS pointer", b"": "something else"}
             kind = next(kind for mark, kind in kinds.items() if start.lstrip().startswith(mark)) if start else "nothing"
@@ -85,14 +86,14 @@ def read_checkpoint(path: Path) -> dict[str, State]:
     raise InputError(f"{path} holds no state dict")
 
 
-def _unpickled(path: Path) -> Any:
+def _unpickled(path: Path, legacy: bool) -> Any:
     try:
         with (
             torch.serialization.safe_globals(_PLACEHOLDERS),
             warnings.catch_warnings(action="ignore"),
             path.open("rb") as file,
         ):
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return read_legacy_checkpoint(file) if legacy else torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         culprit = re.search(r"GLOBAL (\S+)", str(error))
         raise InputError(

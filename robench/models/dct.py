@@ -23,6 +23,13 @@ def _basis() -> Tensor:
         return torch.stack([torch.outer(waves[row], waves[column]).flatten() for row, column in cells])
 
 
+@cache
+def _basis_on(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Kept there, since each copy to a GPU makes the host wait."""
+    with torch.inference_mode(False):
+        return _basis().to(dtype).to(device)
+
+
 def dct_kernels(channels: int) -> Tensor:
     """The transform as the weights of a stride-8 convolution: (64·channels)×channels×8×8."""
     kernels = torch.einsum("fp,cd->fcdp", _basis().float(), torch.eye(channels))
@@ -39,9 +46,10 @@ def block_dct(images: Tensor) -> Tensor:
     count, channels, height, width = images.shape
     require_whole_blocks(height, width)
     blocks = images.reshape(count, channels, height // BLOCK, BLOCK, width // BLOCK, BLOCK).transpose(3, 4).flatten(4)
-    return (blocks @ _basis().to(images).T).permute(0, 4, 1, 2, 3).flatten(1, 2)
+    return (blocks @ _basis_on(images.device, images.dtype).T).permute(0, 4, 1, 2, 3).flatten(1, 2)
 
 
 def inverse_block_dct(coefficients: Tensor) -> Tensor:
-    blocks = coefficients.unflatten(1, (BLOCK**2, -1)).permute(0, 2, 3, 4, 1) @ _basis().to(coefficients)
+    basis = _basis_on(coefficients.device, coefficients.dtype)
+    blocks = coefficients.unflatten(1, (BLOCK**2, -1)).permute(0, 2, 3, 4, 1) @ basis
     return blocks.unflatten(4, (BLOCK, BLOCK)).transpose(3, 4).flatten(4, 5).flatten(2, 3)

@@ -15,7 +15,7 @@ from robench.models.classifier import Classifier
 from robench.models.head import resize_head
 from robench.registry.card import Card
 from robench.runtime.batching import Batcher
-from robench.runtime.device import true_float32
+from robench.runtime.numerics import true_float32
 from robench.runtime.seeding import seeded
 from robench.runtime.working_copy import working_copy
 

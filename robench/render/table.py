@@ -2,10 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
-
-Row = TypeVar("Row")
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -33,11 +29,11 @@ class Table:
         return [[cell.text for cell in row] for row in self.cells()]
 
 
-Columns = dict[str, Callable[[Row], str | Cell]]
+type Columns[Row] = dict[str, Callable[[Row], str | Cell]]
 """Each header, with what a row shows under it."""
 
 
-def from_columns(
+def from_columns[Row](
     title: str, rows: Iterable[Row], columns: Columns[Row], notes: Sequence[str] = (), *, text: Sequence[str]
 ) -> Table:
     """Columns hold numbers, and so align right, unless `text` names them."""
@@ -45,7 +41,7 @@ def from_columns(
     return Table(title, list(columns), cells, notes, [header for header in columns if header not in text])
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
+def grouped[Row, Key](rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
     """Groups are in the order of their first rows."""
     groups: dict[Key, list[Row]] = {}
     for row in rows:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, PrivateAttr, field_validator, model_validator
@@ -214,9 +214,6 @@ class TransferResult(AttackResult):
     source_provenance: list[Provenance]
 
 
-R = TypeVar("R", bound=AttackResult)
-
-
 def pack_bits(flags: np.ndarray) -> str:
     return base64.b64encode(np.packbits(flags).tobytes()).decode()
 
@@ -225,13 +222,13 @@ def unpack_bits(text: str, count: int) -> np.ndarray:
     return np.unpackbits(np.frombuffer(base64.b64decode(text), np.uint8), count=count).astype(bool)
 
 
-def headline_rows(results: Sequence[R]) -> list[R]:
+def headline_rows[R: AttackResult](results: Sequence[R]) -> list[R]:
     """For each model and ε, the worst case over the attacks that ran."""
     combined = {(row.model, row.dataset, row.threat) for row in results if row.attack == WORST_CASE}
     return [row for row in results if row.attack == WORST_CASE or (row.model, row.dataset, row.threat) not in combined]
 
 
-def with_means(results: Sequence[R]) -> list[R]:
+def with_means[R: AttackResult](results: Sequence[R]) -> list[R]:
     """Each result of one of several checkpoints gets the mean and standard deviation over all of them."""
 
     def key(row: R) -> str:

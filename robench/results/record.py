@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -23,9 +23,6 @@ class Record(BaseModel):
     """One row of a command's result. Every output format is drawn from these."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=(), ser_json_inf_nan="null", defer_build=True)
-
-
-R = TypeVar("R", bound=Record)
 
 
 def to_json(records: Sequence[BaseModel]) -> str:
@@ -67,7 +64,7 @@ def _csv_cell(value: Any) -> Any:
     return f"'{progress.printable(value)}" if is_formula else progress.printable(value)
 
 
-def read_records(path: Path, record_type: type[R]) -> list[R]:
+def read_records[R: Record](path: Path, record_type: type[R]) -> list[R]:
     """The rows of a file that `--format json` wrote. Fields that a later release added are ignored."""
     try:
         document = json.loads(path.read_bytes())
@@ -95,7 +92,7 @@ def store_run(command: str, records: Sequence[Record]) -> bool:
     return True
 
 
-def stored_records(command: str, record_type: type[R]) -> list[R]:
+def stored_records[R: Record](command: str, record_type: type[R]) -> list[R]:
     """Those of the oldest run first. A file that cannot be read is named, and hides no other."""
     records = []
     for path in sorted(home().glob(f"results/{command}/*.json")):

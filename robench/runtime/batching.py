@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +10,17 @@ from robench import progress
 from robench.errors import ModelError
 
 UNMEASURED_SIZE = 32
-
-T = TypeVar("T")
+SHAPES = (16, 64, 256, 1024)
+CHEAP_SHAPE = 64
+"""Up to this, a pass takes as long as launching its kernels does, so padding costs nothing."""
+OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "_STATUS_ALLOC_FAILED",
+    "unable to find an engine",
+)
+"""Only CUDA's allocator has an exception class. The others, cuBLAS and cuDNN raise a plain RuntimeError."""
 
 
 @dataclass
@@ -20,14 +28,14 @@ class Batcher:
     """Runs work a batch at a time. When memory runs out, the batch shrinks for good and the work goes on."""
 
     size: int
+    few_shapes: bool = False
+    """For an accelerator, where each new batch size has every convolution planned again. See `padded`."""
 
-    def run(self, count: int, work: Callable[[slice], T]) -> list[T]:
+    def run[T](self, count: int, work: Callable[[slice], T]) -> list[T]:
         """`work` may be called again for the same rows, so it must finish its model passes before it changes state."""
         results, done = [], 0
         while done < count:
-            # Even batches: a last one of a few rows would cost nearly as much as a full one.
-            batches_left = -((done - count) // self.size)
-            size = -((done - count) // batches_left)
+            size = self._next_size(count - done)
             try:
                 results.append(work(slice(done, done + size)))
                 done += size
@@ -37,6 +45,25 @@ class Batcher:
                 self.size = size // 2
                 progress.say(f"Out of memory: going on with batches of {self.size}.")
         return results
+
+    def _next_size(self, left: int) -> int:
+        if self.few_shapes:
+            # Rather a full smaller batch than a larger one that is mostly padding.
+            wanted = self._shape_for(left)
+            if wanted <= CHEAP_SHAPE or 2 * left > wanted:
+                return min(left, wanted)
+            return max(shape for shape in SHAPES if shape <= min(left, self.size // 2) or shape == SHAPES[0])
+        # Even batches: a last one of a few rows would cost nearly as much as a full one.
+        return -(-left // -(-left // self.size))
+
+    def _shape_for(self, count: int) -> int:
+        return next((shape for shape in SHAPES if count <= shape <= self.size // 2), self.size)
+
+    def padded(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`model(x)`, computed in a batch of one of a few sizes if `few_shapes` asks for that."""
+        if not self.few_shapes or (missing := self._shape_for(len(x)) - len(x)) <= 0:
+            return model(x)
+        return model(torch.cat([x, x.detach()[-1:].expand(missing, *x.shape[1:])]))[: len(x)]
 
     def map(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """`function` over the rows of `tensors`, joined again."""
@@ -66,7 +93,4 @@ def fitting_batch_size(run: Callable[[Tensor], Tensor], model: nn.Module, x: Ten
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA has an exception class for it; the CPU and MPS allocators raise a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
-    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(one in str(error) for one in OUT_OF_MEMORY)

@@ -59,8 +59,8 @@ class HalfPrecision(nn.Module):
             layer.to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        is_small = x.is_cpu and x[0, 0].numel() <= MAX_PIXELS_FOR_PLAIN_ATTENTION
-        with torch.autocast(x.device.type, self.dtype), _plain_attention() if is_small else nullcontext():
+        is_plain = x.is_cuda or (x.is_cpu and x[0, 0].numel() <= MAX_PIXELS_FOR_PLAIN_ATTENTION)
+        with torch.autocast(x.device.type, self.dtype), _plain_attention() if is_plain else nullcontext():
             return self.model(x)
 
 

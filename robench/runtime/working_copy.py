@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import CellType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,9 @@ from robench.errors import InputError
 from robench.runtime.references import is_empty, modules_in, outermost, own_globals, preserved, reachable
 from robench.runtime.workarounds import workarounds_in
 
-M = TypeVar("M", bound=nn.Module)
-
 
 @contextmanager
-def working_copy(model: M, device: torch.device) -> Iterator[M]:
+def working_copy[M: nn.Module](model: M, device: torch.device) -> Iterator[M]:
     """Yields `model` in evaluation mode on `device`. What cannot be copied is borrowed, and put back afterwards."""
     workarounds, twin = workarounds_in(model), model
     if all(one.copied for one in workarounds):
@@ -42,16 +40,30 @@ def working_copy(model: M, device: torch.device) -> Iterator[M]:
         yield twin
 
 
-def duplicate(model: M) -> M:
+def duplicate[M: nn.Module](model: M) -> M:
     """A deep copy that follows closures, so that a patched `forward` or a hook refers to the copy.
 
     What its functions refer to outside the model, such as a list to log to, stays shared.
     """
-    with torch.no_grad():  # or the copies of TorchScript's parameters are computed tensors
+    # With gradients on, the copies of TorchScript's parameters would be computed tensors.
+    with torch.no_grad(), _functions_looked_up():
         twin = _Copier(model).copy()
     if {*map(id, twin.modules())} & {*map(id, model.modules())}:
         raise TypeError("its __deepcopy__ returns the same layers")
     return twin
+
+
+@contextmanager
+def _functions_looked_up() -> Iterator[None]:
+    """From Python 3.14, deepcopy hands back a function before it looks for a replacement in its memo."""
+    settings = vars(copy)
+    atomic = settings.get("_atomic_types", set())
+    settings["_deepcopy_dispatch"].setdefault(FunctionType, lambda function, _: function)
+    settings["_atomic_types"] = atomic - {FunctionType}
+    try:
+        yield
+    finally:
+        settings["_atomic_types"] = atomic
 
 
 class _Copier:

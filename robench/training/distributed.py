@@ -5,15 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from robench.errors import InputError
 from robench.runtime.device import pick_device
-
-T = TypeVar("T")
 
 TIMEOUT = timedelta(hours=2)
 """The others wait while the first process downloads, validates and measures."""
@@ -39,13 +37,13 @@ class Distributed:
         for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(mean.view(tensor.shape))
 
-    def in_turn(self, work: Callable[[], T]) -> T:
+    def in_turn[T](self, work: Callable[[], T]) -> T:
         """Runs `work` on the first process and only then on the others, so that a data set is downloaded once."""
         results: list[T] = []
         self.from_first(lambda: results.append(work()))
         return results[0] if results else work()
 
-    def from_first(self, work: Callable[[], T]) -> T:
+    def from_first[T](self, work: Callable[[], T]) -> T:
         """Runs `work` on the first process, and gives every process its result, or its input error."""
         if self.count == 1:
             return work()

@@ -15,6 +15,7 @@ from robench.models.factories import is_own_code
 from robench.progress import Advance
 from robench.registry.weights import as_classifier, encode_weights, fresh_network
 from robench.runtime.batching import is_out_of_memory
+from robench.runtime.numerics import reproducible
 from robench.runtime.seeding import derive_seed, seeded
 from robench.runtime.working_copy import duplicate
 from robench.training.batches import BatchLoader, augment
@@ -159,14 +160,11 @@ def _require_finite(tensors: list[Tensor]) -> None:
 
 @contextmanager
 def _training(device: torch.device) -> Iterator[None]:
-    """Gradients on, whatever the caller has set, and cuDNN autotuning on."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    """Gradients on, whatever the caller has set."""
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with reproducible(device), torch.enable_grad():
             yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         raise InputError(f"a training batch does not fit in the memory of {device}: lower --batch-size") from error
-    finally:
-        torch.backends.cudnn.benchmark = before

@@ -60,7 +60,11 @@ def test_maps_are_class_activation_maps_of_the_examples_from_the_source():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     ("build", "layer", "side"),
-    [(lambda: torchscript.script(pooling()), "last-convolution", 4), (Tokens, "embed", 4), (Linear, "input gradient", 8)],
+    [
+        (lambda: torchscript.script(pooling()), "last-convolution", 4),
+        (Tokens, "embed", 4),
+        (Linear, "input gradient", 8),
+    ],
 )
 def test_every_kind_of_model_gets_a_map(build, layer, side):
     torch.manual_seed(0)

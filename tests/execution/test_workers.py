@@ -138,6 +138,7 @@ def test_every_command_gives_the_same_results_on_workers(cli, nearby, command):
 
 
 def test_ray_keeps_to_loopback_and_a_killed_workers_shard_is_run_again(cli, monkeypatch, tmp_path):
+    pytest.importorskip("ray")
     command = [*COMMAND, "--attack", "pgd:steps=3,fgsm"]
     alone = cli(*command)
     monkeypatch.setenv("HOME", str(tmp_path))  # Ray keeps a token there

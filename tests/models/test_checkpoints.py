@@ -16,6 +16,7 @@ from toys import striped
 from robench import InputError
 from robench.loading.model_and_data import load_model_and_data
 from robench.models.architectures import build_architecture
+from robench.models.checkpoints import read_checkpoint
 from robench.models.weights import Checkpoint
 
 
@@ -79,6 +80,32 @@ LAYOUTS = {
 def test_layouts_that_people_hold(tmp_path, layout, zipped):
     torch.save(LAYOUTS[layout], tmp_path / "w.pth", _use_new_zipfile_serialization=zipped)
     assert holds(loaded(tmp_path / "w.pth"), STATE)
+
+
+def test_a_checkpoint_from_before_torch_1_6_keeps_its_types_and_shared_values(tmp_path):
+    values = torch.arange(12.0)
+    state = {"a": values[2:8].view(2, 3).T, "b": values, "c": values.bfloat16(), "d": values > 4, "e": torch.empty(0)}
+    torch.save(state, tmp_path / "w.pth", _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_checkpoint(tmp_path / "w.pth")[""], state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kept", [0.01, 0.3, 0.999])
+def test_such_a_checkpoint_is_refused_if_it_is_cut_short(tmp_path, kept):
+    torch.save(STATE, path := tmp_path / "w.pth", _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(InputError, match="cut short"):
+        read_checkpoint(path)
+
+
+def test_such_a_checkpoint_runs_no_code(tmp_path):
+    class Touching:
+        def __reduce__(self):
+            return exec, (f"open({str(tmp_path / 'ran')!r}, 'w').close()",)
+
+    torch.save(STATE | {"extra": Touching()}, tmp_path / "w.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match="would run pickled code"):
+        read_checkpoint(tmp_path / "w.pth")
+    assert not (tmp_path / "ran").exists()
 
 
 def test_safetensors_and_a_wrapped_network(tmp_path):

@@ -12,7 +12,7 @@ from robench.attacks.findings import Finding
 from robench.attacks.threats import Threat
 from robench.errors import InputError
 from robench.models.classifier import Access
-from robench.runtime.device import true_float32
+from robench.runtime.numerics import true_float32
 
 NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
 VERSIONS = {

@@ -16,7 +16,7 @@ from robench.errors import InputError, first_line, unknown_name
 from robench.models.classifier import Access
 from robench.models.factories import absolute_spec, use_own_code
 from robench.runtime.batching import is_out_of_memory
-from robench.runtime.device import true_float32
+from robench.runtime.numerics import true_float32
 
 _ALWAYS_GIVEN = ("model", "x", "y", "eps")
 _GIVEN_IF_NAMED = ("norm", "targets", "reject_class")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,8 +11,6 @@ from robench.attacks.findings import Finding
 from robench.attacks.masking import operators
 from robench.attacks.masking.surrogates import Surrogate
 from robench.runtime.batching import is_out_of_memory
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -39,7 +36,7 @@ def agree(scores: Tensor, expected: Tensor, tolerance: float) -> bool:
     return scores.shape == expected.shape and torch.allclose(scores, expected, 1e-6, allowed, equal_nan=True)
 
 
-def or_none(work: Callable[[], T]) -> T | None:
+def or_none[T](work: Callable[[], T]) -> T | None:
     """A check may try what the model was not made for. Its failure is then an answer, not an error."""
     try:
         return work()
