@@ -21,6 +21,7 @@ from robench.registry.card import Card, dataset_key
 from robench.results.statistics import calibration_error
 from robench.results.training import Epoch
 from robench.runtime.batching import Batcher
+from robench.runtime.numerics import true_float32
 from robench.runtime.seeding import seeded
 from robench.training.distributed import Distributed
 from robench.training.methods import autocast
@@ -171,7 +172,8 @@ def validate(model: nn.Module, images: ImageSet, recipe: Recipe, device: torch.d
             x, y = x[correct], y[correct]
             grad_fn = make_grad_fn(model, lambda scores, rows: margin(scores, y[rows]))
             x_adv = descend(grad_fn, threat, x, threat.sample(x), cosine_sizes(recipe.validation_steps, threat.reach))
-            robust[correct] = model(x_adv).argmax(1) == y
+            with true_float32(device):  # 16 bits would round a small perturbation
+                robust[correct] = model(x_adv).argmax(1) == y
         return torch.stack([confidence, correct, robust]).cpu()
 
     model.eval()
