@@ -18,6 +18,7 @@ OUT_OF_MEMORY = (
     "can't allocate memory",
     "not enough memory",
     "_STATUS_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
     "unable to find an engine",
 )
 """Only CUDA's allocator has an exception class. The others, cuBLAS and cuDNN raise a plain RuntimeError."""
@@ -40,9 +41,10 @@ class Batcher:
                 results.append(work(slice(done, done + size)))
                 done += size
             except (RuntimeError, MemoryError) as error:
-                if size == 1 or not is_out_of_memory(error):
+                tried = self._shape_for(size) if self.few_shapes else size
+                if tried == 1 or not is_out_of_memory(error):
                     raise
-                self.size = size // 2
+                self.size = tried // 2
                 progress.say(f"Out of memory: going on with batches of {self.size}.")
         return results
 

@@ -1,0 +1,43 @@
+import torch
+from linear import Linear, mid_grey, right, worst_examples
+from torch.nn import functional
+
+import robench
+from robench.results.attack import unpack_bits
+
+
+class Convolution(Linear):
+    """Decides as `Linear` does, but by a convolution whose two filters share a large part that TF32 cannot spare."""
+
+    def forward(self, x):
+        filters = 32 + torch.stack([-self.weight, self.weight])
+        return functional.conv2d((x - 0.5).reshape(len(x), -1, 1, 1), filters[..., None, None]).flatten(1)
+
+
+@torch.no_grad()
+def with_margins(margins):
+    """Images and labels on which `Linear` is right by these margins."""
+    (x, _), weight = mid_grey(len(margins)), Linear().weight
+    labels = torch.arange(len(x)) % 2
+    missing = margins * (2 * labels - 1) - Linear()(x).diff()[:, 0]
+    return x + (missing[:, None] * weight / (2 * weight @ weight)).view_as(x), labels
+
+
+def linear_truth(data, eps):
+    x, labels = data
+    return (right(Linear(), x, labels) & right(Linear(), worst_examples(Linear(), x, labels, eps), labels)).tolist()
+
+
+def attack(model, data, eps, attack="fgsm", **options):
+    options |= {"store": False, "allow_low_accuracy": True}
+    (row,) = robench.attack(model, dataset=data, eps=eps, attack=attack, **options)
+    return row
+
+
+def robust(row):
+    return unpack_bits(row.robust_bits, row.samples).tolist()
+
+
+def train(name="mine", **settings):
+    brief = {"image_size": 8, "samples": 32, "batch_size": 32, "epochs": 2, "steps": 1, "validation_steps": 1}
+    return robench.train("wrn-10-1", "digits", "digits", name=name, **brief | settings)
