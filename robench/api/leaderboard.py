@@ -11,7 +11,7 @@ from robench.quantities import listed, parse_number
 from robench.results.attack import AttackResult, TransferResult, threat_key
 from robench.results.leaderboard import Key, LeaderboardEntry, ranked
 from robench.results.provenance import History, provenance_of, with_todays_checksums
-from robench.results.published import beside_published, published_boards
+from robench.results.published import beside_published, published_boards, published_names
 from robench.results.record import stored_records
 
 Names = str | Sequence[str] | None
@@ -29,8 +29,11 @@ def leaderboard(
     """Ranks the stored results of `attack` and `transfer_matrix`, board by board. The arguments narrow them down.
 
     With `published`, RobustBench's results are among those on its data sets, or alone if there are none of those.
+    `model` may then name the published ones to keep.
     """
-    results = StoredResults(model, dataset=dataset, norm=norm, eps=eps, may_be_empty=published)
+    chosen = published_names() & set(listed(model)) if published else set()
+    own = [name for name in listed(model) if name not in chosen]
+    results = StoredResults(own, dataset=dataset, norm=norm, eps=eps, may_be_empty=published)
     rankings = [ranked(models, results.history) for models in results.boards()]
     rankings.sort(key=lambda board: (board[0].dataset, board[0].norm, board[0].eps, -board[0].samples))
     if published:
@@ -40,7 +43,10 @@ def leaderboard(
                 raise InputError("no published result fits these options: they are on cifar10, cifar100 and imagenet")
             progress.say("No stored result is on RobustBench's test images and under its threat model.")
             rankings += alone
-    return [entry for board in rankings for entry in board]
+    entries = [entry for board in rankings for entry in board]
+    if absent := chosen - {entry.model for entry in entries}:
+        raise InputError(f"{min(absent)} has no published result on these images under this threat model")
+    return [entry for entry in entries if not (chosen and entry.published) or entry.model in chosen]
 
 
 class StoredResults:

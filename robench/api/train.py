@@ -18,6 +18,7 @@ from robench.evaluation.before_after import FineTuningEvaluation
 from robench.evaluation.config import take
 from robench.files import PathLike, check_writable
 from robench.loading.models import Model
+from robench.loading.names import weights_files
 from robench.loading.options import LoadOptions, checked_options
 from robench.loading.registered import choose_entry
 from robench.loading.starting_model import OldModel, plan_from_hub, plan_from_model
@@ -120,6 +121,8 @@ def _check_arguments(
     require_positive(samples=options.get("samples"))
     if tested is not None and whole_number(tested, "test-samples") < 0:
         raise InputError(f"--test-samples must be 0 or more, not {tested}")
+    if len(weights_files(options.get("weights"))) > 1:
+        raise InputError("train takes one checkpoint as --weights: fine-tune each by itself")
     if recipe == "":
         raise InputError("--recipe is empty: give a name from `robench recipes`, or a file")
     if pretrained and model:

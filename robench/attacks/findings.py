@@ -40,6 +40,7 @@ class Finding(Enum):
     BLINDED = "The model's scores or gradients can mislead a gradient attack, and this one does not adapt to them."
     UNDERUSED = "Some examples use less than half of ε, so the attack was not at full strength."
     TRANSFER_WON = "A transfer attack beat the white-box attack on this model, a sign of gradient masking."
+    TRAINING_IMAGES = "The model was trained on some of these images, so it will do worse on new ones."
 
 
 HIDES_GRADIENT = {

@@ -62,7 +62,7 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         # Garbage collections during imports, and again on exit, would take a third of a short command.
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
         keep_freed_memory()
     spell_out_symbols()
     try:
@@ -76,6 +76,11 @@ def main(arguments: list[str] | None = None) -> None:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             _fail(f"cannot write {error.filename or 'a file'}: {error.strerror}", OTHER_FAILURE)
         _fail(f"{first_line(error)} (ROBENCH_DEBUG=1 shows where)", OTHER_FAILURE)
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which would list its uncollected objects as leaks
+        gc.freeze()
 
 
 def _fail(message: str, status: int) -> NoReturn:

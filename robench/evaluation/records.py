@@ -60,6 +60,8 @@ def common_fields(
 ) -> dict[str, Any]:
     """Those of every command's records."""
     loaded = task.loaded
+    if loaded.has_seen_images:
+        findings = findings | {Finding.TRAINING_IMAGES}
     return {
         "model": loaded.name,
         "dataset": loaded.images.name,

@@ -74,6 +74,15 @@ def unseen_parts(given: dict[str, Any], split: Split, card: Card | None) -> tupl
     return parts, split, False
 
 
+def was_trained_on(card: Card, images: ImageSet, given: dict[str, Any]) -> bool:
+    """For any other part, `choose_images` has made sure that it was not."""
+    if given.get("part") not in ("train", "all") or not _is_trained(card):
+        return False
+    if isinstance(dataset := dataset_of(given, card), str) and dataset == card.dataset:
+        return True
+    return _is_here(card.dataset, given["data_root"]) and bool(_seen_in_training(card, images, given["data_root"]))
+
+
 def _is_trained(card: Card) -> bool:
     """Whether it is known which images of its data set it was trained on."""
     return card.recipe is not None or card.split != "official"

@@ -17,7 +17,7 @@ from robench.data.selection import chosen_rows
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, unknown_name
 from robench.loading.accuracy_check import AccuracyCheck, Expected, takes_any_range
-from robench.loading.images import choose_images, dataset_of
+from robench.loading.images import choose_images, dataset_of, was_trained_on
 from robench.loading.model_check import checking_model
 from robench.loading.models import Model, load_model
 from robench.loading.official_sets import official_set
@@ -58,6 +58,9 @@ class ModelAndData:
     reject_class: int | None = None
     checkpoints: Checkpoints | None = None
     test_set: OfficialSet | None = None
+    """Unless the images were picked by hand."""
+    has_seen_images: bool = False
+    """The user asked for images that robench trained the model on."""
     diagnostics: Diagnostics | None = None
     """Kept from the first time that it is prepared for an attack."""
 
@@ -115,6 +118,7 @@ def load_model_and_data(
             tested = chosen_rows(matched, given["index"])[: given.get("samples")] if "index" in given else rows
             images = matched.subset(tested)
             images.verify()
+            has_seen_images = bool(card and was_trained_on(card, images, given))
             if checks_accuracy:
                 accuracy = AccuracyCheck(check, whole, matched.labels, rows, classes)
                 accuracy.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
@@ -131,7 +135,8 @@ def load_model_and_data(
         class_count=classes,
         check_passes=check.passes,
         card=card,
-        test_set=test_set,
+        test_set=None if "index" in given else test_set,
+        has_seen_images=has_seen_images,
         weights_digest=weights_digest(origin, card),
         expected_card=None if "index" in given else expected,
     )

@@ -73,6 +73,9 @@ def _value(key: str, value: Any) -> str:
 
 def nearby(text: str) -> str:
     """A path below the working folder as a relative one, so that a report does not tell where its author works."""
+    name, at, dataset = text.partition("@")
+    if at and Path(dataset).is_absolute():  # a registered model, as NAME@DATASET
+        return f"{name}@{nearby(dataset)}"
     relative = text.removeprefix(str(Path.cwd() / "_")[:-1])
     # Without a suffix or a folder it could be taken for a registered model or a named data set.
     return f"./{relative}" if relative != text and Path(relative).stem == relative else relative

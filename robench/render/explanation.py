@@ -42,9 +42,9 @@ def explanation_tables(results: Sequence[Explanation]) -> list[Table]:
         "Confidence": lambda row: f"{row.confidence:.0%}",
         "Map similarity": lambda row: "" if row.cam_similarity is None else f"{row.cam_similarity:.2f}",
     }
-    layers = ", ".join(dict.fromkeys(f"{row.layer} of {row.model}" for row in results))
+    layers = ", ".join(dict.fromkeys(f"{row.layer} in {row.model}" for row in results))
     notes = [
-        f"Maps are taken at {layers}.",
+        f"The layer of the maps: {layers}.",
         "Map similarity is the cosine similarity to the clean image's map, and is blank if either is all zero.",
         *caveats(results),
     ]

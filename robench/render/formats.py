@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 Records = Sequence["BaseModel"]
 
 SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html", ".htm": "html"}
+NOT_TEXT = {
+    **dict.fromkeys((".pth", ".pt", ".pt2", ".ckpt", ".safetensors", ".onnx"), "weights, which go to the registry"),
+    **dict.fromkeys((".png", ".jpg", ".svg", ".pdf"), "a picture"),
+    **dict.fromkeys((".npz", ".npy", ".parquet", ".xlsx", ".docx"), "a file of that kind"),
+}
 FORMATS = ("table", "json", "csv", "markdown", "latex", "html")
 SUBMISSION = "robustbench"
 
@@ -25,6 +30,10 @@ SUBMISSION = "robustbench"
 def choose_format(name: str | None, output: Path | None, submits: bool = False) -> str:
     """The named format, else the one that the output file's suffix implies."""
     if name is None:
+        if output and output.suffix.lower() in NOT_TEXT:
+            raise InputError(
+                f"--output is for the report, not {NOT_TEXT[output.suffix.lower()]}: use {', '.join(SUFFIXES)}"
+            )
         return SUFFIXES.get(output.suffix.lower(), "table") if output else "table"
     if name.lower() == SUBMISSION and not submits:
         raise InputError(f"--format {SUBMISSION} is for `robench attack` and `robench leaderboard`")

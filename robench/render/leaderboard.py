@@ -9,7 +9,7 @@ from robench.render.page import Part, Section, Text, page
 from robench.render.plots import Axes, Figure, model_colours, new_figure, wrapped
 from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
 from robench.render.transfer import heat_maps, transfer_tables
-from robench.results.attack import TransferResult
+from robench.results.attack import TRAINING_IMAGES, TransferResult
 from robench.results.leaderboard import LeaderboardEntry
 
 Board = list[LeaderboardEntry]
@@ -29,6 +29,7 @@ MARKS = {
     "published": "as RobustBench lists it, on its whole test set. robench did not measure it, and does not rank it.",
     "suspect": "the robust accuracy may be too high, and the model may need an adaptive attack.",
     "weak": "only attacks weaker than sieve ran, so robustness may be overstated.",
+    "training images": "the model was trained on some of these images, which favours it.",
     "tied with next": "the difference is not significant at the 5% level (exact paired test).",
 }
 NOTHING = "No current results are stored. Run `robench attack` or `robench transfer-matrix` first."
@@ -44,8 +45,8 @@ def _boards(entries: Sequence[LeaderboardEntry]) -> tuple[list[Board], list[Boar
     return (boards, []) if len(boards) == 1 else ([board for board in boards if len(board) > 1], single)
 
 
-def in_order_shown(entries: Sequence[LeaderboardEntry]) -> list[LeaderboardEntry]:
-    return [row for boards in _boards(entries) for board in boards for row in board]
+def in_order_shown(entries: Sequence[LeaderboardEntry], most_published: int = 0) -> list[LeaderboardEntry]:
+    return [row for boards in _boards(entries) for board in boards for row in _shortened(board, most_published)]
 
 
 def _own(board: Board) -> Board:
@@ -69,7 +70,8 @@ def _title(board: Board) -> str:
 
 
 def _marks(row: LeaderboardEntry) -> list[str]:
-    applies = row.published, row.verdict == "suspect", row.weak and row.eps > 0, row.tied_with_next
+    has_seen = TRAINING_IMAGES in row.finding_codes
+    applies = row.published, row.verdict == "suspect", row.weak and row.eps > 0, has_seen, row.tied_with_next
     return [mark for mark, its in zip(MARKS, applies, strict=True) if its]
 
 
@@ -87,6 +89,8 @@ def _transfers(board: Board) -> list[TransferResult]:
 def _table(title: str, rows: Board, columns: Columns[LeaderboardEntry]) -> Table:
     notes = [f"{mark.capitalize()}: {why}" for mark, why in MARKS.items() if any(mark in _marks(row) for row in rows)]
     notes += [f"{row.model}: {finding}" for row in _own(rows) if row.verdict == "suspect" for finding in row.findings]
+    for fingerprint, its in grouped((row for row in rows if row.input), lambda row: row.data_fingerprint).items():
+        notes.append(f"Images [{fingerprint[:6]}]: {its[0].input}.")
     if distances := [row.pixel_distance or 0 for row in rows if row.norm == "dct"]:
         notes.append(f"Examples changed a pixel by up to {max(distances):.3f}.")
     return from_columns(title, rows, columns, list(dict.fromkeys(notes)), text=TEXT_COLUMNS)
@@ -145,14 +149,14 @@ def _about(board: Board) -> str:
 
 
 def _colours(entries: Sequence[LeaderboardEntry]) -> dict[str, Any]:
-    return model_colours(row.model for row in _own(in_order_shown(entries)))
+    return model_colours(row.model for row in in_order_shown(entries))
 
 
 def ranking_plots(entries: Sequence[LeaderboardEntry], colours: dict[str, Any] | None = None) -> Figure:
     from matplotlib.patches import Patch
 
     several, single = _boards(entries)
-    boards = [_plotted(board) for board in several or single]
+    boards = [_shortened(board, PUBLISHED_IN_PLOTS) for board in several or single]
     lines = [sum(max(_label(row).count("\n") * 0.6 + 0.4, 1) for row in board) for board in boards]
     figure = new_figure(8, sum(0.34 * count + 0.9 for count in lines) + 0.4)
     if not boards:
@@ -169,11 +173,11 @@ def ranking_plots(entries: Sequence[LeaderboardEntry], colours: dict[str, Any] |
     return figure
 
 
-def _plotted(board: Board) -> Board:
+def _shortened(board: Board, most_published: int) -> Board:
     """Of the published results only the best, and those nearest to the user's own."""
     own = [at for at, row in enumerate(board) if not row.published]
     others = [at for at, row in enumerate(board) if row.published]
-    nearest = sorted(others, key=lambda at: min(abs(at - place) for place in [0, *own]))[:PUBLISHED_IN_PLOTS]
+    nearest = sorted(others, key=lambda at: min(abs(at - place) for place in [0, *own]))[:most_published]
     return [board[at] for at in sorted([*own, *nearest])]
 
 

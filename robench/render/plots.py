@@ -1,13 +1,14 @@
 """Making and saving figures, without pyplot and its global state."""
 
 import textwrap
+import warnings
 from collections.abc import Hashable, Iterable
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from robench.files import PathLike, replacing
-from robench.progress import printable
+from robench.progress import printable, say
 from robench.render.kinds import CREATOR
 
 # For annotations in every module that draws. Matplotlib is slow to import, and most runs draw nothing.
@@ -54,7 +55,10 @@ def line_styles(variants: Iterable[Hashable]) -> dict[Any, dict[str, Any]]:
 
 def write_figure(figure: Figure, file: Path | BinaryIO, form: str) -> None:
     """The picture grows to hold any label that reaches beyond the figure."""
-    figure.savefig(file, format=form, metadata={"Creator": CREATOR}, bbox_inches="tight", pad_inches=0.08)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        figure.savefig(file, format=form, metadata={"Creator": CREATOR}, bbox_inches="tight", pad_inches=0.08)
+    if any("missing from" in str(warning.message) for warning in caught):
+        say("The plot's font lacks some characters of the names: set font.family in a matplotlibrc file.")
 
 
 def save_figure(figure: Figure, path: PathLike) -> None:

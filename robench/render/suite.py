@@ -19,12 +19,17 @@ JUNIT_TAGS = {"failed": "failure", "inconclusive": "error"}
 
 
 def gate_tables(gates: Sequence["GateResult"]) -> list[Table]:
-    rows: list[list[str | Cell]] = [
-        [Cell(gate.outcome, STYLES[gate.outcome]), gate.gate, gate.subject, gate.reason] for gate in gates
-    ]
+    from robench.results.gates import BEFORE_LOST
+
+    rows: list[list[str | Cell]] = []
+    notes = []
+    for gate in gates:
+        reason, _, lost = gate.reason.partition(BEFORE_LOST)  # the list would make the table too wide
+        rows.append([Cell(gate.outcome, STYLES[gate.outcome]), gate.gate, gate.subject, reason])
+        notes += [f"{gate.subject}{BEFORE_LOST}{lost}"] if lost else []
     counts = Counter(gate.outcome.value for gate in gates)
     totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in STYLES if counts[outcome])
-    return [Table(f"Gates: {totals}", ["Outcome", "Gate", "Applies to", "Reason"], rows)] if rows else []
+    return [Table(f"Gates: {totals}", ["Outcome", "Gate", "Applies to", "Reason"], rows, notes)] if rows else []
 
 
 def summary(result: "SuiteResult", tables: Sequence[Table]) -> str:

@@ -1,6 +1,7 @@
 """A training run as a table and as curves."""
 
 from robench.render.attack import CHECKS, verdict_cell
+from robench.render.command import nearby
 from robench.render.plots import Figure, literal, new_figure
 from robench.render.table import Cell, Columns, Table, from_columns, percent, percent_range
 from robench.results.attack import AttackResult
@@ -18,7 +19,7 @@ def before_and_after(result: TrainResult, comparison: BeforeAndAfter) -> Table:
     classes = {"before": comparison.base_classes, "after": comparison.classes}
     columns: Columns[tuple[str, AttackResult]] = {
         "Stage": lambda pair: pair[0],
-        "Model": lambda pair: pair[1].model,
+        "Model": lambda pair: nearby(pair[1].model),
         "Classes": lambda pair: f"{classes[pair[0]]:,}",
         "Clean": lambda pair: percent(pair[1].clean_accuracy),
         "Clean 95%": lambda pair: percent_range(pair[1].clean_interval),
@@ -56,7 +57,8 @@ def summary(result: TrainResult) -> Table:
     notes = [
         f"Val. robust is a quick estimate ({_validation_attack(result)}). For a reliable result: "
         f"robench attack --model {result.model} --norm {result.recipe['norm']} --eps {result.recipe['eps']}",
-        f"The log and the curves are in {result.folder}",
+        f"The log and the curves are in {nearby(result.folder)}",
+        f"To find the weights: robench models show {result.model}",
     ]
     if result.catastrophic_overfitting:
         notes.insert(
@@ -95,7 +97,8 @@ def curves(result: TrainResult) -> Figure:
 
 def _title(result: TrainResult) -> str:
     extras = "".join(f" + {extra.upper()}" for extra in ("awp", "ema", "fsr") if result.recipe[extra])
-    return f"{result.base or result.architecture} on {result.dataset}, {result.recipe['method']} training{extras}"
+    model, dataset = nearby(result.base or result.architecture), nearby(result.dataset)
+    return f"{model} on {dataset}, {result.recipe['method']} training{extras}"
 
 
 def _validation_attack(result: TrainResult) -> str:

@@ -77,9 +77,10 @@ def suite_view(result: "SuiteResult", wide: bool = False, commands: Sequence[str
 def leaderboard_view(entries: Sequence["LeaderboardEntry"], wide: bool = False) -> View:
     from robench.render.leaderboard import in_order_shown, leaderboard_page, leaderboard_tables, ranking_plots
     from robench.render.wide import records_and_tables
-    from robench.render.wide_attacks import wide_leaderboard_tables
+    from robench.render.wide_attacks import PUBLISHED_IN_TABLES, wide_leaderboard_tables
 
-    records, tables = records_and_tables(wide_leaderboard_tables(in_order_shown(entries))) if wide else ([], [])
+    in_one_page = in_order_shown(entries, PUBLISHED_IN_TABLES) if wide else []
+    records, tables = records_and_tables(wide_leaderboard_tables(in_one_page))
     shown = records or entries, tables or leaderboard_tables(entries)
     return View(*shown, lambda: ranking_plots(entries), lambda: leaderboard_page(entries, tables))
 
@@ -96,7 +97,7 @@ def format_results(results: Any, format: str = "table", *, wide: bool = False) -
 
     `format` and `wide` have the meanings of `--format` and `--wide`.
     """
-    from robench.results.attack import AttackResult
+    from robench.results.attack import AttackResult, told_apart
     from robench.results.gates import SuiteResult
     from robench.results.leaderboard import LeaderboardEntry
     from robench.results.report import StudyReport
@@ -108,7 +109,7 @@ def format_results(results: Any, format: str = "table", *, wide: bool = False) -
     if isinstance(results, SuiteResult):
         return suite_view(results, wide).text(form)
     if kinds == {AttackResult}:
-        return attack_view(results, wide).text(form)
+        return attack_view(told_apart(results), wide).text(form)
     if kinds is not None and kinds <= {LeaderboardEntry}:
         return leaderboard_view(results, wide).text(form)
     raise InputError("format_results takes what robench.attack, robench.run or robench.leaderboard returned")

@@ -1,24 +1,26 @@
 """The wide table of `attack`, of a suite and of the leaderboard."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from robench.quantities import format_eps
 from robench.render.labels import images_text, norm_name, weak_note
 from robench.render.table import grouped
 from robench.render.wide import CLEAN, Value, WideTable, shared
-from robench.results.attack import AttackResult, Checkpoints, headline_rows
+from robench.results.attack import TRAINING_IMAGES, AttackResult, Checkpoints, headline_rows
 from robench.results.attack_labels import WORST, attack_label, weakest_first
 from robench.results.leaderboard import LeaderboardEntry
 
-MOST_COLUMNS = 6
+MOST_COLUMNS, PUBLISHED_IN_TABLES = 6, 24
+type Row = AttackResult | LeaderboardEntry
 
 
 @dataclass(frozen=True)
 class _Accuracy:
     """Of one checkpoint under one attack."""
 
-    row: AttackResult | LeaderboardEntry
+    row: Row
     attack: str
     robust: float
 
@@ -30,41 +32,50 @@ class _Accuracy:
 def wide_attack_tables(results: Sequence[AttackResult]) -> list[WideTable]:
     """Only results on the same images share a table. Models and attacks are in the order given."""
     tables = []
-    for rows in grouped(results, lambda row: (row.source_fingerprint or row.data_fingerprint, row.norm)).values():
+    for rows, which in _by_images(results, lambda row: row.source_fingerprint or row.data_fingerprint):
         weak = [row for row in rows if row.weak] if any(row.weak for row in headline_rows(rows)) else []
         accuracies = [_Accuracy(row, attack_label(row), row.robust_accuracy) for row in rows]
         accuracies.sort(key=lambda one: one.attack == WORST)
         target = "" if rows[0].target is None else f", target {rows[0].target}"
-        tables += _tables(accuracies, [one.attack for one in accuracies], weak_note(weak), target)
+        tables += _tables(accuracies, [one.attack for one in accuracies], weak_note(weak), which, target)
     return tables
 
 
 def wide_leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[WideTable]:
     tables = []
-    for rows in grouped(entries, lambda row: (row.data_fingerprint, row.norm)).values():
+    for rows, which in _by_images(entries, lambda row: row.data_fingerprint):
         rows = [row for row in rows if row.eps] or rows
         accuracies = [_Accuracy(row, attack, share) for row in rows for attack, share in row.by_attack.items()]
         if len({one.attack for one in accuracies}) > 1:
             accuracies += [_Accuracy(row, WORST, row.robust_accuracy) for row in rows]
         notes = []
-        if weak := dict.fromkeys(row.model for row in rows if row.weak and row.eps):
-            notes.append(f"Only weak attacks ran on {', '.join(weak)}, so robustness may be overstated.")
-        if any(row.published for row in rows):
-            notes.append("Published results are RobustBench's, on its own test images.")
+        for eps, weak in grouped((row for row in rows if row.weak and row.eps), lambda row: row.eps).items():
+            models = ", ".join(row.model for row in weak)
+            notes.append(
+                f"Only weak attacks ran on {models} at ε = {format_eps(eps)}, so robustness may be overstated."
+            )
+        if seen := dict.fromkeys(row.model for row in rows if TRAINING_IMAGES in row.finding_codes):
+            notes.append(f"Some of these images were used to train {', '.join(seen)}.")
+        if published := [row for row in rows if row.published]:
+            notes.append(f"Published results are RobustBench's, on {published[0].samples:,} test images.")
+        if len(published) >= PUBLISHED_IN_TABLES:
+            notes.append("Only the best of them are shown, and those nearest to the others. --model chooses them.")
         attacks = sorted({one.attack for one in accuracies}, key=weakest_first)
-        tables += _tables(accuracies, attacks, notes)
+        tables += _tables(accuracies, attacks, notes, which)
     return tables
 
 
-def _tables(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], more_title: str = "") -> list[WideTable]:
+def _tables(
+    accuracies: list[_Accuracy], attacks: list[str], notes: list[str], which: str, more_title: str = ""
+) -> list[WideTable]:
     """Several attacks at several ε get a table for each ε, if one would not fit on a page."""
     columns = {(one.attack, one.row.eps) for one in accuracies if one.attack != WORST}
     by_eps = grouped(sorted(accuracies, key=lambda one: one.row.eps), lambda one: one.row.eps)
     parts = by_eps.values() if len(columns) > MOST_COLUMNS and len(set(attacks)) > 1 else [accuracies]
-    return [_table(part, attacks, notes, more_title) for part in parts]
+    return [_table(part, attacks, notes, which, more_title) for part in parts]
 
 
-def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], more_title: str) -> WideTable:
+def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], which: str, more_title: str) -> WideTable:
     first = min(accuracies, key=lambda one: one.published).row
     eps, attack = shared(one.row.eps for one in accuracies), shared(one.attack for one in accuracies)
 
@@ -73,7 +84,7 @@ def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], mo
             return one.attack
         return f"ε = {format_eps(one.row.eps)}" if attack else f"{one.attack} {format_eps(one.row.eps)}"
 
-    values, names = [], _row_names(accuracies)
+    values, incomplete, names = [], [], _row_names(accuracies)
     for model, own in grouped(accuracies, lambda one: names[id(one.row)]).items():
         clean = {one.row.model: one.row.clean_accuracy for one in own}
         values.append(Value(model, CLEAN, list(clean.values()), published=own[0].published))
@@ -83,27 +94,45 @@ def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], mo
             suspect = any(one.row.verdict == "suspect" for one in same)
             if len(lowest) == len(clean):  # a mean over some of the checkpoints would pass for one over all
                 values.append(Value(model, header, lowest, suspect, published=own[0].published))
+            else:
+                incomplete.append(f"{header} of {model}")
+    if incomplete:
+        notes = [*notes, f"Left out, since only some of the checkpoints have them: {', '.join(incomplete)}."]
     if counts := {value.model: len(value.shares) for value in values if len(value.shares) > 1}:
         over = shared(counts.values()) or ", ".join(f"{count} ({model})" for model, count in counts.items())
         notes = [f"Mean ± standard deviation over {over} checkpoints.", *notes]
     threat = norm_name(first.norm) + (f" ε = {format_eps(eps)}" if eps is not None else "")
     under = f" under {attack}" if attack and eps is None else ""
-    title = f"Accuracy (%){under} on {first.dataset}, {images_text(first.samples)}, {threat}{more_title}"
+    title = f"Accuracy (%){under} on {first.dataset}, {images_text(first.samples)}{which}, {threat}{more_title}"
+    filled = {value.column for value in values}
     in_order = sorted(accuracies, key=lambda one: (one.row.eps, attacks.index(one.attack)))
+    columns = [name for name in (CLEAN, *map(column, in_order)) if name in filled]
     worst = {column(one) for one in accuracies if one.attack == WORST}
-    about = {"dataset": first.dataset, "norm": first.norm, "eps": eps, "samples": first.samples}
-    return WideTable(title, about, values, notes, [CLEAN, *map(column, in_order)], worst)
+    about = {"dataset": first.dataset + which, "norm": first.norm, "eps": eps, "samples": first.samples}
+    return WideTable(title, about, values, notes, columns, worst)
 
 
 def _row_names(accuracies: list[_Accuracy]) -> dict[int, str]:
-    """By the id of a result. Checkpoints share a row only if they were given together."""
-    groups: list[Checkpoints] = []
+    """By the id of a result. Checkpoints share a row only if they were given together, whatever they are called."""
+    namesakes: dict[str, list[Checkpoints | None]] = defaultdict(list)
     names = {}
     for one in accuracies:
-        row, name = one.row, one.row.model
-        if group := row.checkpoints:
-            groups += [group] if group not in groups else []
-            place = [other for other in groups if other.name == group.name].index(group)
-            name = f"{group.name} ({place + 1})" if place else group.name
-        names[id(row)] = f"{name} (published)" if one.published else name
+        group = one.row.checkpoints
+        name = f"{one.row.model} (published)" if one.published else group.name if group else one.row.model
+        if group not in namesakes[name]:
+            namesakes[name].append(group)
+        place = namesakes[name].index(group)
+        names[id(one.row)] = f"{name} ({place + 1})" if place else name
     return names
+
+
+def _by_images[R: Row](rows: Sequence[R], images: Callable[[R], str]) -> Iterator[tuple[list[R], str]]:
+    """Rows of the same images and norm, and what tells them from other images of the same name and number."""
+    groups = list(grouped(rows, lambda row: (images(row), row.norm)).values())
+    firsts = [min(group, key=lambda row: getattr(row, "published", False)) for group in groups]
+    for group, first in zip(groups, firsts, strict=True):
+        alike = {
+            images(row): row.input for row in firsts if (row.dataset, row.samples) == (first.dataset, first.samples)
+        }
+        by_input = first.input and [*alike.values()].count(first.input) == 1
+        yield group, "" if len(alike) == 1 else f" [{first.input if by_input else images(first)[:6]}]"

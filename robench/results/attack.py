@@ -17,6 +17,7 @@ from robench.results.record import Record
 WORST_CASE = "worst-case"
 RANDOM_MODEL = "random"
 """The code of the finding that the model's output is random."""
+TRAINING_IMAGES = "training_images"
 _RANDOM_MODEL_IN_VERSION_1 = "The model's output is random, so gradients and accuracy were averaged over fresh draws."
 
 
@@ -226,6 +227,23 @@ def headline_rows[R: AttackResult](results: Sequence[R]) -> list[R]:
     """For each model and ε, the worst case over the attacks that ran."""
     combined = {(row.model, row.dataset, row.threat) for row in results if row.attack == WORST_CASE}
     return [row for row in results if row.attack == WORST_CASE or (row.model, row.dataset, row.threat) not in combined]
+
+
+def with_checksum(name: str, checksum: str) -> str:
+    return f"{name} [{checksum[:6]}]"
+
+
+def told_apart[R: AttackResult](results: Sequence[R]) -> list[R]:
+    """Separate runs may give different models one name. Those get their checksum, and share no mean."""
+    checksums = defaultdict(set)
+    for row in results:
+        checksums[row.model, row.dataset].add(row.model_checksum)
+    return [
+        row.model_copy(update={"model": with_checksum(row.model, row.model_checksum), "checkpoints": None})
+        if len(checksums[row.model, row.dataset]) > 1
+        else row
+        for row in results
+    ]
 
 
 def with_means[R: AttackResult](results: Sequence[R]) -> list[R]:

@@ -96,9 +96,12 @@ def _attacks_of(row: AttackResult) -> str:
     return " and ".join(row.repeat["attack"]) if row.attack == WORST_CASE else row.attack
 
 
+BEFORE_LOST = ". Lost images: "
+
+
 def _naming(lost: list[LostImage]) -> str:
     names = ", ".join(one.file or str(one.index) for one in lost[:MOST_NAMED])
-    return f"Lost images: {names}" + (f" and {len(lost) - MOST_NAMED:,} more" if len(lost) > MOST_NAMED else "")
+    return names + (f" and {len(lost) - MOST_NAMED:,} more" if len(lost) > MOST_NAMED else "")
 
 
 @dataclass(frozen=True)
@@ -136,7 +139,7 @@ class Gate:
         if dropped and p_value <= alpha:
             rows = (before & ~now).nonzero()[0].tolist()
             named = [LostImage(index=int(row.images.index[at]), file=row.images.file[at]) for at in rows]
-            outcome, reason = Outcome.FAILED, f"{reason}. {_naming(named)}"
+            outcome, reason = Outcome.FAILED, f"{reason}{BEFORE_LOST}{_naming(named)}"
         elif dropped and paired_p_value(int(before.sum()), 0, one_sided=True) > alpha:
             outcome, reason = Outcome.INCONCLUSIVE, f"{reason}, and on so few images no drop could be significant"
         else:

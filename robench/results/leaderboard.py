@@ -13,6 +13,7 @@ from robench.results.attack import (
     Provenance,
     TransferResult,
     unpack_bits,
+    with_checksum,
 )
 from robench.results.attack_labels import attack_label
 from robench.results.provenance import History
@@ -65,15 +66,17 @@ class LeaderboardEntry(Record):
     published: bool = False
     """It is RobustBench's result. Its `data_fingerprint` only says which board it is shown on."""
     citation: str | None = None
+    input: str | None = None
+    """How the images were brought to the model's size."""
 
-    not_in_csv: ClassVar[set[str]] = {"transfers", "by_attack", "checkpoints", "test_set"}
+    not_in_csv: ClassVar[set[str]] = {"transfers", "by_attack", "checkpoints", "test_set", "input"}
     in_csv_if_set: ClassVar[set[str]] = {"published", "citation"}
 
 
 def ranked(board: dict[Key, list[AttackResult]], history: History) -> list[LeaderboardEntry]:
     namesakes = Counter(name for name, _ in board)
     eps = next(iter(board.values()))[0].eps
-    names = {key: f"{key[0]} [{key[1][:6]}]" if namesakes[key[0]] > 1 else key[0] for key in board}
+    names = {key: with_checksum(*key) if namesakes[key[0]] > 1 else key[0] for key in board}
     entries = [_entry(key[0], names[key], rows, _transfers(key, rows, names, history)) for key, rows in board.items()]
     entries.sort(key=lambda pair: (-pair[0].robust_accuracy, -pair[0].clean_accuracy, pair[0].model))
     ranking = []
@@ -119,7 +122,7 @@ def _entry(
     single = sorted((row for row in rows if row.attack != WORST_CASE), key=lambda row: -row.robust_accuracy)
     return LeaderboardEntry(
         **latest.model_dump(include={"dataset", "norm", "eps", "samples", "model_checksum", "data_fingerprint"}),
-        **latest.model_dump(include={"clean_correct", "clean_accuracy", "created", "threat"}),
+        **latest.model_dump(include={"clean_correct", "clean_accuracy", "created", "threat", "input"}),
         rank=0,
         model=shown_name,
         robust_correct=round(count),

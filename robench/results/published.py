@@ -25,6 +25,10 @@ def published_boards(fits: Callable[[LeaderboardEntry], bool]) -> list[Board]:
     return [_in_order(board) for board in boards.values()]
 
 
+def published_names() -> set[str]:
+    return {entry.name for entry in _under_attack()}
+
+
 def _under_attack() -> list[PublishedEntry]:
     return [entry for entry in published_entries() if entry.norm]
 

@@ -14,6 +14,7 @@ from robench.execution.executor import Devices, Executor
 from robench.execution.resume import code_digest, digest
 from robench.files import data_folder, home, write_text
 from robench.loading.registered import choose_entry, load_registered
+from robench.quantities import format_eps
 from robench.registry import Card, store
 from robench.registry.card import LAST, slug
 from robench.results.analysis import DetectionResult, Explanation, FeatureSpectrum, FrequencyResponse, LayerSimilarity
@@ -210,6 +211,6 @@ class StudyRunner:
 
 def _described(group: list[Measurement]) -> str:
     first, settings = group[0], group[0].settings
-    attack = f"{settings.attack} at {settings.norm} {settings.eps:.4g}" if settings.eps else "clean"
+    attack = f"{settings.attack} at {settings.norm} {format_eps(settings.eps)}" if settings.eps else "clean"
     model = f"from {first.source.label}" if first.source else f"{first.model.label}, seed {first.model.seed}"
     return f"{first.command}, {attack}, {model}."

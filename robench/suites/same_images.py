@@ -51,6 +51,11 @@ def difference(rows: list[AttackResult], loaded: ModelAndData) -> str:
     """What the baseline was measured with, to end a sentence."""
     images = loaded.images
     row = max(rows, key=lambda row: (row.dataset == images.name, row.samples == len(images)))
+    if _is_held_out(loaded) and row.dataset == images.name and row.repeat.get("samples"):
+        return (
+            f"a sample of {images.name} that lacks images which {loaded.name} held out "
+            "(to compare with the old model, measure it again without `samples`)"
+        )
     if (row.dataset, row.samples) != (images.name, len(images)):
         held_out = f", which {loaded.name} was not trained on" if _is_held_out(loaded) else ""
         return f"other images ({row.samples:,} of {row.dataset}) than these {len(images):,} of {images.name}{held_out}"

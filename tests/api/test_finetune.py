@@ -267,6 +267,30 @@ def test_held_out_images_are_held_out_for_the_old_model_too():
         finetune("first", "copy.npz")
 
 
+def test_a_result_on_training_images_says_so(cli):
+    x, y = striped(100, 3, (8, 8))
+    np.savez("whole.npz", x=x, y=y)
+    np.savez("copy.npz", x=x[:90], y=y[:90])
+    np.savez("others.npz", x=x // 2, y=y)
+    finetune("nets.py:Reader", "whole.npz")
+
+    def says_so(dataset, **options):
+        (row,) = robench.attack("new", dataset=dataset, eps=0.01, attack="fgsm", **options)
+        return "training_images" in row.finding_codes
+
+    assert not says_so("whole.npz") and not says_so("others.npz", part="all")
+    assert says_so("whole.npz", part="all") and says_so("copy.npz", part="all")
+    assert "Training images: " in cli("leaderboard").out
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [(["--output", "new.pth"], "not weights"), (["--weights", "a.pth,b.pth"], "one checkpoint")]
+)
+def test_a_misread_option_is_refused_before_training(cli, options, cause):
+    ran = cli("train", "--from", "nets.py:Reader", "--dataset", "5.npz", *options)
+    assert ran.status == 2 and cause in ran.err and not Path("new.pth").exists()
+
+
 def test_the_rate_follows_the_weights_unless_it_is_given(nets):
     def settings(model="nets.py:Reader", **given):
         recipe = finetune(model, recipe="trades", replace=True, **given).recipe

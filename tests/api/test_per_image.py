@@ -171,3 +171,8 @@ def test_the_old_models_baseline_applies_after_fine_tuning_with_a_new_head(cli, 
     held_out, prod = cli("run", "suite.yaml", "--format", "json").rows
     assert (held_out["samples"], prod["samples"]) == (4, 12)
     assert [row["gates"][0]["outcome"] for row in (held_out, prod)] == ["passed", "passed"]
+    sampled = text.replace("[two, prod]", "{{dataset: two, samples: 4}}")
+    Path("suite.yaml").write_text(sampled.format("readers.py:reader", ", class_map: {0: 0, 2: 2}"))
+    assert cli("run", "suite.yaml", "--update-baselines").status == 0
+    Path("suite.yaml").write_text(sampled.format("tuned", ""))
+    assert "a sample of two that lacks images which tuned held out" in cli("run", "suite.yaml").err

@@ -15,6 +15,8 @@ import robench
 from robench.render.formats import render
 from robench.render.table import Table
 from robench.render.wide import Value, WideTable
+from robench.results.attack import Checkpoints
+from robench.results.record import store_run
 
 NET = ["--model", "nets.py:Net", "--dataset", "data.npz", "--samples", 40, "--allow-low-accuracy"]
 
@@ -141,3 +143,35 @@ def test_names_and_checkpoints_work_in_a_transfer_matrix(checkpoints):
 def test_unclear_names_are_refused(cli, project, options, message):  # noqa: F811
     ran = cli("attack", *NET, "--eps", 0.02, *options)
     assert ran.status == 2 and message in ran.err
+
+
+def test_different_models_of_one_name_never_share_a_row(pair):
+    good, poor = (row.model_copy(update={"model": "Sequential"}) for row in (pair[2][0], pair[2][4]))
+    rows = json.loads(robench.format_results([good, poor], "json", wide=True))["results"]
+    assert [row["FGSM"] for row in rows] == [good.robust_accuracy, poor.robust_accuracy]
+    page = robench.format_results([good, poor], "html")
+    assert all(f"Sequential [{row.model_checksum[:6]}]" in page for row in (good, poor))
+
+
+def test_only_checkpoints_that_were_given_together_share_a_mean(cli, checkpoints):
+    together, _, alone = checkpoints.rpartition(",")
+    attack = "attack", *NET, "--eps", 0.01, "--name", "ours", "--format", "json"
+    pair = cli(*attack, "--attack", "fgsm", "--weights", together).rows
+    (single,) = cli(*attack, "--attack", "fgsm", "--weights", alone).rows
+    rows = cli("leaderboard", "--wide", "--format", "json").rows
+    expected = [pair[0]["robust_mean"], single["robust_accuracy"]]
+    assert sorted(row["FGSM"] for row in rows) == pytest.approx(sorted(expected))
+
+
+def test_an_attack_on_some_of_the_checkpoints_is_left_out_with_a_note(pair):
+    group = Checkpoints(name="ours", weights=["a", "b"])
+    rows = [pair[2][at].model_copy(update={"checkpoints": group}) for at in (0, 1, 4)]
+    _, header, *_, note = robench.format_results(rows, wide=True).splitlines()
+    assert header.split() == ["Model", "Clean", "FGSM"] and note.endswith("PGD-20 of ours.")
+
+
+def test_tables_of_differently_resized_images_are_told_apart(cli, pair):
+    sizes = ("1×8×8, bilinear, no crop", "1×6×6, bilinear, no crop")
+    store_run("attack", [pair[2][0].model_copy(update={"data_fingerprint": one, "input": one}) for one in sizes])
+    for options in ([], ["--wide"], ["--wide", "--format", "csv"]):
+        assert all(size in cli("leaderboard", *options).out for size in sizes)

@@ -38,9 +38,15 @@ def test_published_results_stand_beside_those_on_their_data_and_threat_only(cli,
     }
     ran = cli("leaderboard", "--published")
     assert re.search(r"Wong2020Fast +83.34% +43.21% .* Wong et al., ICLR 2020 +published", ran.out)
-    assert (
-        re.search(r"1 +mine", ran.out) and "Wong2020Fast (published)" in cli("leaderboard", "--published", "--wide").out
-    )
+    assert re.search(r"1 +mine", ran.out)
+
+
+def test_a_papers_table_has_the_chosen_published_results_or_else_a_page_of_them(cli, row):
+    store_run("attack", [row.model_copy(update={"test_set": CIFAR10})])
+    table = "leaderboard", "--published", "--wide", "--format", "json"
+    assert len(cli(*table).rows) == 25
+    assert {one["model"] for one in cli(*table, "--model", "Wong2020Fast").rows} == {"mine", "Wong2020Fast (published)"}
+    assert "Salman2020Do_R50 has no published result" in cli(*table, "--model", "mine,Salman2020Do_R50").err
 
 
 def test_published_results_are_shown_without_any_of_ones_own(cli):
