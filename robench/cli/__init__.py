@@ -64,6 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
         keep_freed_memory()
+        os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # torch reads it as it is imported
     spell_out_symbols()
     try:
         with progress.shown(), _stopping_cleanly(), guarding_reports(sys.argv[1:] if arguments is None else arguments):

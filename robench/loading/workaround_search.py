@@ -1,5 +1,6 @@
 """Finds, by running both, how a working copy can be made to compute what the user's own model computes."""
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robench.attacks.masking.gradient_checks import backward_error
 from robench.attacks.masking.trace import ScoreFn
@@ -27,6 +28,7 @@ from robench.runtime.working_copy import working_copy
 TOLERANCE = 1e-4
 """As a share of the size of the highest and the median score, which a masked class cannot inflate."""
 STOCK = ("robench.models.architectures.", "torchvision.models.", "timm.models.", "transformers.models.")
+RECURRENT = re.compile(r"\.(lstm|gru|rnn_tanh|rnn_relu)\b")
 
 Change = dict[str, Any]
 
@@ -46,22 +48,32 @@ def find_workarounds(
     classifier: Classifier, inputs: Sequence[Tensor], device: torch.device, passes: Passes
 ) -> Workarounds:
     """`inputs` are two images, in each form that the model may take. If it takes none, this is the default."""
+    usual = Workarounds(recurrent=any(map(_is_recurrent, modules_in(classifier.network))))
     if _is_stock(classifier):
-        return Workarounds()
+        return usual
     weights = _weights(classifier)
     # On the original's device, so that only the copying can make a difference.
     original_device = next((tensor.device for tensor in weights), device)
     if not any(map(torch.nn.parameter.is_lazy, weights)):  # a run would initialise the original's lazy weights
         for change, x in product(FOR_THE_ORIGINAL, inputs):
             search = _Search(classifier, x.to(original_device), passes)
-            if (expected := search.scores(Workarounds(**UNCHANGED, **change))) is not None:
-                return search.completed(search.matching(Workarounds(**change), expected))
+            if (expected := search.scores(replace(usual, **UNCHANGED, **change))) is not None:
+                return search.completed(search.matching(replace(usual, **change), expected))
     # The original fails on float32 pixels on its device, as a 16-bit model does. Its copy is then all there is.
     for change, x in product(FOR_THE_ORIGINAL[:3], inputs):
         search = _Search(classifier, x.to(device), passes)
-        if search.scores(Workarounds(**change)) is not None:
-            return search.completed(Workarounds(**change))
-    return Workarounds()
+        if search.scores(replace(usual, **change)) is not None:
+            return search.completed(replace(usual, **change))
+    return usual
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    """A scripted or exported model has no such layers left, only the operators in its code."""
+    if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
+        return getattr(module, "original_name", "") in ("LSTM", "GRU", "RNN") or bool(
+            RECURRENT.search(getattr(module, "code", ""))
+        )
+    return isinstance(module, nn.RNNBase)
 
 
 def _weights(classifier: Classifier) -> list[Tensor]:

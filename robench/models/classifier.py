@@ -1,6 +1,7 @@
 """The one shape of model that the rest of robench sees."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from robench.errors import InputError, ModelError, first_line, unknown_name
 from robench.runtime.batching import is_out_of_memory
+from robench.runtime.cpu_tensors import cannot_move, mixes_devices
 from robench.runtime.workarounds import Workarounds
 
 # Keeps the logit of a saturated probability finite.
@@ -97,7 +99,13 @@ class Classifier(nn.Module):
         except Exception as error:
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
-            raise ModelError(first_line(error)) from error
+            if inputs.is_cpu or not mixes_devices(error):
+                raise ModelError(first_line(error)) from error
+            if self.workarounds.moves_tensors:
+                raise cannot_move(error, inputs.device) from error
+        # Found here, not when loading, since only a worker may have the GPU.
+        self.workarounds = replace(self.workarounds, moves_tensors=True)
+        return self._call_network(inputs)
 
     def _read(self, output: Any) -> dict[str, Tensor]:
         if self.access == Access.LABELS and isinstance(output, Tensor) and not output.is_floating_point():

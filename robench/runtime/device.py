@@ -7,6 +7,7 @@ import torch
 
 from robench import progress
 from robench.errors import InputError, first_line, unknown_name
+from robench.runtime.cpu_fallback import add_cpu_fallback
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
@@ -23,6 +24,8 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
         raise InputError(f"device {name} is not present on this machine: try --device cpu")
     if kind == "cpu":
         return torch.device("cpu")
+    if kind == "mps":
+        add_cpu_fallback()
     if kind == "cuda" and (fault := _cuda_fault()):
         raise InputError(f"device {name} cannot be used ({fault}): try --device cpu")
     return torch.device(kind, int(index or (torch.cuda.current_device() if kind == "cuda" else 0)))

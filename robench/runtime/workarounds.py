@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cudnn
 
+from robench.runtime.cpu_tensors import moving_cpu_tensors
 from robench.runtime.references import modules_in, preserved
 
 Reader = Callable[[Any], dict[str, Tensor]]
@@ -31,6 +33,10 @@ class Workarounds:
     """It fails on a batch of one."""
     batch_size: int | None = None
     """The only one that it takes."""
+    recurrent: bool = False
+    """It runs without cuDNN, whose recurrent layers have no gradient in evaluation mode."""
+    moves_tensors: bool = False
+    """It uses tensors that stay on the CPU."""
 
     def call(self, network: nn.Module, x: Tensor, read: Reader) -> dict[str, Tensor]:
         """`read` finds the tensors in what `network` returns."""
@@ -52,6 +58,11 @@ class Workarounds:
                 stack.enter_context(preserved(modules_in(network), generators=False))
             if self.takes_gradients:
                 stack.enter_context(torch.enable_grad())
+            if self.recurrent:
+                stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
+                cudnn.enabled = False
+            if self.moves_tensors:
+                stack.enter_context(moving_cpu_tensors())
             if self.skips_checkpoints:
                 from unittest.mock import patch
 

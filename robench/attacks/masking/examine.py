@@ -84,7 +84,8 @@ def _find_logits(diagnostics: Diagnostics, scores: Tensor, heads: dict[int, tupl
 def _same_but_for_scale(logits: Tensor, scores: Tensor) -> bool:
     if torch.equal(logits, scores):
         return True
-    one, other = ((values.double() - values.double().mean(1, keepdim=True)).flatten() for values in (logits, scores))
+    exact = (values.cpu().double() for values in (logits, scores))  # MPS has no float64
+    one, other = ((values - values.mean(1, keepdim=True)).flatten() for values in exact)
     return float(one @ other / (one.norm() * other.norm())) > 1 - 1e-6
 
 

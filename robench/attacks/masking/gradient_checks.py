@@ -162,7 +162,8 @@ def _is_informative(gradient: Tensor) -> bool:
 
 
 def _cosines(gradient: Tensor, other: Tensor) -> Tensor:
-    one, two = (values.nan_to_num(0, 0, 0).double().flatten(1) for values in (gradient, other))
+    """On the CPU, since MPS has no float64."""
+    one, two = (values.nan_to_num(0, 0, 0).cpu().double().flatten(1) for values in (gradient, other))
     return torch.cosine_similarity(one, two, eps=1e-200).masked_fill((one == two).all(1), 1)
 
 
@@ -180,7 +181,7 @@ def _is_shattered(model: ScoreFn, x: Tensor, labels: Tensor, distance: float) ->
     if one is None or other is None:
         return False
     both_move = one.flatten(1).any(1) & other.flatten(1).any(1)
-    return int(((_cosines(one, other) < SHATTERED_GRADIENT) & both_move).sum()) >= max(2, len(x) // 8)
+    return int(((_cosines(one, other) < SHATTERED_GRADIENT) & both_move.cpu()).sum()) >= max(2, len(x) // 8)
 
 
 def _replayed(trace: Trace, x: Tensor) -> Tensor:
@@ -195,7 +196,7 @@ def _is_detached(model: ScoreFn, trace: Trace, x: Tensor, labels: Tensor) -> boo
     if claimed is None or true is None:
         return claimed is None
     sizes = true.flatten(1).norm(dim=1)  # a tiny gradient, as of a saturated softmax, is mostly rounding
-    return bool(((_cosines(claimed, true) < SAME_GRADIENT) & (sizes > 1e-3 * sizes.max())).any())
+    return bool(((_cosines(claimed, true) < SAME_GRADIENT) & (sizes > 1e-3 * sizes.max()).cpu()).any())
 
 
 def _nearby(x: Tensor, seed: int = 0, distance: float = NEARBY) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 
 from robench.runtime import device as devices
 
+pytest.register_assert_rewrite("helpers")
+
 IS_SIMULATED = not torch.cuda.is_available()
 DEVICE = simulator.install() if IS_SIMULATED else torch.device("cuda", 0)
 PICK_DEVICE, HALF_PRECISION = devices.pick_device, devices.half_precision

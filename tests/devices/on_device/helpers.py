@@ -1,3 +1,5 @@
+import copy
+
 import torch
 from linear import Linear, mid_grey, right, worst_examples
 from torch.nn import functional
@@ -41,3 +43,13 @@ def robust(row):
 def train(name="mine", **settings):
     brief = {"image_size": 8, "samples": 32, "batch_size": 32, "epochs": 2, "steps": 1, "validation_steps": 1}
     return robench.train("wrn-10-1", "digits", "digits", name=name, **brief | settings)
+
+
+def same_as_on_the_cpu(model, eps, shape=(3, 8, 8), **options):
+    """FGSM breaks the same images, some but not all, with the same findings and under the same checksum."""
+    x, _ = mid_grey(16, shape)
+    data = x, copy.deepcopy(model).eval()(x).argmax(1)
+    row, expected = (attack(model, data, eps, device=device, **options) for device in (None, "cpu"))
+    assert 0 < expected.robust_correct < expected.clean_correct
+    assert (robust(row), row.finding_codes) == (robust(expected), expected.finding_codes)
+    assert (row.model_checksum, row.source_checksum) == (expected.model_checksum, expected.source_checksum)

@@ -66,11 +66,15 @@ def install():
     _libraries.extend([operators, everything])
     for op in _operators():
         name = op.overloadpacket.__name__
-        operators.impl(op, partial(op.redispatch, CPU_KEYS) if name in VIEWS else partial(_run, op, name), KEY)
+        kernel = partial(op.redispatch, CPU_KEYS) if name in VIEWS else partial(_run, op, name)
+        operators.impl(op, partial(_unseen, kernel), KEY)
     for op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
-        operators.impl(op, partial(_recurrent, op), f"Autograd{KEY}")
+        operators.impl(op, partial(_unseen, _recurrent, op), f"Autograd{KEY}")
     for op in (aten.conv2d.default, aten.linear.default, aten.matmul.default):
         operators.impl(op, partial(_autocast, op), f"Autocast{KEY}")
+    # As with CUDA, a module's parameters keep their identity when it moves.
+    for key in (KEY, f"Autograd{KEY}"):
+        operators.impl(aten._has_compatible_shallow_copy_type.default, lambda *tensors: True, key)
     everything.fallback(torch.library.fallthrough_kernel, f"Autocast{KEY}")
     # deepcopy and torch.save would ask for an allocator, which a backend in Python cannot have.
     clone, cpu = torch.UntypedStorage.clone, torch.UntypedStorage.cpu
@@ -92,6 +96,12 @@ def _operators():
         if name.startswith("aten::") and not has_kernel(name, "CompositeImplicitAutograd"):
             packet, _, overload = name.removeprefix("aten::").partition(".")
             yield getattr(getattr(aten, packet), overload or "default")
+
+
+def _unseen(kernel, *args, **kwargs):
+    """No TorchFunctionMode sees inside a real kernel."""
+    with torch._C.DisableTorchFunction():
+        return kernel(*args, **kwargs)
 
 
 def _run(op, name, *args, **kwargs):

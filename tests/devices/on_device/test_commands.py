@@ -104,8 +104,9 @@ def test_run(cli, tmp_path):
     assert [row["robust_correct"] for row in ran.rows] == [robust_count(Linear(0), 0.03)]
 
 
-@pytest.mark.parametrize("settings", [{"method": "standard"}, {"method": "pgd"}, {"fsr": 0.01}])
+@pytest.mark.parametrize("settings", [{"method": "standard"}, {"method": "pgd"}])
 def test_train(settings):
+    """FSR is in test_mps.py."""
     first, second = train(**settings).history
     assert second.loss < first.loss
 
