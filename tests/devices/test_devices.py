@@ -10,3 +10,17 @@ def test_robench_on_cuda_or_else_on_a_simulated_gpu(tmp_path):
     command = [sys.executable, "-m", "pytest", folder, "--basetemp", tmp_path / "runs", "-p", "no:cacheprovider"]
     ran = subprocess.run(command, cwd=folder.parents[2], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
+
+
+def test_the_command_line_turns_on_the_mps_fallback_before_torch_reads_it(monkeypatch):
+    monkeypatch.delenv("PYTORCH_ENABLE_MPS_FALLBACK", raising=False)
+    code = """
+import os, sys
+from robench.cli import main
+try:
+    main()
+finally:
+    print(os.environ["PYTORCH_ENABLE_MPS_FALLBACK"], "torch" in sys.modules)
+"""
+    ran = subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True, text=True)
+    assert ran.stdout.splitlines()[-1] == "1 False"

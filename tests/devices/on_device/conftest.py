@@ -1,5 +1,8 @@
 """Makes CUDA, or else the simulator, the device that robench picks."""
 
+import atexit
+import gc
+
 import pytest
 import simulator
 import torch
@@ -7,6 +10,9 @@ import torch
 from robench.runtime import device as devices
 
 pytest.register_assert_rewrite("helpers")
+# As in robench's own processes: collections during the large imports, and on exit, would take seconds.
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
 
 IS_SIMULATED = not torch.cuda.is_available()
 DEVICE = simulator.install() if IS_SIMULATED else torch.device("cuda", 0)

@@ -16,6 +16,13 @@ class Convolution(Linear):
         return functional.conv2d((x - 0.5).reshape(len(x), -1, 1, 1), filters[..., None, None]).flatten(1)
 
 
+class Product(Linear):
+    """The same by a matrix product, which uses TF32 only if the caller has asked for it."""
+
+    def forward(self, x):
+        return (x.flatten(1) - 0.5) @ (32 + torch.stack([-self.weight, self.weight], 1))
+
+
 @torch.no_grad()
 def with_margins(margins):
     """Images and labels on which `Linear` is right by these margins."""

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import Convolution, attack, linear_truth, robust, with_margins
+from helpers import Convolution, Product, attack, linear_truth, robust, with_margins
 from linear import Linear, mid_grey
 from torch import nn
 from torch.backends import cuda, cudnn
@@ -32,7 +32,7 @@ def test_fgsm_is_exact():
 def test_sieve_is_exact_and_meets_few_batch_shapes(gpu):
     row = attack(Convolution(), close_calls(100, spread=1000), EPS, "sieve")
     assert (robust(row), row.verdict) == ([True, True, False, False] * 25, "ok")
-    assert len(gpu.batch_sizes) <= 8
+    assert len(gpu.batch_sizes) <= 8  # which only the simulator counts
 
 
 def test_carlini_wagner_is_exact():
@@ -68,7 +68,7 @@ def dct_data():
 
 def test_the_callers_settings_change_nothing_and_are_put_back(hasty_caller, device):
     with torch.autocast(device.type, torch.bfloat16):
-        assert robust(attack(Linear(), dct_data(), 0.001, norm="dct")) == [False, True] * 8
+        assert robust(attack(Product(), dct_data(), 0.001, norm="dct")) == [False, True] * 8
         assert torch.is_autocast_enabled(device.type)
     assert settings() == hasty_caller
 
@@ -82,7 +82,7 @@ def test_cuda_is_told_to_pick_the_same_kernels_every_time(hasty_caller):
 def test_tf32_turned_on_by_the_newer_switches_changes_nothing(request):
     request.addfinalizer(partial(setattr, cuda.matmul, "fp32_precision", cuda.matmul.fp32_precision))
     cuda.matmul.fp32_precision = "tf32"
-    assert robust(attack(Linear(), dct_data(), 0.001, norm="dct")) == [False, True] * 8
+    assert robust(attack(Product(), close_calls(), EPS)) == [True, True, False, False] * 4
     assert cuda.matmul.fp32_precision == "tf32"
 
 
