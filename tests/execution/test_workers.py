@@ -285,6 +285,8 @@ def test_a_model_that_cannot_be_sent_is_named():
 def test_every_gpu_is_used_unless_some_are_named(monkeypatch, device, indices):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr("robench.runtime.device._cuda_fault", lambda: None)
+    monkeypatch.setattr("robench.runtime.device._falls_back", lambda: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3,7")
     visible = [processes.worker_environment(one)["CUDA_VISIBLE_DEVICES"] for one in Executor(device).devices]
     assert visible == ["537"[index] for index in indices]
