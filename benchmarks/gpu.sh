@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs every test and benchmark that needs a GPU: benchmarks/gpu.sh DATA_ROOT [STEP ...]
 # DATA_ROOT holds CIFAR-10, CIFAR-100 and Imagenette, or is where they are downloaded to.
-# The steps are tests, train, sieve, reference, pgd, training, transfer, cases, limits, studies and imagenette; by default all.
+# The steps are tests, train, sieve, reference, pgd, training, transfer, cases, limits, papers, studies and imagenette; by default all.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export ROBENCH_DATA=${1:?usage: benchmarks/gpu.sh DATA_ROOT [STEP ...]}
@@ -10,10 +10,10 @@ shift
 robust=(--model robust-resnet18 --dataset cifar10 --eps 8/255)
 compare() { python benchmarks/compare.py "$@" --device cuda; }
 
-for step in ${*:-tests train sieve reference pgd training transfer cases limits studies imagenette}; do
+for step in ${*:-tests train sieve reference pgd training transfer cases limits papers studies imagenette}; do
     echo "== $step"
     case $step in
-        tests) python -m pytest ;;
+        tests) python -m pytest tests/devices/on_device ;;
         # Target on an H100: at least 48% robust within 5 minutes.
         train) time python -m robench train --arch cifar-resnet18 --dataset cifar10 --recipe quick --name robust-resnet18 --replace ;;
         # Target on an H100: 10,000 images in under 10 s.
@@ -24,6 +24,7 @@ for step in ${*:-tests train sieve reference pgd training transfer cases limits 
         transfer) compare transfer --model robust-resnet18,small-cnn --dataset cifar10 --samples 10000 ;;
         cases) compare ;;
         limits) python benchmarks/limits.py --device cuda ;;
+        papers) python benchmarks/papers.py sf-cifar10 sf-imagenette fsr ;;
         studies) for study in sf-cnn fsr; do python -m robench run "$study" --size reduced --report "build/$study"; done ;;
         # The reduced size on Imagenette rather than CIFAR-10, with more epochs since it has fewer images.
         imagenette)

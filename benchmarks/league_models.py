@@ -8,6 +8,8 @@ import torch
 from scipy.io import loadmat
 from torch import Tensor, nn
 
+from robench.models.checkpoints import read_checkpoint
+
 ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
 
 
@@ -22,10 +24,7 @@ class Normalise(nn.Module):
 
 
 def from_torch(path: Path) -> list[tuple[Tensor, Tensor]]:
-    state = torch.load(path, map_location="cpu", weights_only=True)
-    state = state.get("state_dict", state)
-    if isinstance(state, list):  # a cascade of networks, of which only the first is used
-        state = state[0]
+    state = next(iter(read_checkpoint(path).values()))  # of a cascade of networks, only the first is used
     return [(state[key], state[key.removesuffix("weight") + "bias"]) for key in state if key.endswith(".weight")]
 
 
