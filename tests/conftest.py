@@ -1,6 +1,6 @@
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from hypothesis import settings
@@ -20,6 +20,17 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("ROBENCH_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("ROBENCH_DATA", raising=False)
     return tmp_path / "home"
+
+
+@pytest.fixture
+def short_escalation(monkeypatch):
+    """Every stage of sieve's escalation, with fewer steps: for models that must give way to less than the full effort."""
+    from robench.attacks.sieve import escalation
+
+    stages = [(share, steps // 4) for share, steps in escalation.FROM_BOUNDARY]
+    searches = [replace(one, queries=one.queries // 20) for one in escalation.SEARCH_ROUNDS]
+    monkeypatch.setattr(escalation, "FROM_BOUNDARY", stages)
+    monkeypatch.setattr(escalation, "SEARCH_ROUNDS", searches)
 
 
 @dataclass

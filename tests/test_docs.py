@@ -14,6 +14,7 @@ import typer
 import yaml
 from markdown_examples import Page, robench_arguments, shape
 from readers_project import furnish
+from tiny import shrink_zoo, tiny
 
 from robench.cli import app
 from robench.runtime.seeding import seeded
@@ -37,14 +38,19 @@ def offline():
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    """The reader's files, and the zoo entries that any page has trained."""
+    """The reader's files, and the zoo entries that any page has trained. test_attack.py uses the README's real one."""
     folder = tmp_path_factory.mktemp("docs")
-    for name in ("project", "zoo"):
-        (folder / name).mkdir()
+    (folder / "project").mkdir()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROBENCH_HOME", str(folder))
+        shrink_zoo("small-cnn", "resnet18", "sf-resnet18")
         furnish(folder / "project")
     return folder
+
+
+def tiny_wideresnet(task, *, depth: int, width: int):
+    """For the examples of studies, whose training no `run with` can shorten."""
+    return tiny(task)
 
 
 @pytest.fixture
@@ -53,6 +59,7 @@ def reader(shared, home, tmp_path, monkeypatch, cli, capsys):
     home.mkdir()
     (home / "zoo").symlink_to(shared / "zoo")
     monkeypatch.setenv("ROBENCH_DATA", str(project / "data"))
+    monkeypatch.setattr("robench.models.architectures.resnets.wideresnet", tiny_wideresnet)
     monkeypatch.chdir(project)
     monkeypatch.syspath_prepend(project)
     with seeded(0):

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import random
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,6 +21,8 @@ _PLAIN = (bool, int, float, str, bytes, type(None))
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _CODE = (FunctionType, MethodType, CellType, partial, type, ModuleType, weakref.ref)
 _RECORDS = (SimpleNamespace, argparse.Namespace)
+_HOOK_TABLES = (OrderedDict, dict, set)
+"""Every module has a dozen, nearly always empty."""
 Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 
 
@@ -40,6 +42,8 @@ def reachable(*roots: object, through_code: bool = True) -> Iterator[Any]:
             continue
         seen[id(value)] = value  # held, so that no later object gets its id
         yield value
+        if type(value) in _HOOK_TABLES and not value:
+            continue
         if isinstance(value, nn.Module):
             in_library = False
         elif _belongs_to_library(value):

@@ -230,18 +230,14 @@ sizes:
     data: {cifar10: digits}
     skip: AutoAttack
     training:
-      {arch: wrn-10-1, image_size: 8, epochs: 2, steps: 1, samples: 320, batch_size: 32, optimizer: adam, lr: 0.01,
+      {arch: wrn-10-1, image_size: 8, epochs: 2, steps: 1, samples: 160, batch_size: 32, optimizer: adam, lr: 0.01,
        seeds: [0], validation_samples: 20, validation_steps: 1}
     models:
       standard:
-      standard+fsr:
       at: {seeds: [0, 1]}
-      at+fsr: {seeds: [0, 1]}
-      trades:
+      at+fsr:
       awp+fsr:
       wide at:
-      beta=0.02:
-      k=2:
       substitute: {seeds: [100]}
     samples: 20
     measures:
@@ -252,3 +248,5 @@ sizes:
       Black-box PGD-20: &few {steps: 3}
       Black-box CW: *few
       Small FGSM: {eps: 4/255}
+      PGD at 4: *few
+      CW at 4: *few

@@ -291,19 +291,19 @@ sizes:
     notes: [This size only shows that the study runs. Its results say nothing about the paper.]
     data: {imagenette: digits}
     training:
-      {arch: wrn-10-1, image_size: 16, epochs: 2, batch_size: 32, lr: 0.01, samples: 320, validation_samples: 20,
+      {arch: wrn-10-1, image_size: 8, epochs: 1, batch_size: 32, lr: 0.01, samples: 320, validation_samples: 20,
        validation_steps: 1}
     models:
       vgg11:
       sf-vgg11: {seeds: [1]}
-      resnet18: {seeds: [1]}
-      sf-resnet18: {arch: sf-resnet18, epochs: 1, lr: 0.001}
-      beta=1/64:
-      resnet18-free: {epochs: 1, replays: 2}
+      sf-resnet18: {seeds: [2]}
+      # The one network with a real SF layer is in the fewest tables, since it costs the most.
+      beta=1/64: {arch: "substitution:beta=1/64", lr: 0.001, samples: 64, test_samples: 2}
+      resnet18-free: {samples: 160, replays: 2}
     samples: 20
     measures:
-      Pixel PGD: &tiny {steps: 3}
-      Larger PGD: *tiny
+      Larger PGD: &tiny {steps: 3}
+      Pixel PGD: {<<: *tiny, eps: 0.01, step_size: 0.003}
       Frequency PGD: {<<: *tiny, eps: 0.003, step_size: 0.001}
       From VGG11: &tiny-transfer {<<: *tiny, eps: 0.1}
       From SF-VGG11: *tiny-transfer

@@ -129,7 +129,7 @@ def test_seconds_include_the_earlier_run(cli, attacked):
     assert cli(*QUICK).rows[0]["seconds"] > earlier == 200
 
 
-def test_an_escalated_run_resumes_to_the_same_result(attacked):
+def test_an_escalated_run_resumes_to_the_same_result(attacked, short_escalation):
     class Noisy(nn.Module):
         """Its gradients are NaN, which makes sieve escalate."""
 

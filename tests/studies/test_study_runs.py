@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tiny import TINY_ARCH
 from toys import load_images
 
 import robench
@@ -19,7 +20,7 @@ from robench.studies.plan import StudyPlan
 
 STUDY = """\
 title: <b>Mine</b>
-training: {arch: wrn-10-1, image_size: 8, epochs: 2, batch_size: 32, lr: 0.01, samples: 320, validation_samples: 20}
+training: {arch: ARCH, image_size: 8, epochs: 2, batch_size: 32, lr: 0.01, samples: 320, validation_samples: 20}
 models:
   plain: {seeds: [0, 1]}
   =hardened: {method: n-fgsm}
@@ -32,7 +33,7 @@ tables:
     dataset: digits
     measures: [FGSM, Transferred]
     paper: {plain: [10, 20], =hardened: [35.5, ~]}
-"""
+""".replace("ARCH", json.dumps(TINY_ARCH))
 
 
 @pytest.fixture

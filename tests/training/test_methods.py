@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from tiny import TINY_ARCH
 from toys import load_part
 
 import robench
@@ -78,7 +79,7 @@ def undefended():
 
 
 def robust_accuracy(recipe, **settings):
-    result = robench.train("wrn-10-1", recipe=recipe, eps=0.15, optimizer="adam", lr=0.01, **TINY | settings)
+    result = robench.train(TINY_ARCH, recipe=recipe, eps=0.15, optimizer="adam", lr=0.01, **TINY | settings)
     return result.history[-1].robust_accuracy
 
 
@@ -116,7 +117,7 @@ def test_fsr_rises_to_its_weight_over_the_warm_up():
 
 def test_fsr_flattens_the_spectrum():
     def top_share(name, fsr):
-        robench.train("wrn-10-1", name=name, epochs=4, optimizer="muon", lr=0.03, fsr=fsr, **TINY)
+        robench.train(TINY_ARCH, name=name, epochs=4, optimizer="muon", lr=0.03, fsr=fsr, **TINY)
         model = load_registered(f"{name}-last")[1]
         x = load_part("digits").read(slice(None))
         eigenvalues = torch.linalg.eigvalsh(model.network.penultimate(model.prepare(x)).T.cov())

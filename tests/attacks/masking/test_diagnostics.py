@@ -60,7 +60,7 @@ def test_squashed_scores_are_undone(after, finding):
     ],
     ids=["rounded", "bytes", "numpy", "NaN gradient", "shattered", "reversed"],
 )
-def test_misleading_gradients_are_found_and_escalated(before, finding):
+def test_misleading_gradients_are_found_and_escalated(before, finding, short_escalation):
     model, data = digits_net()
     row = attack(wrapped(model, before), data, EPS)
     assert row.robust_correct <= honest().robust_correct
@@ -97,7 +97,7 @@ def test_model_that_survives_an_unbounded_attack_is_suspect():
     ],
     ids=["top 1", "top 3", "one-hot"],
 )
-def test_hidden_scores_are_recovered(after):
+def test_hidden_scores_are_recovered(after, short_escalation):
     model, data = digits_net()
     row = attack(wrapped(model, after=after), data, EPS)
     assert (row.robust_bits, row.verdict) == (honest().robust_bits, "suspect")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from defences import WRAPPERS, Around, stacked
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from victims import attack, digits_net, linear, lowest_linear_margins, standing
 
@@ -19,7 +19,8 @@ def model_and_truth(norm, count=60):
     return model, data, eps, lowest_linear_margins(model, data, eps, norm) > 0
 
 
-@settings(max_examples=8)
+@pytest.mark.usefixtures("short_escalation")
+@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.lists(st.sampled_from(list(WRAPPERS)), min_size=1, max_size=3, unique=True),
     st.sampled_from(list(RADII)),
@@ -70,7 +71,7 @@ def test_wrong_pruning_is_caught_and_every_survivor_is_reopened(norm, monkeypatc
     assert row.verdict == "suspect"
 
 
-def test_a_run_that_ends_unsettled_is_suspect(monkeypatch):
+def test_a_run_that_ends_unsettled_is_suspect(monkeypatch, short_escalation):
     monkeypatch.setattr(sieve, "_run_rounds", lambda state, *_, **__: torch.zeros_like(state.margin_tolerance))
     monkeypatch.setattr(sieve, "MAX_ATTEMPTS", 1)
     model, data, eps, _ = model_and_truth("linf")
