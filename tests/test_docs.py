@@ -17,11 +17,14 @@ from readers_project import furnish
 from tiny import shrink_zoo, tiny
 
 from robench.cli import app
+from robench.models.architectures import resnets
 from robench.runtime.seeding import seeded
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 every_page = pytest.mark.parametrize("page", [*map(Page, PAGES)], ids=[path.name for path in PAGES])
+TRAINED_IN_PYTHON = {"training.md": "small_cnn", "studies.md": "wideresnet"}
+"""No `run with` can shorten that, so on these pages a tiny network stands in for the architecture."""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -48,18 +51,12 @@ def shared(tmp_path_factory):
     return folder
 
 
-def tiny_wideresnet(task, *, depth: int, width: int):
-    """For the examples of studies, whose training no `run with` can shorten."""
-    return tiny(task)
-
-
 @pytest.fixture
-def reader(shared, home, tmp_path, monkeypatch, cli, capsys):
+def reader(shared, home, tmp_path, monkeypatch, cli, capsys, short_recheck):
     project = shutil.copytree(shared / "project", tmp_path / "project")
     home.mkdir()
     (home / "zoo").symlink_to(shared / "zoo")
     monkeypatch.setenv("ROBENCH_DATA", str(project / "data"))
-    monkeypatch.setattr("robench.models.architectures.resnets.wideresnet", tiny_wideresnet)
     monkeypatch.chdir(project)
     monkeypatch.syspath_prepend(project)
     with seeded(0):
@@ -153,8 +150,14 @@ def options_of(command):
     return own.union(["--help"], *map(options_of, getattr(command, "commands", {}).values()))
 
 
+def stand_in(task, *, depth: int = 0, width: int = 0):
+    return tiny(task)
+
+
 @every_page
-def test_the_examples_run(page, reader):
+def test_the_examples_run(page, reader, monkeypatch):
+    if architecture := TRAINED_IN_PYTHON.get(page.path.name):
+        monkeypatch.setattr(resnets, architecture, stand_in)
     reader.read(list(page.blocks()))
 
 

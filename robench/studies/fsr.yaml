@@ -239,7 +239,7 @@ sizes:
       awp+fsr:
       wide at:
       substitute: {seeds: [100]}
-    samples: 20
+    samples: 10
     measures:
       PGD-20: &tiny {steps: 3, restarts: 1}
       CW: *tiny

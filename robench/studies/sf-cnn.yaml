@@ -302,7 +302,7 @@ sizes:
       resnet18-free: {samples: 160, replays: 2}
     samples: 20
     measures:
-      Larger PGD: &tiny {steps: 3}
+      Larger PGD: &tiny {steps: 3, samples: 8}
       Pixel PGD: {<<: *tiny, eps: 0.01, step_size: 0.003}
       Frequency PGD: {<<: *tiny, eps: 0.003, step_size: 0.001}
       From VGG11: &tiny-transfer {<<: *tiny, eps: 0.1}
@@ -313,10 +313,10 @@ sizes:
       Whole: *tiny
       High: *tiny
       Low: *tiny
-      Frequency attack detected: *tiny
-      Frequency noise flagged: *tiny
-      Pixel attack detected: *tiny
-      Pixel noise flagged: *tiny
+      Frequency attack detected: &detectable {steps: 3}
+      Frequency noise flagged: *detectable
+      Pixel attack detected: *detectable
+      Pixel noise flagged: *detectable
       In pixels: &one {steps: 3, samples: 1}
       In frequencies: *one
       Made on VGG11: &one-radius {<<: *one, eps: 0.1}

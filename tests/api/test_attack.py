@@ -50,6 +50,7 @@ def test_fresh_machine_command(cli):
     assert title.startswith("digits")
     assert 70 < float(robust[:-1]) < float(clean[:-1])
     assert "--dataset" in ran.err
+    assert float(clean[:-1]) > 90
 
 
 def test_json_keeps_the_contract_is_stored_and_repeats(run, home):

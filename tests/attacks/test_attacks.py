@@ -107,6 +107,8 @@ def short_reference(monkeypatch):
         def __init__(self, *arguments, **options):
             super().__init__(*arguments, **options)
             self.apgd.n_iter = self.apgd_targeted.n_iter = self.fab.n_iter = self.square.n_queries = 10
+            for part in (self.apgd, self.apgd_targeted, self.fab):
+                part.n_restarts = min(part.n_restarts, 2)
             made.append(self)
 
     monkeypatch.setattr(pyautoattack, "AutoAttack", Short)

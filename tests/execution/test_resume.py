@@ -25,7 +25,7 @@ from robench.execution.runner import CHUNK_IMAGES
 from robench.files import scratch_folder
 from robench.loading.model_and_data import load_model_and_data
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = pytest.mark.usefixtures("project", "short_recheck")
 
 COMMAND = ["attack", "--model", "nets.py:Net", "--dataset", "data.npz", "--eps", "0.05", "--format", "json"]
 QUICK = [*COMMAND, "--attack", "pgd:steps=3"]

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torchscript
 from safetensors.torch import save_file
+from tiny import shrink_zoo
 from toys import load_images
 
 import robench
@@ -118,7 +119,7 @@ def test_add_keeps_a_whole_model_file_and_the_options_of_its_data(fitted, tmp_pa
 
 
 def test_add_takes_weights_for_a_built_in_architecture(tmp_path):
-    trained = robench.train("wrn-10-1", name="m", image_size=8, epochs=2, lr=0.01, shift=0, batch_size=32)
+    trained = robench.train("wrn-10-1", name="m", image_size=8, epochs=1, lr=0.01, shift=0, batch_size=32)
     old, classifier, _ = load_registered("m")
     save_file(classifier.network.state_dict(), tmp_path / "w.safetensors")
     new = robench.add_model("n", arch="wrn-10-1", weights=tmp_path / "w.safetensors", mean=old.mean, std=old.std)
@@ -242,6 +243,7 @@ def test_adversarial_images_go_to_the_entry_that_takes_their_shape():
 
 
 def test_a_quick_entry_is_trained_once_and_then_kept(cli, tmp_path, monkeypatch):
+    shrink_zoo("small-cnn")
     built = load_registered("small-cnn")[0]
     assert built.clean_accuracy > 0.9
     monkeypatch.setattr("robench.training.trainer.Trainer", None)

@@ -18,6 +18,8 @@ from robench.render.report import Pages
 from robench.studies.location import BUILT_IN
 from robench.studies.plan import StudyPlan
 
+pytestmark = pytest.mark.usefixtures("short_recheck")
+
 STUDY = """\
 title: <b>Mine</b>
 training: {arch: ARCH, image_size: 8, epochs: 2, batch_size: 32, lr: 0.01, samples: 320, validation_samples: 20}

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from tiny import TINY_ARCH
 from torch import nn
 from torch.nn import functional
-from tiny import TINY_ARCH
 from toys import load_part
 
 import robench

@@ -54,13 +54,20 @@ def test_squashed_scores_are_undone(after, finding):
         (lambda x: (x * 255).round() / 255, Finding.ZERO_GRADIENT),
         (lambda x: (x * 255 + 0.5).byte() / 255, Finding.NO_GRADIENT),
         (lambda x: torch.from_numpy(np.round(x.numpy() * 255) / 255), Finding.NO_GRADIENT),
-        (lambda x: x + 0 * (x - x).sqrt(), Finding.BAD_GRADIENT),
         (lambda x: x + 1e-5 * torch.sin(1e7 * x), Finding.SHATTERED),
         (Reversed.apply, Finding.DETACHED),
     ],
-    ids=["rounded", "bytes", "numpy", "NaN gradient", "shattered", "reversed"],
+    ids=["rounded", "bytes", "numpy", "shattered", "reversed"],
 )
-def test_misleading_gradients_are_found_and_escalated(before, finding, short_escalation):
+def test_misleading_gradients_are_found_and_escalated(before, finding, short_escalation, short_recheck):
+    check_found_and_escalated(before, finding)
+
+
+def test_a_nan_gradient_is_made_up_for_by_the_full_search():
+    check_found_and_escalated(lambda x: x + 0 * (x - x).sqrt(), Finding.BAD_GRADIENT)
+
+
+def check_found_and_escalated(before, finding):
     model, data = digits_net()
     row = attack(wrapped(model, before), data, EPS)
     assert row.robust_correct <= honest().robust_correct
@@ -97,7 +104,7 @@ def test_model_that_survives_an_unbounded_attack_is_suspect():
     ],
     ids=["top 1", "top 3", "one-hot"],
 )
-def test_hidden_scores_are_recovered(after, short_escalation):
+def test_hidden_scores_are_recovered(after, short_escalation, short_recheck):
     model, data = digits_net()
     row = attack(wrapped(model, after=after), data, EPS)
     assert (row.robust_bits, row.verdict) == (honest().robust_bits, "suspect")

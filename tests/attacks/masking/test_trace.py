@@ -205,7 +205,7 @@ def marked(x):
     ],
     ids=["rounds", "detaches a batch", "detaches an image"],
 )
-def test_a_defence_that_only_some_images_switch_on_is_found(defence, finding):
+def test_a_defence_that_only_some_images_switch_on_is_found(defence, finding, short_escalation, short_recheck):
     model, (x, _) = linear(2, count=40, pixels=(0.25, 0.75))
     x[3, 0, 0, 0] = 1
     data = x, model(x).argmax(1)

@@ -39,7 +39,7 @@ def test_any_stack_of_wrappers_gets_the_exact_answer_or_is_suspect(names, norm, 
 
 
 @pytest.mark.parametrize("name", ["plateau", "boosted", "smooth valley", "anti-adversary"])
-def test_scores_that_mislead_near_the_clean_image_do_not_hide_the_answer(name):
+def test_scores_that_mislead_near_the_clean_image_do_not_hide_the_answer(name, short_escalation):
     model, data, eps, truth = model_and_truth("l2", count=24)
     assert torch.equal(standing(attack(stacked(model, [name]), data, eps, norm="l2")), truth)
 
@@ -50,7 +50,7 @@ def plateau_in_the_input(model, x):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_a_plateau_round_most_clean_images_is_crossed(seed):
+def test_a_plateau_round_most_clean_images_is_crossed(seed, short_escalation):
     model, (x, _) = linear(2, count=40)
     # A quarter of the pixels are bright or dark, and decide the class. The rest have no gradient until they move.
     x = torch.where(torch.arange(8) < 2, 0.3 + 0.4 * x, 0.5)

@@ -65,8 +65,9 @@ def test_breaks_all_that_the_reference_does_in_far_fewer_passes():
 
 @pytest.mark.parametrize("name", ["sieve", "pgd"])
 def test_batch_size_does_not_change_the_result(name):
-    model, data = digits_net()
-    assert len({attack(model, data, 0.1, attack=name, batch_size=size).robust_bits for size in (7, 64, None)}) == 1
+    model, (x, y) = digits_net()
+    rows = [attack(model, (x[:24], y[:24]), 0.1, attack=name, batch_size=size) for size in (7, 64, None)]
+    assert len({row.robust_bits for row in rows}) == 1 and 0 < rows[0].robust_correct < rows[0].clean_correct
 
 
 @pytest.mark.parametrize("as_pngs", [False, True])
@@ -111,7 +112,7 @@ def test_random_targets_are_reached_given_room(tmp_path):
     assert (row.target_success_rate, row.robust_correct) == (1, 0)
 
 
-def test_ensemble_of_confident_members_is_seen_through():
+def test_ensemble_of_confident_members_is_seen_through(short_escalation):
     first, data = linear(2)
     second = linear(2)[0]
     second[1].weight.data += linear(2, seed=1)[0][1].weight.data.mul(0.3)
