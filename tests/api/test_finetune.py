@@ -20,6 +20,8 @@ from robench.loading.model_and_data import load_model_and_data
 from robench.loading.registered import load_registered
 from robench.models.head import penultimate_features
 
+pytestmark = pytest.mark.usefixtures("short_recheck")
+
 NETS = '''
 import torch
 from torch import nn

@@ -17,7 +17,7 @@ import robench
 from robench.cli import main
 from robench.execution.chunk import Chunk
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = pytest.mark.usefixtures("project", "short_recheck")
 
 ATTACK = ["attack", "--model", "nets.py:Net", "--dataset", "data.npz", "--eps", "0.02", "--attack", "fgsm"]
 SUITE = "models: nets.py:Net\ndata: data.npz\nthreats: 0.02\nattacks: fgsm\ngates: [{floor: 1%}]\n"

@@ -14,7 +14,7 @@ import robench
 from robench.execution.chunk import Chunk
 from robench.suites.plan import SuitePlan
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = pytest.mark.usefixtures("project", "short_recheck")
 
 HEAD = """\
 models:
