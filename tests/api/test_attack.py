@@ -169,7 +169,7 @@ def test_default_device_is_the_gpu_and_gives_the_exact_figure(run, name):
         ["--output", "./data.npz"],
         ["--output", "nets.py"],
         ["--weights", "best.pth", "--output", "best.pth"],
-        ["--save-adversarial", "out.npz", "--output", "out.npz"],
+        ["--save-adversarial", "out.npz", "--output", "out.npz", "--format", "json"],
     ],
 )
 def test_no_output_replaces_an_input_or_another_output(run, options):
