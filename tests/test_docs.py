@@ -14,13 +14,17 @@ import typer
 import yaml
 from markdown_examples import Page, robench_arguments, shape
 from readers_project import furnish
+from tiny import shrink_zoo, tiny
 
 from robench.cli import app
+from robench.models.architectures import resnets
 from robench.runtime.seeding import seeded
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 every_page = pytest.mark.parametrize("page", [*map(Page, PAGES)], ids=[path.name for path in PAGES])
+TRAINED_IN_PYTHON = {"training.md": "small_cnn", "studies.md": "wideresnet"}
+"""No `run with` can shorten that, so on these pages a tiny network stands in for the architecture."""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,18 +41,18 @@ def offline():
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    """The reader's files, and the zoo entries that any page has trained."""
+    """The reader's files, and the zoo entries that any page has trained. test_attack.py uses the README's real one."""
     folder = tmp_path_factory.mktemp("docs")
-    for name in ("project", "zoo"):
-        (folder / name).mkdir()
+    (folder / "project").mkdir()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROBENCH_HOME", str(folder))
+        shrink_zoo("small-cnn", "resnet18", "sf-resnet18")
         furnish(folder / "project")
     return folder
 
 
 @pytest.fixture
-def reader(shared, home, tmp_path, monkeypatch, cli, capsys):
+def reader(shared, home, tmp_path, monkeypatch, cli, capsys, short_recheck):
     project = shutil.copytree(shared / "project", tmp_path / "project")
     home.mkdir()
     (home / "zoo").symlink_to(shared / "zoo")
@@ -146,8 +150,14 @@ def options_of(command):
     return own.union(["--help"], *map(options_of, getattr(command, "commands", {}).values()))
 
 
+def stand_in(task, *, depth: int = 0, width: int = 0):
+    return tiny(task)
+
+
 @every_page
-def test_the_examples_run(page, reader):
+def test_the_examples_run(page, reader, monkeypatch):
+    if architecture := TRAINED_IN_PYTHON.get(page.path.name):
+        monkeypatch.setattr(resnets, architecture, stand_in)
     reader.read(list(page.blocks()))
 
 

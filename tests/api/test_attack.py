@@ -50,6 +50,7 @@ def test_fresh_machine_command(cli):
     assert title.startswith("digits")
     assert 70 < float(robust[:-1]) < float(clean[:-1])
     assert "--dataset" in ran.err
+    assert float(clean[:-1]) > 90
 
 
 def test_json_keeps_the_contract_is_stored_and_repeats(run, home):
@@ -168,7 +169,7 @@ def test_default_device_is_the_gpu_and_gives_the_exact_figure(run, name):
         ["--output", "./data.npz"],
         ["--output", "nets.py"],
         ["--weights", "best.pth", "--output", "best.pth"],
-        ["--save-adversarial", "out.npz", "--output", "out.npz"],
+        ["--save-adversarial", "out.npz", "--output", "out.npz", "--format", "json"],
     ],
 )
 def test_no_output_replaces_an_input_or_another_output(run, options):

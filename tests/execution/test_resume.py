@@ -25,7 +25,7 @@ from robench.execution.runner import CHUNK_IMAGES
 from robench.files import scratch_folder
 from robench.loading.model_and_data import load_model_and_data
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = pytest.mark.usefixtures("project", "short_recheck")
 
 COMMAND = ["attack", "--model", "nets.py:Net", "--dataset", "data.npz", "--eps", "0.05", "--format", "json"]
 QUICK = [*COMMAND, "--attack", "pgd:steps=3"]
@@ -129,7 +129,7 @@ def test_seconds_include_the_earlier_run(cli, attacked):
     assert cli(*QUICK).rows[0]["seconds"] > earlier == 200
 
 
-def test_an_escalated_run_resumes_to_the_same_result(attacked):
+def test_an_escalated_run_resumes_to_the_same_result(attacked, short_escalation):
     class Noisy(nn.Module):
         """Its gradients are NaN, which makes sieve escalate."""
 

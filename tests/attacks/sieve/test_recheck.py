@@ -3,7 +3,7 @@
 import pytest
 import torch
 from defences import WRAPPERS, Around, stacked
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from victims import attack, digits_net, linear, lowest_linear_margins, standing
 
@@ -19,7 +19,8 @@ def model_and_truth(norm, count=60):
     return model, data, eps, lowest_linear_margins(model, data, eps, norm) > 0
 
 
-@settings(max_examples=8)
+@pytest.mark.usefixtures("short_escalation")
+@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.lists(st.sampled_from(list(WRAPPERS)), min_size=1, max_size=3, unique=True),
     st.sampled_from(list(RADII)),
@@ -38,7 +39,7 @@ def test_any_stack_of_wrappers_gets_the_exact_answer_or_is_suspect(names, norm, 
 
 
 @pytest.mark.parametrize("name", ["plateau", "boosted", "smooth valley", "anti-adversary"])
-def test_scores_that_mislead_near_the_clean_image_do_not_hide_the_answer(name):
+def test_scores_that_mislead_near_the_clean_image_do_not_hide_the_answer(name, short_escalation):
     model, data, eps, truth = model_and_truth("l2", count=24)
     assert torch.equal(standing(attack(stacked(model, [name]), data, eps, norm="l2")), truth)
 
@@ -49,7 +50,7 @@ def plateau_in_the_input(model, x):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_a_plateau_round_most_clean_images_is_crossed(seed):
+def test_a_plateau_round_most_clean_images_is_crossed(seed, short_escalation):
     model, (x, _) = linear(2, count=40)
     # A quarter of the pixels are bright or dark, and decide the class. The rest have no gradient until they move.
     x = torch.where(torch.arange(8) < 2, 0.3 + 0.4 * x, 0.5)
@@ -70,7 +71,7 @@ def test_wrong_pruning_is_caught_and_every_survivor_is_reopened(norm, monkeypatc
     assert row.verdict == "suspect"
 
 
-def test_a_run_that_ends_unsettled_is_suspect(monkeypatch):
+def test_a_run_that_ends_unsettled_is_suspect(monkeypatch, short_escalation):
     monkeypatch.setattr(sieve, "_run_rounds", lambda state, *_, **__: torch.zeros_like(state.margin_tolerance))
     monkeypatch.setattr(sieve, "MAX_ATTEMPTS", 1)
     model, data, eps, _ = model_and_truth("linf")
