@@ -1,0 +1,37 @@
+"""Gaussian, shot and impulse noise."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from scipy.special import pdtr
+from torch import Tensor
+
+from robench.data.corruptions.filters import random_bits
+
+QUANTILE_BITS = 12
+
+
+def gaussian_noise(x: Tensor, sigma: float) -> Tensor:
+    return torch.randn_like(x).mul_(sigma).add_(x)
+
+
+def shot_noise(x: Tensor, photons: int) -> Tensor:
+    """Poisson noise, where white is `photons` on average. A table of quantiles is far faster than `torch.poisson`."""
+    places = (x * 255).round_().int().mul_(2**QUANTILE_BITS).add_(random_bits(x, QUANTILE_BITS))
+    return _poisson_quantiles(photons, x.device).index_select(0, places.flatten()).view(x.shape).float().div_(photons)
+
+
+@lru_cache(maxsize=8)
+def _poisson_quantiles(photons: int, device: torch.device) -> Tensor:
+    """For each 8-bit level in turn. Counts above `photons` would be clipped to white anyway."""
+    cumulative = pdtr(np.arange(photons), np.arange(256)[:, None] / 255 * photons)
+    shares = (np.arange(2**QUANTILE_BITS) + 0.5) / 2**QUANTILE_BITS
+    return torch.from_numpy(np.concatenate([row.searchsorted(shares) for row in cumulative])).short().to(device)
+
+
+def impulse_noise(x: Tensor, share: float) -> Tensor:
+    """This share of the values becomes 0 or 1, each channel by itself."""
+    draws, each = random_bits(x, 15).float(), round(share / 2 * 2**15)
+    # Zero for all draws but the lowest and the highest, which take the value out of range.
+    return (draws - draws.clamp(each, 2**15 - 1 - each)).add_(x).clamp_(0, 1)
