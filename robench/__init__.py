@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from robench.api.add_model import add_model as add_model
     from robench.api.attack import attack as attack
+    from robench.api.corruptions import corruptions as corruptions
     from robench.api.detect import apply_detector as apply_detector
     from robench.api.detect import detect as detect
     from robench.api.explain import explain as explain
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "attack": "robench.api.attack",
+    "corruptions": "robench.api.corruptions",
     "run": "robench.suites.run",
     "train": "robench.api.train",
     "transfer_matrix": "robench.api.transfer",

@@ -9,6 +9,7 @@ from robench.errors import InputError, unknown_name
 from robench.files import PathLike
 from robench.quantities import listed, parse_number
 from robench.results.attack import AttackResult, TransferResult, threat_key
+from robench.results.corruptions import CORRUPTIONS
 from robench.results.leaderboard import Key, LeaderboardEntry, ranked
 from robench.results.provenance import History, provenance_of, with_todays_checksums
 from robench.results.published import beside_published, published_boards, published_names
@@ -26,7 +27,7 @@ def leaderboard(
     eps: Radii = None,
     published: bool = False,
 ) -> list[LeaderboardEntry]:
-    """Ranks the stored results of `attack` and `transfer_matrix`, board by board. The arguments narrow them down.
+    """Ranks the stored results of `attack`, `corruptions` and `transfer_matrix`. The arguments narrow them down.
 
     With `published`, RobustBench's results are among those on its data sets, or alone if there are none of those.
     `model` may then name the published ones to keep.
@@ -64,6 +65,7 @@ class StoredResults:
         self._models, self._dataset, self._norm = set(listed(model)), dataset, norm
         self._radii = [parse_number(radius, "--eps") for radius in listed(eps)]
         rows = [*stored_records("attack", AttackResult), *stored_records("transfer-matrix", TransferResult)]
+        rows += stored_records(CORRUPTIONS, AttackResult)
         stored = with_todays_checksums(sorted(rows, key=lambda row: row.created))
         uses = (one for row in stored for one in (provenance_of(row), *getattr(row, "source_provenance", ())))
         self.history, self._fitting = History(uses), list(filter(self.fits, stored))

@@ -15,7 +15,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from robench import __version__, progress
-from robench.cli import attack, detect, explain, leaderboard, models, run, spectrum, train, transfer_matrix
+from robench.cli import attack, corruptions, detect, explain, leaderboard, models, run, spectrum, train, transfer_matrix
 from robench.cli.options import Command, GroupedCommands, GroupedOptions
 from robench.cli.output import spell_out_symbols
 from robench.cli.reports import guarding_reports
@@ -33,7 +33,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 COMMANDS: dict[str, list[Command]] = {
-    "Evaluate robustness": [attack.attack, transfer_matrix.transfer_matrix, run.run, leaderboard.leaderboard],
+    "Evaluate robustness": [
+        attack.attack,
+        corruptions.corruptions,
+        transfer_matrix.transfer_matrix,
+        run.run,
+        leaderboard.leaderboard,
+    ],
     "Analyse attacks": [detect.detect, spectrum.spectrum, explain.explain],
     "Train and manage models": [train.train, train.recipes],
 }

@@ -3,15 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-import typer
-
 import robench
 from robench import progress
 from robench.cli import options
 from robench.cli.options import Option, group, takes
-from robench.cli.output import Destination
+from robench.cli.output import Destination, exit_by_gates
 from robench.errors import NotAllSaved
-from robench.quantities import format_eps, parse_share
+from robench.quantities import parse_share
 from robench.render.formats import SUBMISSION
 from robench.render.views import attack_view
 
@@ -68,7 +66,7 @@ def attack(
 
     from robench.render.command import attack_commands
     from robench.results.attack import headline_rows
-    from robench.results.gates import Gate, Outcome, overall
+    from robench.results.gates import Gate
 
     if destination.form == SUBMISSION:
         given["submission"] = True
@@ -88,8 +86,4 @@ def attack(
         progress.say(
             "These are scikit-learn's built-in digits. For other data add --dataset cifar10, or --dataset PATH."
         )
-    for row, its in gates:
-        if its.outcome is not Outcome.PASSED:
-            progress.say(f"Gate {its.outcome}: {row.model} at ε = {format_eps(row.eps)}: {its.reason}.")
-    if gates:
-        raise typer.Exit(overall(its.outcome for _, its in gates).exit_status)
+    exit_by_gates(gates)

@@ -16,7 +16,7 @@ from robench.render.views import leaderboard_view
         "Filter",
         Option("--model", "MODEL", "Only these models, by name.", list[str], "--models"),
         Option("--dataset", "NAME|PATH", "Only this data set."),
-        Option("--norm", "NORM", "Only this norm."),
+        Option("--norm", "NORM", "Only this norm, or corruptions."),
         Option("--eps", "EPS", "Only these perturbation budgets.", list[str]),
     ),
     options.OUTPUT_AND_PLOT,

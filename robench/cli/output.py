@@ -7,13 +7,20 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
+import typer
+
+from robench import progress
 from robench.errors import InputError, OutputError, writing
 from robench.files import PathLike, check_writable, write_text
+from robench.quantities import format_eps
 from robench.render import formats, plots
 from robench.render.table import Table
 from robench.render.views import View, illustrated
+
+if TYPE_CHECKING:
+    from robench.results.gates import Gates
 
 SPELT_OUT = {"ε": "eps", "∞": "inf", "α": "alpha", "β": "beta", "≥": ">=", "±": "+-", "×": "x", "−": "-", "–": "-"}
 
@@ -80,6 +87,18 @@ class Destination:
     ) -> None:
         """As `emit`, but the HTML page includes the plot."""
         self.show(illustrated(records, tables, draw))
+
+
+def exit_by_gates(gates: "Gates") -> None:
+    """Those of --fail-under."""
+    from robench.results.gates import Outcome, overall
+
+    for row, gate in gates:
+        if gate.outcome is not Outcome.PASSED:
+            threat = "under corruptions" if row.corruptions else f"at ε = {format_eps(row.eps)}"
+            progress.say(f"Gate {gate.outcome}: {row.model} {threat}: {gate.reason}.")
+    if gates:
+        raise typer.Exit(overall(gate.outcome for _, gate in gates).exit_status)
 
 
 def own_stream(path: PathLike) -> TextIO | None:

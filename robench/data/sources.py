@@ -8,6 +8,7 @@ from typing import Any
 
 from robench.data.array_files import npy_parts, npz_parts
 from robench.data.arrays import from_arrays
+from robench.data.corruptions.official import require_one_set
 from robench.data.folders import folder_parts
 from robench.data.images import ImageSet, Parts, joined
 from robench.data.named import READERS, known_name, named_parts
@@ -52,7 +53,7 @@ def open_parts(dataset: Data, data_root: PathLike | None = None, labels: PathLik
         return {"all": partial(_in_memory, dataset)}
     if key in READERS:
         return named_parts(key, data_folder(data_root).absolute())
-    path = Path(key)
+    require_one_set(path := Path(key))
     parts = _parts_at(path, Path(labels).expanduser() if labels else None)
     return {part: partial(_found_at, path, opener) for part, opener in parts.items()}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from robench.attacks.base import Attack
+from robench.attacks.corruptions import CommonCorruptions
 from robench.attacks.names import StepOptions, parse_attacks
 from robench.attacks.threats import Threat, parse_threat, parse_threats, searchable
 from robench.execution.executor import ExecutionOptions, Executor
@@ -19,13 +20,16 @@ Names = str | Sequence[str] | None
 SETTINGS = ("target", "per_class", "calibration", "batch_size", "seed")
 
 
-class EvalOptions(LoadOptions, ExecutionOptions, StepOptions, total=False):
+class RunOptions(LoadOptions, ExecutionOptions, total=False):
     """Each is the option of the same name on the command line."""
 
     name: Names
-    norm: str
     batch_size: int | None
     seed: int
+
+
+class EvalOptions(RunOptions, StepOptions, total=False):
+    norm: str
 
 
 @dataclass
@@ -44,10 +48,11 @@ class EvalConfig:
     seed: int = 0
     full_strength: bool = False
     """Attacks take every step on every image, because their examples are to be transferred or studied."""
-    attacks: list[Attack] = field(init=False)
+    attacks: list[Attack] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
-        self.attacks = parse_attacks(self.specs, full_strength=self.full_strength, **self.step_options)
+        if not self.corruptions:
+            self.attacks = parse_attacks(self.specs, full_strength=self.full_strength, **self.step_options)
         if self.full_strength:
             searchable(self.threats[0])
         for attack in self.attacks:
@@ -59,11 +64,19 @@ class EvalConfig:
             self.target = whole_number(self.target, "target")
 
     @property
+    def corruptions(self) -> CommonCorruptions | None:
+        """If they are the threat model, it is the only one, and there are no attacks."""
+        return self.threats[0] if isinstance(self.threats[0], CommonCorruptions) else None
+
+    @property
     def pairs(self) -> list[tuple[Attack, Threat]]:
         return [(attack, threat) for attack in self.attacks for threat in self.threats]
 
     def as_arguments(self) -> dict[str, Any]:
         """Those of the API that repeat it."""
+        if chosen := self.corruptions:
+            selection = {"corruption": list(chosen.names), "severity": list(chosen.severities)}
+            return selection | {"batch_size": self.batch_size, "seed": self.seed}
         names = ("batch_size", "seed") if self.full_strength else SETTINGS
         threat = {"eps": [threat.eps for threat in self.threats], "norm": self.threats[0].norm}
         return {**threat, "attack": self.specs, **self.step_options, **{name: getattr(self, name) for name in names}}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from robench import progress
+from robench.data.corruptions.official import CorruptedStore
 from robench.data.images import ImageSet, Parts, row_chunks
 from robench.data.named import DEFAULT, READERS, is_downloaded
 from robench.data.parts import is_training_path
@@ -15,6 +16,7 @@ from robench.data.sampling import spread_order
 from robench.data.sources import SPLIT_PARTS, Data, divide, open_parts, own_part
 from robench.data.transform import ImageTransform
 from robench.errors import InputError
+from robench.loading.corrupted import corrupted_images, folder_for, may_have_seen
 from robench.registry.card import IN_MEMORY, Card, Split
 
 COMPARED, THUMBNAIL = 256, (8, 8)
@@ -29,6 +31,8 @@ def dataset_of(given: dict[str, Any], card: Card | None) -> Data:
 def choose_images(given: dict[str, Any], transform: ImageTransform, card: Card | None = None) -> tuple[ImageSet, bool]:
     """The images, transformed for the model, and whether the card's accuracy was measured on them."""
     dataset, part = dataset_of(given, card), given.get("part", "test")
+    if folder := folder_for(dataset, given):
+        return corrupted_images(folder, given, transform, card), False
     parts = _parts(dataset, given["data_root"], given.get("labels"))
     if card and part in SPLIT_PARTS and (own := _own_data(card, dataset, parts)):
         parts, trained_here = own, _is_trained(card)
@@ -78,6 +82,8 @@ def was_trained_on(card: Card, images: ImageSet, given: dict[str, Any]) -> bool:
     """For any other part, `choose_images` has made sure that it was not."""
     if given.get("part") not in ("train", "all") or not _is_trained(card):
         return False
+    if isinstance(images.store, CorruptedStore):
+        return may_have_seen(card)
     if isinstance(dataset := dataset_of(given, card), str) and dataset == card.dataset:
         return True
     return _is_here(card.dataset, given["data_root"]) and bool(_seen_in_training(card, images, given["data_root"]))

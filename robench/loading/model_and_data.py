@@ -17,6 +17,7 @@ from robench.data.selection import chosen_rows
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, unknown_name
 from robench.loading.accuracy_check import AccuracyCheck, Expected, takes_any_range
+from robench.loading.corrupted import checked_as
 from robench.loading.images import choose_images, dataset_of, was_trained_on
 from robench.loading.model_check import checking_model
 from robench.loading.models import Model, load_model
@@ -120,8 +121,9 @@ def load_model_and_data(
             images.verify()
             has_seen_images = bool(card and was_trained_on(card, images, given))
             if checks_accuracy:
-                accuracy = AccuracyCheck(check, whole, matched.labels, rows, classes)
-                accuracy.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
+                with checked_as(whole) as checked:
+                    accuracy = AccuracyCheck(check, checked, matched.labels, rows, classes)
+                    accuracy.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
             counted, pair = Counted(check.model, check.passes), images.read([0, 0]).to(where)
             checksum = computation_checksum(counted, classifier.network, pair, images.transform.method)
     origin = {"model": loaded.spec} | given | {"dataset": dataset if isinstance(dataset, str) else None}

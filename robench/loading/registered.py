@@ -7,6 +7,8 @@ from safetensors.torch import load
 from torch import nn
 
 from robench import progress
+from robench.data.corruptions.official import corrupted_folder
+from robench.data.images import Parts
 from robench.data.named import DEFAULT, READERS
 from robench.data.sources import Data, dataset_key, open_parts, own_part
 from robench.data.transform import ImageTransform
@@ -97,7 +99,8 @@ def choose_entry(name: str, dataset: Data = None, *, data_root: PathLike | None 
 
 def _fitting(entries: list[Entry], dataset: Data, data_root: PathLike | None) -> list[Entry]:
     """Those that know these images: that classify most of a few, or else (adversarial images) take their very shape."""
-    parts, cpu = open_parts(dataset, data_root), pick_device("cpu")
+    folder, cpu = corrupted_folder(dataset_key(dataset, data_root)), pick_device("cpu")
+    parts: Parts = {"all": folder.images} if folder else open_parts(dataset, data_root)
     images = own_part(parts, "all" if "all" in parts else "test")
     images = images.subset(torch.linspace(0, len(images) - 1, min(IMAGES_TO_TRY, len(images))).long())
 

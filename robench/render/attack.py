@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from robench.quantities import format_eps
+from robench.render.corruptions import corruption_tables
 from robench.render.labels import images_text, norm_name, weak_note
 from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
 from robench.results.attack import AttackResult
@@ -14,8 +15,9 @@ CHECKS = "Attack checks"
 
 def attack_tables(results: Sequence[AttackResult]) -> list[Table]:
     """A table for each set of images, since only results on the same images compare."""
-    groups = grouped(results, lambda row: (row.dataset, row.samples, row.norm))
+    groups = grouped((row for row in results if not row.corruptions), lambda row: (row.dataset, row.samples, row.norm))
     tables = [table for rows in groups.values() for table in (_summary(rows), *_means(rows))]
+    tables += corruption_tables([row for row in results if row.corruptions])
     return [*tables, *(_per_class(row) for row in results if row.per_class)]
 
 

@@ -1,4 +1,4 @@
-"""The report of `attack` or of a suite: one page that a reader who did not run it can follow."""
+"""The report of `attack`, of `corruptions` or of a suite: one page that a reader who did not run it can follow."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,8 +9,9 @@ from robench.quantities import format_eps
 from robench.render.attack import attack_tables
 from robench.render.checks import checks_tables
 from robench.render.command import attack_commands, explain_command, nearby
+from robench.render.corruptions import corruption_heat_maps, corruption_tables
 from robench.render.curves import robustness_curves
-from robench.render.labels import first_synonym, images_text, magnification, norm_name
+from robench.render.labels import first_synonym, images_text, magnification, norm_name, threat_text
 from robench.render.page import Command, Folded, Gallery, Part, Section, Text, Tile, page
 from robench.render.plots import model_colours
 from robench.render.suite import gate_tables
@@ -41,29 +42,49 @@ def attack_page(
     gates: Gates = (),
 ) -> str:
     """`commands` repeat the run, by default with `robench attack`."""
-    rows = list(results)
-    headline, models = headline_rows(rows), list(dict.fromkeys(row.group for row in rows))
-    by_model = list(grouped(headline, lambda row: (row.model, row.dataset, row.norm)).values())
-    when = max(datetime.fromisoformat(row.created) for row in rows)
-    lead = [Text(f"Measured on {when:%Y-%m-%d at %H:%M} UTC with robench {rows[0].environment['robench']}.", "note")]
-    lead += [*_gate_summary(gates), *map(_sentence, grouped(headline, _of_group).values())]
+    rows, means = [row for row in results if not row.corruptions], [row for row in results if row.corruptions]
+    models = list(dict.fromkeys(row.group for row in results))
+    when = max(datetime.fromisoformat(row.created) for row in results)
+    lead = [Text(f"Measured on {when:%Y-%m-%d at %H:%M} UTC with robench {results[0].environment['robench']}.", "note")]
+    lead += [*_gate_summary(gates), *map(_sentence, grouped(headline_rows(rows), _of_group).values())]
+    lead += map(_corruptions_sentence, means)
+    tested = [_tested(*pair) for pair in _evaluations(results).items()]
+    sections = [
+        Section("Gates", list(_gates(gates))),
+        *(_attack_sections(rows, wide) if rows else []),
+        Section("Common corruptions", [corruption_heat_maps(means), *corruption_tables(means)] if means else []),
+        Section("What was tested", tested if len(tested) == 1 else [Folded(one.title, [one]) for one in tested]),
+        Section("Repeat it", [*map(Command, commands or attack_commands(results))]),
+    ]
+    subject = ", ".join(models) if len(models) <= 3 else f"{len(models)} models"
+    return page(title or f"{'Adversarial' if rows else 'Corruption'} robustness of {subject}", lead, sections)
+
+
+def _attack_sections(rows: Rows, wide: bool) -> list[Section]:
+    by_model = list(grouped(headline_rows(rows), lambda row: (row.model, row.dataset, row.norm)).values())
     tables: list[Part] = [*attack_tables([row.model_copy(update={"per_class": None}) for row in rows])]
     if wide or len(rows) > MOST_ROWS:
         tables = [*(one.table() for one in wide_attack_tables(rows)), Folded("Every result, with its interval", tables)]
-    colours, curves = model_colours(models), grouped(rows, lambda row: (row.dataset, row.norm)).values()
-    evaluations = grouped(rows, lambda row: f"{row.model} on {row.dataset}")
-    tested = [_tested(*pair) for pair in evaluations.items()]
-    sections = [
-        Section("Gates", list(_gates(gates))),
+    colours = model_colours(row.group for row in rows)
+    curves = grouped(rows, lambda row: (row.dataset, row.norm)).values()
+    return [
         Section("Results", [*tables, *(robustness_curves(its, colours) for its in curves)]),
         Section("By class", list(_classes(by_model))),
         Section("Examples", _galleries(by_model)),
-        Section("Checks", checks_tables(evaluations)),
-        Section("What was tested", tested if len(tested) == 1 else [Folded(one.title, [one]) for one in tested]),
-        Section("Repeat it", [*map(Command, commands or attack_commands(rows))]),
+        Section("Checks", checks_tables(_evaluations(rows))),
     ]
-    subject = ", ".join(models) if len(models) <= 3 else f"{len(models)} models"
-    return page(title or f"Adversarial robustness of {subject}", lead, sections)
+
+
+def _evaluations(rows: Sequence[AttackResult]) -> dict[str, Rows]:
+    return grouped(rows, lambda row: f"{row.model} on {row.dataset}")
+
+
+def _corruptions_sentence(row: AttackResult) -> Text:
+    return Text(
+        f"Under {threat_text(row)}, {row.model} has a mean accuracy of {percent(row.robust_accuracy, 1)} "
+        f"(95% interval {percent_range(row.interval)}) on {images_text(row.samples)} of {row.dataset}.",
+        "lead",
+    )
 
 
 def _of_group(row: AttackResult) -> tuple[str, str, str]:
@@ -181,10 +202,12 @@ def _tested(title: str, rows: Rows) -> Table:
     row, given = rows[0], rows[0].repeat
     mean, std = (", ".join(f"{value:g}" for value in given.get(key) or ()) for key in ("mean", "std"))
     versions = ", ".join(f"{name} {row.environment[name]}" for name in ("robench", "torch"))
+    attacked = [one for one in rows if not one.corruptions]
     radii = {
         norm: dict.fromkeys(format_eps(one.eps) for one in its)
-        for norm, its in grouped(rows, lambda one: one.norm).items()
+        for norm, its in grouped(attacked, lambda one: one.norm).items()
     }
+    threats = [f"{norm_name(norm)} ε = {', '.join(its)}" for norm, its in radii.items()]
     facts = {
         "Model": nearby(given.get("model") or given.get("arch") or "given in Python"),
         "Weights": given.get("weights") and f"{Path(given['weights']).name}, SHA-256 {row.weights_digest}",
@@ -193,8 +216,8 @@ def _tested(title: str, rows: Rows) -> Table:
         "Data fingerprint": row.data_fingerprint[:16],
         "Model input": row.input,
         "Normalisation": (mean or std) and f"mean {mean or 0}; standard deviation {std or 1}",
-        "Threat model": "; ".join(f"{norm_name(norm)} ε = {', '.join(its)}" for norm, its in radii.items()),
-        "Attacks": ", ".join(dict.fromkeys(attack_label(one) for one in rows if one.attack != WORST_CASE)),
+        "Threat model": "; ".join([*threats, *(threat_text(one) for one in rows if one.corruptions)]),
+        "Attacks": ", ".join(dict.fromkeys(attack_label(one) for one in attacked if one.attack != WORST_CASE)),
         "Seed": str(row.seed),
         "Run on": f"{row.environment['device']} ({row.environment['processor']}), {versions}",
     }

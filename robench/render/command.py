@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from robench.data.corruptions.names import NAMES, SEVERITIES
 from robench.files import data_folder
 from robench.render.table import grouped
 from robench.results.attack import AttackResult, threat_key
 from robench.results.gates import MOST_NAMED, GateResult
 
 _DEFAULTS = {"norm": "linf", "attack": ["sieve"], "seed": 0, "per_class": False, "calibration": False}
+_DEFAULTS |= {"corruption": list(NAMES), "severity": list(SEVERITIES)}
 _NOT_FOR_EXPLAIN = (
     *("samples", "index", "attack", "steps", "step_size", "restarts", "random_start", "target", "per_class"),
     *("calibration", "surrogate", "bpda", "eot_samples", "reject_class"),
@@ -23,7 +25,8 @@ def attack_commands(results: Sequence[AttackResult], more: Sequence[str] = ()) -
     commands = []
     for same in grouped(runs.values(), lambda run: repr(run | {"model": 0, "name": "name" in run})).values():
         together = {key: [run[key] for run in same] for key in ("model", "name") if same[0].get(key)}
-        commands.append(shlex.join(["robench", "attack", *_words(same[0] | together), *more]))
+        command = "corruptions" if "corruption" in same[0] else "attack"
+        commands.append(shlex.join(["robench", command, *_words(same[0] | together), *more]))
     return commands
 
 

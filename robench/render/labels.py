@@ -5,12 +5,22 @@ from collections.abc import Sequence
 from robench.quantities import format_eps
 from robench.results.analysis import AnalysisRecord
 from robench.results.attack import WORST_CASE, AttackResult, TransferResult
+from robench.results.corruptions import CORRUPTIONS
+from robench.results.leaderboard import LeaderboardEntry
 
 Row = AnalysisRecord | TransferResult
 
 
 def norm_name(norm: str) -> str:
     return {"linf": "L∞", "l2": "L2", "l1": "L1", "dct": "DCT"}.get(norm, norm)
+
+
+def threat_text(row: AttackResult | LeaderboardEntry) -> str:
+    if row.norm != CORRUPTIONS:
+        return f"{norm_name(row.norm)} ε = {format_eps(row.eps)}"
+    _, source, *chosen = row.threat.split()
+    what = "generated corruptions" if source == "generated" else "corruptions from files"
+    return f"{what} ({' '.join(chosen).replace(' severity', '; severity').replace(',', ', ')})" if chosen else what
 
 
 def first_synonym(class_name: str) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from robench.quantities import format_eps
-from robench.render.labels import images_text, norm_name
+from robench.render.labels import images_text, threat_text
 from robench.render.page import Part, Section, Text, page
 from robench.render.plots import Axes, Figure, model_colours, new_figure, wrapped
 from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
 from robench.render.transfer import heat_maps, transfer_tables
 from robench.results.attack import TRAINING_IMAGES, TransferResult
+from robench.results.corruptions import CORRUPTIONS
 from robench.results.leaderboard import LeaderboardEntry
 
 Board = list[LeaderboardEntry]
@@ -61,12 +61,8 @@ def _images(row: LeaderboardEntry) -> str:
     return f"{row.dataset}, {images_text(row.samples)}" + ("" if row.published else f" [{row.data_fingerprint[:6]}]")
 
 
-def _threat(row: LeaderboardEntry) -> str:
-    return f"{norm_name(row.norm)} ε = {format_eps(row.eps)}"
-
-
 def _title(board: Board) -> str:
-    return f"{_images(_first(board))}, {_threat(board[0])}"
+    return f"{_images(_first(board))}, {threat_text(board[0])}"
 
 
 def _marks(row: LeaderboardEntry) -> list[str]:
@@ -93,6 +89,10 @@ def _table(title: str, rows: Board, columns: Columns[LeaderboardEntry]) -> Table
         notes.append(f"Images [{fingerprint[:6]}]: {its[0].input}.")
     if distances := [row.pixel_distance or 0 for row in rows if row.norm == "dct"]:
         notes.append(f"Examples changed a pixel by up to {max(distances):.3f}.")
+    if any(row.norm == CORRUPTIONS for row in rows):
+        notes.append("Under corruptions, the robust accuracy is the mean over the corruptions and severities.")
+    if any(row.mce is not None for row in rows):
+        columns = columns | {"mCE": lambda row: percent(row.mce, 1)}
     return from_columns(title, rows, columns, list(dict.fromkeys(notes)), text=TEXT_COLUMNS)
 
 
@@ -110,7 +110,7 @@ def _ranking(board: Board) -> Table:
 
 def _others(boards: list[Board]) -> list[Table]:
     rows = sorted((row for (row,) in boards), key=lambda row: (not row.eps, row.model))
-    columns = {"Model": COLUMNS["Model"], "Images": _images, "Threat model": _threat} | COLUMNS
+    columns = {"Model": COLUMNS["Model"], "Images": _images, "Threat model": threat_text} | COLUMNS
     del columns["Rank"]
     matrices = [table for board in boards for table in transfer_tables(_transfers(board))]
     return [_table(OTHERS, rows, columns), *matrices] if rows else []
@@ -165,9 +165,11 @@ def ranking_plots(entries: Sequence[LeaderboardEntry], colours: dict[str, Any] |
     grid = figure.subplots(len(boards), squeeze=False, height_ratios=[count + 0.5 for count in lines])
     for axes, board in zip(grid[:, 0], boards, strict=True):
         _draw_ranking(axes, board, colours or _colours(entries))
+    kinds = ("mean over corruptions" if board[0].norm == CORRUPTIONS else "worst case" for board in boards)
+    robust = " or ".join(dict.fromkeys(kinds))
     legend = [
         Patch(color="#555555", alpha=0.2, label="clean"),
-        Patch(color="#555555", label="worst case, with 95% interval"),
+        Patch(color="#555555", label=f"{robust}, with 95% interval"),
     ]
     figure.legend(handles=legend, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
     return figure

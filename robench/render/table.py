@@ -1,5 +1,6 @@
 """A table as its reader will see it, before any format is chosen."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -50,7 +51,7 @@ def grouped[Row, Key](rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Ke
 
 
 def percent(share: float | None, digits: int = 2) -> str:
-    return "" if share is None else f"{share:.{digits}%}"
+    return "" if share is None or math.isnan(share) else f"{share:.{digits}%}"
 
 
 def percent_range(interval: tuple[float, float]) -> str:

@@ -130,11 +130,14 @@ def _marks(cell: TransferResult) -> str:
 def _shaded(matrix: Matrix, cell: TransferResult | None) -> Cell:
     if (value := matrix.value(cell)) is None:
         return Cell("")
-    robustness = matrix.robustness(value)
-    return Cell(matrix.text(cell), f"{_ink(robustness)} on {SHADES[round(robustness * (len(SHADES) - 1))]}")
+    return shaded(matrix.text(cell), matrix.robustness(value))
 
 
-def _ink(robustness: float) -> str:
+def shaded(text: str, robustness: float) -> Cell:
+    return Cell(text, f"{ink(robustness)} on {SHADES[round(robustness * (len(SHADES) - 1))]}")
+
+
+def ink(robustness: float) -> str:
     return "#000000" if 0.12 < robustness < 0.88 else "#ffffff"
 
 
@@ -169,7 +172,7 @@ def _heat_map(axes: Axes, matrix: Matrix) -> None:
         row, column = sources.index(source), targets.index(target)
         if (value := matrix.value(cell)) is not None:
             grid[row][column] = value
-            axes.text(column, row, matrix.text(cell), ha="center", va="center", color=_ink(matrix.robustness(value)))
+            axes.text(column, row, matrix.text(cell), ha="center", va="center", color=ink(matrix.robustness(value)))
         if cell.white_box:
             axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, edgecolor="black", linewidth=1.5))
     colours = LinearSegmentedColormap.from_list("", SHADES if matrix.metric == "accuracy" else SHADES[::-1])

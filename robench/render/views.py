@@ -14,6 +14,7 @@ from robench.render.table import Table
 
 if TYPE_CHECKING:
     from robench.results.attack import AttackResult
+    from robench.results.corruption_rows import CorruptionResult
     from robench.results.gates import Gates, SuiteResult
     from robench.results.leaderboard import LeaderboardEntry
     from robench.results.report import StudyReport
@@ -68,6 +69,16 @@ def attack_view(
     return View(records, tables, lambda: robustness_curves(results), report, results)
 
 
+def corruptions_view(rows: Sequence["CorruptionResult"], gates: "Gates" = ()) -> View:
+    from robench.render.corruptions import corruption_heat_maps, corruption_tables
+    from robench.results.attack import told_apart
+    from robench.results.corruption_rows import means_of
+
+    means = told_apart(means_of(rows))
+    view = attack_view(means, gates=gates)
+    return View(rows, corruption_tables(means), lambda: corruption_heat_maps(means), view.page)
+
+
 def suite_view(result: "SuiteResult", wide: bool = False, commands: Sequence[str] = ()) -> View:
     gates = [(row, gate) for row in result.results for gate in row.gates]
     view = attack_view(result.results, wide or result.wide, f"Robustness suite: {result.name}", commands, gates)
@@ -93,11 +104,12 @@ def study_view(report: "StudyReport", wide: bool = False) -> View:
 
 
 def format_results(results: Any, format: str = "table", *, wide: bool = False) -> str:
-    """What the command line would write for the result of `robench.attack`, `run` or `leaderboard`.
+    """What the command line would write for the result of `robench.attack`, `corruptions`, `run` or `leaderboard`.
 
     `format` and `wide` have the meanings of `--format` and `--wide`.
     """
     from robench.results.attack import AttackResult, told_apart
+    from robench.results.corruption_rows import CorruptionResult
     from robench.results.gates import SuiteResult
     from robench.results.leaderboard import LeaderboardEntry
     from robench.results.report import StudyReport
@@ -110,6 +122,10 @@ def format_results(results: Any, format: str = "table", *, wide: bool = False) -
         return suite_view(results, wide).text(form)
     if kinds == {AttackResult}:
         return attack_view(told_apart(results), wide).text(form)
+    if kinds == {CorruptionResult}:
+        return corruptions_view(results).text(form)
     if kinds is not None and kinds <= {LeaderboardEntry}:
         return leaderboard_view(results, wide).text(form)
-    raise InputError("format_results takes what robench.attack, robench.run or robench.leaderboard returned")
+    raise InputError(
+        "format_results takes what robench.attack, robench.corruptions, robench.run or robench.leaderboard returned"
+    )

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from robench.quantities import format_eps
-from robench.render.labels import images_text, norm_name, weak_note
+from robench.render.labels import images_text, norm_name, threat_text, weak_note
 from robench.render.table import grouped
 from robench.render.wide import CLEAN, Value, WideTable, shared
 from robench.results.attack import TRAINING_IMAGES, AttackResult, Checkpoints, headline_rows
 from robench.results.attack_labels import WORST, attack_label, weakest_first
+from robench.results.corruptions import CORRUPTIONS
 from robench.results.leaderboard import LeaderboardEntry
 
 MOST_COLUMNS, PUBLISHED_IN_TABLES = 6, 24
@@ -87,7 +88,8 @@ def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], wh
     values, incomplete, names = [], [], _row_names(accuracies)
     for model, own in grouped(accuracies, lambda one: names[id(one.row)]).items():
         clean = {one.row.model: one.row.clean_accuracy for one in own}
-        values.append(Value(model, CLEAN, list(clean.values()), published=own[0].published))
+        if own[0].row.clean_correct is not None:
+            values.append(Value(model, CLEAN, list(clean.values()), published=own[0].published))
         for header, same in grouped(own, column).items():
             # Two spellings of one attack are one column, with the lower result.
             lowest = [min(one.robust for one in its) for its in grouped(same, lambda one: one.row.model).values()]
@@ -101,7 +103,7 @@ def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], wh
     if counts := {value.model: len(value.shares) for value in values if len(value.shares) > 1}:
         over = shared(counts.values()) or ", ".join(f"{count} ({model})" for model, count in counts.items())
         notes = [f"Mean ± standard deviation over {over} checkpoints.", *notes]
-    threat = norm_name(first.norm) + (f" ε = {format_eps(eps)}" if eps is not None else "")
+    threat = norm_name(first.norm) if eps is None else threat_text(first)
     under = f" under {attack}" if attack and eps is None else ""
     title = f"Accuracy (%){under} on {first.dataset}, {images_text(first.samples)}{which}, {threat}{more_title}"
     filled = {value.column for value in values}
@@ -109,6 +111,8 @@ def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], wh
     columns = [name for name in (CLEAN, *map(column, in_order)) if name in filled]
     worst = {column(one) for one in accuracies if one.attack == WORST}
     about = {"dataset": first.dataset + which, "norm": first.norm, "eps": eps, "samples": first.samples}
+    if first.norm == CORRUPTIONS:
+        about["threat"] = first.threat
     return WideTable(title, about, values, notes, columns, worst)
 
 
@@ -128,7 +132,9 @@ def _row_names(accuracies: list[_Accuracy]) -> dict[int, str]:
 
 def _by_images[R: Row](rows: Sequence[R], images: Callable[[R], str]) -> Iterator[tuple[list[R], str]]:
     """Rows of the same images and norm, and what tells them from other images of the same name and number."""
-    groups = list(grouped(rows, lambda row: (images(row), row.norm)).values())
+    groups = list(
+        grouped(rows, lambda row: (images(row), row.threat if row.norm == CORRUPTIONS else row.norm)).values()
+    )
     firsts = [min(group, key=lambda row: getattr(row, "published", False)) for group in groups]
     for group, first in zip(groups, firsts, strict=True):
         alike = {

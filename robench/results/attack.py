@@ -11,8 +11,9 @@ import numpy as np
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from robench.errors import InputError
+from robench.results.corruptions import CorruptionMean, pack_counts, unpack_counts
 from robench.results.per_image import ClassResult, ImageColumns, ImageResult
-from robench.results.record import Record
+from robench.results.record import MayBeNaN, Record
 
 WORST_CASE = "worst-case"
 RANDOM_MODEL = "random"
@@ -64,13 +65,14 @@ class AttackResult(Record):
     eps: float
     attack: str
     samples: int
-    clean_correct: int
+    clean_correct: int | None
+    """None for corrupted images from files, which come without the clean ones."""
     robust_correct: int
-    clean_accuracy: float
+    clean_accuracy: MayBeNaN
     robust_accuracy: float
     interval: tuple[float, float]
     """95%, of the robust accuracy."""
-    clean_interval: tuple[float, float]
+    clean_interval: tuple[MayBeNaN, MayBeNaN]
     verdict: Literal["ok", "suspect"]
     findings: list[str]
     weak: bool
@@ -78,7 +80,7 @@ class AttackResult(Record):
     forward_passes: int
     backward_passes: int
     seconds: float
-    pixel_distance: float
+    pixel_distance: MayBeNaN
     """The most that any example changed any pixel."""
     median_distance: float | None = None
     """In `norm`, over the images that the attack broke."""
@@ -123,6 +125,8 @@ class AttackResult(Record):
     """How the images were brought to the model's size."""
     test_set: OfficialSet | None = None
     """The one that the images were taken from."""
+    corruptions: CorruptionMean | None = None
+    """If set, the robust accuracy is the mean over these."""
 
     not_in_csv: ClassVar[set[str]] = {
         "clean_bits",
@@ -131,6 +135,7 @@ class AttackResult(Record):
         "source_fingerprint",
         "input",
         "test_set",
+        "corruptions",
     }
     in_csv_if_set: ClassVar[set[str]] = {"clean_mean", "clean_std", "robust_mean", "robust_std"}
     _images: ImageColumns | None = PrivateAttr(None)
@@ -157,6 +162,24 @@ class AttackResult(Record):
 
     def image(self, row: int) -> ImageResult:
         return self.images.lines(slice(row, row + 1), self.model, self.dataset, self.norm, self.eps)[0]
+
+    def correct_counts(self, accuracy: str = "robust") -> np.ndarray:
+        """How often each image was classified correctly: 0 or 1, or under how many of the corruptions."""
+        if self.corruptions and accuracy == "robust":
+            return unpack_counts(self.corruptions.counts)
+        return unpack_bits(getattr(self, f"{accuracy}_bits"), self.samples).astype(int)
+
+    def narrowed(self, places: np.ndarray) -> Self:
+        """With the accuracies and the per-image results of only these images, to serve as a baseline."""
+        changes: dict[str, Any] = {"samples": len(places)}
+        for kind in ("clean", "robust"):
+            bits = unpack_bits(getattr(self, f"{kind}_bits"), self.samples)[places]
+            changes |= {f"{kind}_bits": pack_bits(bits), f"{kind}_accuracy": float(bits.mean())}
+        if self.corruptions:
+            counts = self.correct_counts()[places]
+            changes["corruptions"] = self.corruptions.model_copy(update={"counts": pack_counts(counts)})
+            changes["robust_accuracy"] = float(counts.mean()) / self.corruptions.size
+        return self.model_copy(update=changes)
 
     @property
     def group(self) -> str:
@@ -185,6 +208,12 @@ class AttackResult(Record):
             "threat": threat_key(row["norm"], row["eps"]),
             "finding_codes": [RANDOM_MODEL] if is_random else [],
         }
+
+    @model_validator(mode="after")
+    def _counts_every_image(self) -> Self:
+        if self.corruptions and len(self.correct_counts()) != self.samples:
+            raise ValueError("it does not have a result for each image")
+        return self
 
     @field_validator("clean_bits", "robust_bits")
     @classmethod
@@ -258,6 +287,7 @@ def with_means[R: AttackResult](results: Sequence[R]) -> list[R]:
             groups[key(row)].append(row)
     for group, rows in groups.items():
         clean, robust = [row.clean_accuracy for row in rows], [row.robust_accuracy for row in rows]
-        means[group] = {"clean_mean": fmean(clean), "clean_std": stdev(clean)}
-        means[group] |= {"robust_mean": fmean(robust), "robust_std": stdev(robust)}
+        means[group] = {"robust_mean": fmean(robust), "robust_std": stdev(robust)}
+        if rows[0].clean_correct is not None:
+            means[group] |= {"clean_mean": fmean(clean), "clean_std": stdev(clean)}
     return [row.model_copy(update=means.get(key(row))) for row in results]

@@ -1,6 +1,7 @@
 """What a paper's table calls an attack: `pgd:steps=20` is PGD-20."""
 
 from robench.results.attack import WORST_CASE, AttackResult, TransferResult
+from robench.results.corruptions import CORRUPTIONS
 
 PGD_STEPS = 100
 AUTOATTACK, WORST = "AutoAttack", "Worst case"
@@ -11,6 +12,7 @@ _FIXED = {
     "autoattack": AUTOATTACK,
     "autoattack-plus": "AutoAttack (plus)",
     "autoattack-rand": "AutoAttack (rand)",
+    CORRUPTIONS: "Corruptions",
     WORST_CASE: WORST,
 }
 _ITERATIVE = ("pgd", "cw", "cw-l2", "mi-fgsm", "di-fgsm", "ti-fgsm", "mi-di-ti-fgsm", "apgd", "apgd-t", "fab")

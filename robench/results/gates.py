@@ -6,9 +6,9 @@ from enum import StrEnum
 from typing import Any, Literal, Self
 
 from robench.quantities import points
-from robench.results.attack import WORST_CASE, AttackResult, unpack_bits
+from robench.results.attack import WORST_CASE, AttackResult
 from robench.results.record import Record
-from robench.results.statistics import paired_p_value
+from robench.results.statistics import paired_p_value, sign_flip_p_value
 
 Accuracy = Literal["robust", "clean"]
 Bound = Literal["estimate", "lower"]
@@ -56,7 +56,8 @@ class GatedResult(AttackResult):
 
     @classmethod
     def of(cls, row: AttackResult, gates: list[GateResult]) -> Self:
-        return cls(**dict(row), gates=gates).with_images(row.images)
+        gated = cls(**dict(row), gates=gates)
+        return gated if row.corruptions else gated.with_images(row.images)
 
 
 class SuiteResult(Record):
@@ -111,7 +112,7 @@ class Gate:
     allow_suspect: bool = False
 
     def floor(self, row: AttackResult, floor: float, bound: Bound = "estimate") -> GateResult:
-        measured, what = self._share(row), f"{self.accuracy} accuracy"
+        measured, what = self._share(row), self._what(row)
         if bound == "lower":
             measured = (row.interval if self.accuracy == "robust" else row.clean_interval)[0]
             what = f"the lower bound of {what}"
@@ -123,24 +124,28 @@ class Gate:
 
     def no_regression(self, row: AttackResult, baseline: AttackResult, alpha: float, tolerance: float) -> GateResult:
         """Both must be of the same images. It fails on a drop that is both significant and beyond `tolerance`."""
-        now, before = (unpack_bits(getattr(one, f"{self.accuracy}_bits"), row.samples) for one in (row, baseline))
-        lost, gained = int((before & ~now).sum()), int((now & ~before).sum())
-        p_value = paired_p_value(lost, gained, one_sided=True)
+        before = baseline.correct_counts(self.accuracy)
+        gains = row.correct_counts(self.accuracy) - before
+        lost, gained = int(-gains[gains < 0].sum()), int(gains[gains > 0].sum())
+        p_value = sign_flip_p_value(gains, one_sided=True)
         measured, reference = self._share(row), self._share(baseline)
         whose = "the baseline" if baseline.model == row.model else f"the baseline {baseline.model}"
         reason = (
-            f"{self.accuracy} accuracy is {measured:.2%}, against {reference:.2%} for {whose} "
+            f"{self._what(row)} is {measured:.2%}, against {reference:.2%} for {whose} "
             f"({lost} lost, {gained} gained, p = {p_value:.2g}, tolerance {points(tolerance)})"
         )
         if baseline.input not in (None, row.input):
             reason += f", on the same source images as {row.input} where the baseline had {baseline.input}"
-        dropped = round((lost - gained) / row.samples, 12) > tolerance
+        per_image = row.corruptions.size if row.corruptions and self.accuracy == "robust" else 1
+        dropped = round((lost - gained) / (row.samples * per_image), 12) > tolerance
         named = None
-        if dropped and p_value <= alpha:
-            rows = (before & ~now).nonzero()[0].tolist()
+        if dropped and p_value <= alpha and row.corruptions:
+            outcome = Outcome.FAILED
+        elif dropped and p_value <= alpha:
+            rows = (gains < 0).nonzero()[0].tolist()
             named = [LostImage(index=int(row.images.index[at]), file=row.images.file[at]) for at in rows]
             outcome, reason = Outcome.FAILED, f"{reason}{BEFORE_LOST}{_naming(named)}"
-        elif dropped and paired_p_value(int(before.sum()), 0, one_sided=True) > alpha:
+        elif dropped and paired_p_value(int((before > 0).sum()), 0, one_sided=True) > alpha:
             outcome, reason = Outcome.INCONCLUSIVE, f"{reason}, and on so few images no drop could be significant"
         else:
             outcome, reason = self._qualified_pass(row, reason)
@@ -152,6 +157,9 @@ class Gate:
         weak = f" ({_attacks_of(row)} alone)" if self.accuracy == "robust" and row.weak else ""
         subject = f"{row.model} on {row.dataset}{threat}"
         return GateResult(gate=self.name + weak, subject=subject, outcome=outcome, reason=reason, **fields)
+
+    def _what(self, row: AttackResult) -> str:
+        return "mean accuracy" if row.corruptions and self.accuracy == "robust" else f"{self.accuracy} accuracy"
 
     def _share(self, row: AttackResult) -> float:
         return row.robust_accuracy if self.accuracy == "robust" else row.clean_accuracy

@@ -12,13 +12,12 @@ from robench.results.attack import (
     Checkpoints,
     Provenance,
     TransferResult,
-    unpack_bits,
     with_checksum,
 )
 from robench.results.attack_labels import attack_label
 from robench.results.provenance import History
-from robench.results.record import Record
-from robench.results.statistics import CHANCE, paired_p_value, wilson_interval
+from robench.results.record import MayBeNaN, Record
+from robench.results.statistics import CHANCE, sign_flip_p_value, wilson_interval
 
 Key = tuple[str, str]
 """A model's name and checksum."""
@@ -34,10 +33,10 @@ class LeaderboardEntry(Record):
     norm: str
     eps: float
     samples: int
-    clean_correct: int
+    clean_correct: int | None
     robust_correct: int
     """Images that no attack broke."""
-    clean_accuracy: float
+    clean_accuracy: MayBeNaN
     robust_accuracy: float
     interval: tuple[float, float]
     pixel_distance: float | None
@@ -68,9 +67,11 @@ class LeaderboardEntry(Record):
     citation: str | None = None
     input: str | None = None
     """How the images were brought to the model's size."""
+    mce: float | None = None
+    """The mean corruption error, on ImageNet-C."""
 
     not_in_csv: ClassVar[set[str]] = {"transfers", "by_attack", "checkpoints", "test_set", "input"}
-    in_csv_if_set: ClassVar[set[str]] = {"published", "citation"}
+    in_csv_if_set: ClassVar[set[str]] = {"published", "citation", "mce"}
 
 
 def ranked(board: dict[Key, list[AttackResult]], history: History) -> list[LeaderboardEntry]:
@@ -78,14 +79,14 @@ def ranked(board: dict[Key, list[AttackResult]], history: History) -> list[Leade
     eps = next(iter(board.values()))[0].eps
     names = {key: with_checksum(*key) if namesakes[key[0]] > 1 else key[0] for key in board}
     entries = [_entry(key[0], names[key], rows, _transfers(key, rows, names, history)) for key, rows in board.items()]
-    entries.sort(key=lambda pair: (-pair[0].robust_accuracy, -pair[0].clean_accuracy, pair[0].model))
+    entries.sort(key=lambda pair: (-pair[0].robust_accuracy, -(pair[0].clean_correct or 0), pair[0].model))
     ranking = []
     for at, (entry, robust) in enumerate(entries):
         rank = 1 + sum(other.robust_accuracy > entry.robust_accuracy for other, _ in entries)
         update: dict[str, object] = {"rank": rank, "eps": eps}
         if at + 1 < len(entries):
             _, next_robust = entries[at + 1]
-            p_value = paired_p_value(int((robust & ~next_robust).sum()), int((next_robust & ~robust).sum()))
+            p_value = sign_flip_p_value(robust - next_robust)
             update |= {"p_value": p_value, "tied_with_next": p_value >= CHANCE}
         ranking.append(entry.model_copy(update=update))
     return ranking
@@ -113,10 +114,9 @@ def _entry(
     """One model's worst case, and which images are robust."""
     latest, lowest = rows[-1], min(rows, key=lambda row: row.robust_accuracy)
     finding_codes = list(dict.fromkeys(code for row in rows for code in row.finding_codes))
-    # Over many runs, a random model would lose every image once by chance.
-    is_random = RANDOM_MODEL in finding_codes
-    bits = [unpack_bits(row.robust_bits, row.samples) for row in ([lowest] if is_random else rows)]
-    robust = np.logical_and.reduce(bits)
+    # Over many runs, a random model would lose every image once by chance. So would any under corruptions.
+    is_random = RANDOM_MODEL in finding_codes or latest.corruptions
+    robust = np.minimum.reduce([row.correct_counts() for row in ([lowest] if is_random else rows)])
     count = lowest.robust_accuracy * lowest.samples if is_random else int(robust.sum())
     # The lowest comes last, and so is the one that stays.
     single = sorted((row for row in rows if row.attack != WORST_CASE), key=lambda row: -row.robust_accuracy)
@@ -128,13 +128,14 @@ def _entry(
         robust_correct=round(count),
         robust_accuracy=count / latest.samples,
         interval=wilson_interval(count, latest.samples),
-        pixel_distance=max(row.pixel_distance for row in rows),
+        pixel_distance=None if latest.corruptions else max(row.pixel_distance for row in rows),
         attacks=sorted({_attack_name(row) for row in rows if row.attack != WORST_CASE}),
         verdict="suspect" if any(map(_is_suspect, rows)) else "ok",
         findings=list(dict.fromkeys(finding for row in rows for finding in _own_findings(row))),
         finding_codes=finding_codes,
         weak=all(row.weak for row in rows),
         transfers=transfers,
+        mce=lowest.corruptions.mce if lowest.corruptions else None,
         by_attack={
             ("" if row.target is None else "Targeted ") + attack_label(row): row.robust_accuracy for row in single
         },

@@ -3,13 +3,14 @@
 import csv
 import io
 import json
+import math
 import uuid
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from robench import progress
 from robench.errors import InputError, first_line
@@ -17,6 +18,8 @@ from robench.files import home, write_text
 
 SCHEMA = 1
 _JSON_ONLY = {"threat", "finding_codes", "source_finding_codes"}
+MayBeNaN = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
+"""NaN, and null in JSON, where a result does not have it."""
 
 
 class Record(BaseModel):
@@ -58,7 +61,7 @@ def _csv_cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
     if not isinstance(value, str):
-        return value
+        return None if isinstance(value, float) and math.isnan(value) else value
     # A spreadsheet would run text that looks like a formula.
     is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{progress.printable(value)}" if is_formula else progress.printable(value)

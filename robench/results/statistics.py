@@ -9,6 +9,8 @@ Z_95 = 1.959963984540054
 CHANCE = 0.05
 """A difference whose p-value is at least this may be chance."""
 CALIBRATION_BINS = 15
+FFT_ROUNDING = 1e-10
+"""A smaller p-value cannot be told from this one."""
 
 
 def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
@@ -26,6 +28,21 @@ def paired_p_value(lost: int, gained: int, *, one_sided: bool = False) -> float:
 
     fewer = gained if one_sided else min(lost, gained)
     return min(float(bdtr(fewer, int(lost + gained), 0.5)) * (1 if one_sided else 2), 1.0)
+
+
+def sign_flip_p_value(gains: np.ndarray, *, one_sided: bool = False) -> float:
+    """The exact paired permutation test of a whole number gained on each image. For gains of ±1 it is McNemar's."""
+    lost, gained = int(-gains[gains < 0].sum()), int(gains[gains > 0].sum())
+    sizes, counts = np.unique(np.abs(gains[gains != 0]), return_counts=True)
+    if sizes.max(initial=1) == 1:
+        return paired_p_value(lost, gained, one_sided=one_sided)
+    # The distribution of the total gained, if each sign is a coin's toss, from its characteristic function.
+    length = 1 << (lost + gained).bit_length()
+    angles, spectrum = -2j * np.pi * np.fft.rfftfreq(length), np.ones(length // 2 + 1, complex)
+    for size, count in zip(sizes, counts, strict=True):
+        spectrum *= ((1 + np.exp(size * angles)) / 2) ** count
+    tail = np.fft.irfft(spectrum, length)[: 1 + (gained if one_sided else min(lost, gained))].sum()
+    return float(np.clip(tail * (1 if one_sided else 2), FFT_ROUNDING, 1))
 
 
 def paired_margin(gains: np.ndarray) -> float:

@@ -26,7 +26,10 @@ class Baseline:
             raise InputError(f"{path} does not exist: {RENEW}")
         check_json_limits(path)
         self.path, self.model = path, model
-        self.rows = [row for row in read_records(path, AttackResult) if row.target is None]
+        try:
+            self.rows = [row for row in read_records(path, AttackResult) if row.target is None]
+        except InputError as error:
+            raise InputError(f"{error}: {RENEW}") from error
         if not self.rows:
             raise InputError(f"{path} holds no untargeted results: {RENEW}")
         # Missing bits would read as images that the baseline got wrong, and so hide a regression.
@@ -38,13 +41,13 @@ class Baseline:
         """`written` is what the suite calls the model."""
         images, attacks = task.loaded.images, task.config.attacks
         rows = self._of_model(task.loaded.name, written)
+        if task.config.corruptions and accuracy == "robust":
+            rows = self._of_threat(rows, threat)  # first, since it decides which of a folder's files are the images
         if not (same_images := on_same_images(rows, task.loaded)):
             raise self._unlike(difference(rows, task.loaded))
         if accuracy == "clean":
             return max(same_images, key=lambda row: row.clean_accuracy)
-        if not (same_threat := [row for row in same_images if row.threat == threat.key]):
-            stored = ", ".join(dict.fromkeys(row.threat for row in same_images))
-            raise self._unlike(f"another threat model ({stored}) than {threat.key}")
+        same_threat = self._of_threat(same_images, threat)
         sizes = [(one.input or images.preparation).partition(",")[0] for one in same_threat]
         if threat.norm != "linf" and (size := images.preparation.partition(",")[0]) not in sizes:
             raise self._unlike(f"another image size ({sizes[0]}) than {size}, which changes what {threat.key} allows")
@@ -55,6 +58,12 @@ class Baseline:
         if stored_options != options:
             raise self._unlike(f"other adaptive options ({stored_options}) than these ({options})")
         return max(same_attack, key=lambda row: row.robust_accuracy)
+
+    def _of_threat(self, rows: list[AttackResult], threat: Threat) -> list[AttackResult]:
+        if not (same := [row for row in rows if row.threat == threat.key]):
+            stored = ", ".join(dict.fromkeys(row.threat for row in rows))
+            raise self._unlike(f"another threat model ({stored}) than {threat.key}")
+        return same
 
     def _of_model(self, name: str, written: str) -> list[AttackResult]:
         """The model that the gate names, else the file's only one, else the one of the same name, weights aside."""
@@ -70,6 +79,8 @@ class Baseline:
 
 
 def _attacks_behind(row: AttackResult) -> list[Attack]:
+    if row.corruptions:
+        return []
     tuning: Any = {key: row.repeat.get(key) for key in StepOptions.__annotations__}
     attacks = parse_attacks(row.repeat.get("attack", []), **tuning)
     return [attack for attack in attacks if row.attack in (WORST_CASE, attack.name)]

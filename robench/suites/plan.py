@@ -4,14 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
+from robench.attacks.corruptions import parse_corruptions
 from robench.attacks.threats import Threat
 from robench.documents import Document, Keys
+from robench.errors import InputError
 from robench.evaluation.config import EvalConfig
+from robench.evaluation.corruptions import corruption_task
 from robench.evaluation.task import EvalTask
 from robench.files import PathLike
 from robench.loading.adaptive import AdaptiveOptions, adapted
@@ -28,6 +31,7 @@ from robench.loading.model_and_data import ModelAndData
 from robench.loading.names import named_models
 from robench.quantities import format_eps, parse_number, parse_share, parse_tolerance
 from robench.results.attack import AttackResult
+from robench.results.corruptions import CORRUPTIONS
 from robench.results.gates import Accuracy, Bound
 from robench.suites.baselines import Baseline
 
@@ -44,6 +48,20 @@ class SuiteThreat(ThreatEntry):
     eps: Several[str]
     attacks: Several[str] | None = None
     """In place of the suite's."""
+
+
+class CorruptionsEntry(Document):
+    norm: Literal["corruptions"] = "corruptions"
+    corruption: Several[str] | None = None
+    severity: Several[str] | None = None
+
+
+def _threat_entry(value: Any) -> SuiteThreat | CorruptionsEntry:
+    """Not a union, whose errors would be those of both kinds."""
+    if not isinstance(value, dict):
+        value = {"norm" if value == CORRUPTIONS else "eps": value}
+    is_corruptions = value.get("norm") == CORRUPTIONS or value.keys() & {"corruption", "severity"}
+    return (CorruptionsEntry if is_corruptions else SuiteThreat).model_validate(value)
 
 
 class GateEntry(Document):
@@ -83,7 +101,7 @@ class GateEntry(Document):
 class SuiteFile(Description):
     models: Several[Annotated[ModelEntry, _shorthand_for("model")]]
     data: Several[Annotated[DataEntry, _shorthand_for("dataset")]] = Field(default_factory=lambda: [DataEntry()])
-    threats: Several[Annotated[SuiteThreat, _shorthand_for("eps")]]
+    threats: Several[Annotated[SuiteThreat | CorruptionsEntry, PlainValidator(_threat_entry)]]
     attacks: Several[str] = Field(default_factory=lambda: ["sieve"])
     gates: Several[GateEntry] = Field(default_factory=list)
     per_class: bool = False
@@ -127,12 +145,16 @@ class SuitePlan:
                 with parsed.blaming((*keys, "baseline")):
                     self._gates.append((keys, gate, Baseline(parsed.path(gate.baseline), gate.baseline_model)))
 
+    def require_attacks(self, option: str) -> None:
+        if all(config.corruptions for config in self._configs):
+            raise InputError(f"{option} lists the results of attacks, and this suite has only corruptions")
+
     def tasks(self, device: torch.device) -> Iterator[tuple[EvalTask, list[GateCheck]]]:
         """Loads every model with its images, and finds every baseline result."""
         for model, data in product(range(len(self.suite.models)), range(len(self.suite.data))):
             for loaded, (index, config) in product(self._load(model, data, device), enumerate(self._configs)):
                 with self._parsed.blaming(("threats", index)):
-                    task = EvalTask(loaded, config)
+                    task = (corruption_task if config.corruptions else EvalTask)(loaded, config)
                 yield task, list(self._checks(task, self.suite.models[model].label, self.suite.data[data].label))
 
     def _load(self, model: int, data: int, device: torch.device) -> list[ModelAndData]:
@@ -157,8 +179,11 @@ class SuitePlan:
                 continue
             covered = self._covered_by(gate)
             # Clean accuracy is the same under every threat model, so it is judged once.
-            for threat in covered[:1] if gate.accuracy == "clean" else covered:
-                if threat in task.config.threats:
+            for threat in task.config.threats:
+                if threat in (covered[:1] if gate.accuracy == "clean" else covered):
+                    if gate.accuracy == "clean" and getattr(threat, "source", None) == "files":
+                        problem = f"{task.loaded.images.name} has no clean images: limit the gate with `data`"
+                        raise self._parsed.mistake((*keys, "accuracy"), problem)
                     with self._parsed.blaming((*keys, "baseline")):
                         stored = baseline.result_for(task, model, threat, gate.accuracy) if baseline else None
                     yield GateCheck(gate, threat, stored)
@@ -191,7 +216,11 @@ class SuitePlan:
                 raise self._parsed.mistake(("threats", index), f"{repeated[0]} is listed already")
             seen.update(config.threats)
 
-    def _config(self, keys: Keys, entry: SuiteThreat) -> EvalConfig:
+    def _config(self, keys: Keys, entry: SuiteThreat | CorruptionsEntry) -> EvalConfig:
+        if isinstance(entry, CorruptionsEntry):
+            with self._parsed.blaming(keys):
+                chosen = parse_corruptions(entry.corruption, entry.severity)
+                return EvalConfig([chosen], [], batch_size=self.suite.batch_size, seed=self.suite.seed)
         suite, attacks = self.suite, entry.attacks or self.suite.attacks
         with self._parsed.blaming((*keys, "eps")):
             threats = sorted(set(entry.threats()), key=lambda threat: threat.eps)

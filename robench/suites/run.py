@@ -7,6 +7,7 @@ from typing import Any
 from robench import progress
 from robench.api.per_image import reserved_for_per_image, write_per_image
 from robench.errors import InputError, writing
+from robench.evaluation.corruptions import evaluate_corruptions
 from robench.evaluation.robustness import evaluate
 from robench.execution.executor import Devices, Executor
 from robench.files import PathLike, check_writable, write_text
@@ -49,6 +50,8 @@ def run(
     plan = SuitePlan(suite, update_baselines)
     if update_baselines and not plan.baseline_paths:
         raise InputError(f"--update-baselines has nothing to write: no gate of {suite} has a baseline")
+    if per_image or plan.per_image:
+        plan.require_attacks("--per-image")
     to_update = [check_writable(path) for path in plan.baseline_paths if update_baselines]
     with ExitStack() as guards, Executor(device, ray, store) as executor:
         guards.enter_context(reserved_for_per_image(per_image := per_image or plan.per_image))
@@ -60,7 +63,10 @@ def run(
             gate_checks = sum(len(checks) for _, checks in tasks)
             progress.say(f"{suite} is valid. Evaluations: {evaluations}. Gate checks: {gate_checks}.")
             return SuiteResult(name=plan.name, results=[])
-        rows = [row for task, checks in tasks for row in _gated(evaluate(task, executor), checks, allow_suspect)]
+        rows: list[GatedResult] = []
+        for task, checks in tasks:
+            results = (evaluate_corruptions if task.config.corruptions else evaluate)(task, executor)
+            rows += _gated(results, checks, allow_suspect)
         result = SuiteResult(name=plan.name, results=with_means(rows), wide=plan.suite.wide)
         for path in to_update:
             _update(path, result)

@@ -1,7 +1,6 @@
 """Whether a baseline is of a model's images, which it may have seen resized or labelled otherwise, and if not, why."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from robench.data.images import ImageSet
 from robench.data.sampling import subset_rows
 from robench.loading.images import choose_images
 from robench.loading.model_and_data import ModelAndData
-from robench.results.attack import AttackResult, pack_bits, unpack_bits
+from robench.results.attack import AttackResult
 
 SETTINGS = ("part", "index", "image_size", "crop", "class_map", "labels")
 
@@ -24,7 +23,7 @@ def on_same_images(rows: list[AttackResult], loaded: ModelAndData) -> list[Attac
     whole = choose_images(loaded.origin | {"part": "all"}, images.transform)[0]
     samples = {count: whole.subset(subset_rows(whole, count)) for count in {row.samples for row in rows}}
     fitting = [row for row in rows if _covers(row, samples[row.samples], images)]
-    return [_narrowed(row, np.searchsorted(samples[row.samples].store_rows, images.store_rows)) for row in fitting]
+    return [row.narrowed(np.searchsorted(samples[row.samples].store_rows, images.store_rows)) for row in fitting]
 
 
 def _is_held_out(loaded: ModelAndData) -> bool:
@@ -37,14 +36,6 @@ def _covers(row: AttackResult, sample: ImageSet, images: ImageSet) -> bool:
         return False
     among = sample.subset(np.searchsorted(sample.store_rows, images.store_rows))
     return replace(among, transform=images.transform).source_fingerprint == images.source_fingerprint
-
-
-def _narrowed(row: AttackResult, places: np.ndarray) -> AttackResult:
-    changes: dict[str, Any] = {"samples": len(places)}
-    for kind in ("clean", "robust"):
-        bits = unpack_bits(getattr(row, f"{kind}_bits"), row.samples)[places]
-        changes |= {f"{kind}_bits": pack_bits(bits), f"{kind}_accuracy": float(bits.mean())}
-    return row.model_copy(update=changes)
 
 
 def difference(rows: list[AttackResult], loaded: ModelAndData) -> str:
