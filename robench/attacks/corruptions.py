@@ -32,10 +32,6 @@ class CommonCorruptions(Threat):
     def each(self) -> list[Corruption]:
         return [Corruption(name, severity) for name in self.names for severity in self.severities]
 
-    def check(self, shape: tuple[int, ...]) -> None:
-        if self.source == "generated" and shape[0] not in (1, 3):
-            raise InputError(f"corruptions are defined for grey and RGB images, and these have {shape[0]} channels")
-
     def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
         return Linf(0).distance(x, x_clean)
 

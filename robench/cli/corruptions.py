@@ -1,5 +1,6 @@
 """`robench corruptions`."""
 
+from dataclasses import replace
 from typing import Any
 
 import robench
@@ -23,9 +24,10 @@ from robench.render.views import corruptions_view
     ),
     group("Gate", Option("--fail-under", "SHARE", "Exit with status 1 below this mean accuracy, as 45% or 0.45.")),
     options.OUTPUT_AND_PLOT,
+    group("Output", replace(options.WIDE, help="A paper's table: a row for each model, a column for each corruption.")),
     options.EXECUTION,
 )
-def corruptions(*, destination: Destination, fail_under: str | None = None, **given: Any) -> None:
+def corruptions(*, destination: Destination, fail_under: str | None = None, wide: bool = False, **given: Any) -> None:
     """Measure accuracy under common corruptions, such as noise, blur and fog."""
     floor = None if fail_under is None else parse_share(fail_under, "--fail-under")
     rows = robench.corruptions(**given)
@@ -34,5 +36,5 @@ def corruptions(*, destination: Destination, fail_under: str | None = None, **gi
     from robench.results.gates import Gate
 
     gates = [] if floor is None else [(mean, Gate("--fail-under").floor(mean, floor)) for mean in means_of(rows)]
-    destination.show(corruptions_view(rows, gates))
+    destination.show(corruptions_view(rows, wide, gates))
     exit_by_gates(gates)

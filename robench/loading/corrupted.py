@@ -9,7 +9,7 @@ from typing import Any
 from robench import progress
 from robench.data.corruptions.official import CorruptedFolder, CorruptedStore, corrupted_folder, enclosing_folder
 from robench.data.images import ImageSet
-from robench.data.transform import ImageTransform
+from robench.data.transform import ImageTransform, parse_size
 from robench.errors import InputError
 from robench.loading.accuracy_check import OVERRIDE
 from robench.registry import Card
@@ -39,7 +39,7 @@ def corrupted_images(
             f"{images.name}: use --dataset {card.dataset} for the images that it held out, or go on with --part all"
         )
     own = images.store.size
-    size = tuple(given.get("image_size") or transform.size or own)
+    size = parse_size(given.get("image_size") or transform.size or own)
     if size == own:
         return replace(images, transform=ImageTransform(own, transform.channels))
     if not folder.holds_arrays and "image_size" not in given:

@@ -9,7 +9,7 @@ from robench.quantities import format_eps
 from robench.render.attack import attack_tables
 from robench.render.checks import checks_tables
 from robench.render.command import attack_commands, explain_command, nearby
-from robench.render.corruptions import corruption_heat_maps, corruption_tables
+from robench.render.corruptions import corruption_heat_maps, corruption_tables, wide_corruption_tables
 from robench.render.curves import robustness_curves
 from robench.render.labels import first_synonym, images_text, magnification, norm_name, threat_text
 from robench.render.page import Command, Folded, Gallery, Part, Section, Text, Tile, page
@@ -52,7 +52,7 @@ def attack_page(
     sections = [
         Section("Gates", list(_gates(gates))),
         *(_attack_sections(rows, wide) if rows else []),
-        Section("Common corruptions", [corruption_heat_maps(means), *corruption_tables(means)] if means else []),
+        Section("Common corruptions", _corruptions(means, wide) if means else []),
         Section("What was tested", tested if len(tested) == 1 else [Folded(one.title, [one]) for one in tested]),
         Section("Repeat it", [*map(Command, commands or attack_commands(results))]),
     ]
@@ -73,6 +73,11 @@ def _attack_sections(rows: Rows, wide: bool) -> list[Section]:
         Section("Examples", _galleries(by_model)),
         Section("Checks", checks_tables(_evaluations(rows))),
     ]
+
+
+def _corruptions(means: Rows, wide: bool) -> list[Part]:
+    tables = [one.table() for one in wide_corruption_tables(means)] if wide else []
+    return [*tables, corruption_heat_maps(means), *corruption_tables(means)]
 
 
 def _evaluations(rows: Sequence[AttackResult]) -> dict[str, Rows]:

@@ -7,6 +7,7 @@ from robench.render.labels import images_text, threat_text
 from robench.render.plots import Axes, Figure, new_figure, wrapped
 from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
 from robench.render.transfer import SHADES, ink, shaded
+from robench.render.wide import CLEAN, Value, WideTable
 from robench.results.attack import AttackResult
 from robench.results.corruptions import CorruptionMean
 
@@ -17,8 +18,36 @@ NO_MCE = "mCE needs all of ImageNet-C's corruptions, severities and 1,000 classe
 
 def corruption_tables(results: Sequence[AttackResult]) -> list[Table]:
     """A table for each model, and then the means of those that had the same images and corruptions."""
-    groups = grouped(results, lambda row: (row.dataset, row.samples, row.threat)).values()
-    return [table for rows in groups for table in (*map(_by_corruption, rows), _means(rows))]
+    return [table for rows in _comparable(results) for table in (*map(_by_corruption, rows), _means(rows))]
+
+
+def wide_corruption_tables(results: Sequence[AttackResult]) -> list[WideTable]:
+    """A column for each corruption, with its mean over the severities."""
+    tables = []
+    for rows in _comparable(results):
+        first, values = rows[0], []
+        for model, own in grouped(rows, lambda row: row.group).items():
+            each = [_columns(row) for row in own]
+            values += [Value(model, key, [its[key] for its in each], lower_is_better=key == "mCE") for key in each[0]]
+        about = first.model_dump(include={"dataset", "samples", "threat"})
+        notes = [GENERATED] if _details(first).source == "generated" else []
+        tables.append(WideTable(f"Accuracy (%) on {_about(first)}", about, values, notes))
+    return tables
+
+
+def _columns(row: AttackResult) -> dict[str, float]:
+    columns = {} if row.clean_correct is None else {CLEAN: row.clean_accuracy}
+    columns |= {name: fmean(its.values()) for name, its in _details(row).accuracies.items()}
+    return columns | {"Mean": row.robust_accuracy} | ({} if (mce := _details(row).mce) is None else {"mCE": mce})
+
+
+def _comparable(results: Sequence[AttackResult]) -> Iterable[list[AttackResult]]:
+    """The size at which images are corrupted decides how hard that is."""
+    return grouped(results, lambda row: (row.source_fingerprint, row.dataset, row.threat, _size(row))).values()
+
+
+def _size(row: AttackResult) -> str:
+    return (row.input or "").partition(",")[0]
 
 
 def _details(row: AttackResult) -> CorruptionMean:
@@ -64,17 +93,12 @@ def _means(rows: list[AttackResult]) -> Table:
         notes.append("mCE is the mean corruption error relative to AlexNet's. Lower is better.")
     elif not is_generated:
         notes.append(NO_MCE)
-    sizes = _distinct(f"{row.input}".partition(",")[0] for row in rows)
-    notes.append(f"Images were {'corrupted' if is_generated else 'classified'} at {' and '.join(sizes)}.")
+    notes.append(f"Images were {'corrupted' if is_generated else 'classified'} at {_size(rows[0])}.")
     for row in (row for row in rows if row.robust_mean is not None):
         spread = f"{percent(row.robust_mean)} ± {percent(row.robust_std)}"
         notes.append(f"{row.group}: {spread}, as the mean ± standard deviation over the checkpoints.")
     ranked = sorted(rows, key=lambda row: -row.robust_accuracy)
-    return from_columns(f"Mean accuracy on {_about(rows[0])}", ranked, columns, _distinct(notes), text=["Model"])
-
-
-def _distinct(texts: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(texts))
+    return from_columns(f"Mean accuracy on {_about(rows[0])}", ranked, columns, [*dict.fromkeys(notes)], text=["Model"])
 
 
 def corruption_heat_maps(results: Sequence[AttackResult]) -> Figure:

@@ -69,14 +69,15 @@ def attack_view(
     return View(records, tables, lambda: robustness_curves(results), report, results)
 
 
-def corruptions_view(rows: Sequence["CorruptionResult"], gates: "Gates" = ()) -> View:
-    from robench.render.corruptions import corruption_heat_maps, corruption_tables
+def corruptions_view(rows: Sequence["CorruptionResult"], wide: bool = False, gates: "Gates" = ()) -> View:
+    from robench.render.corruptions import corruption_heat_maps, corruption_tables, wide_corruption_tables
+    from robench.render.wide import records_and_tables
     from robench.results.attack import told_apart
     from robench.results.corruption_rows import means_of
 
     means = told_apart(means_of(rows))
-    view = attack_view(means, gates=gates)
-    return View(rows, corruption_tables(means), lambda: corruption_heat_maps(means), view.page)
+    shown = records_and_tables(wide_corruption_tables(means)) if wide else (rows, corruption_tables(means))
+    return View(*shown, lambda: corruption_heat_maps(means), attack_view(means, wide, gates=gates).page)
 
 
 def suite_view(result: "SuiteResult", wide: bool = False, commands: Sequence[str] = ()) -> View:
@@ -123,7 +124,7 @@ def format_results(results: Any, format: str = "table", *, wide: bool = False) -
     if kinds == {AttackResult}:
         return attack_view(told_apart(results), wide).text(form)
     if kinds == {CorruptionResult}:
-        return corruptions_view(results).text(form)
+        return corruptions_view(results, wide).text(form)
     if kinds is not None and kinds <= {LeaderboardEntry}:
         return leaderboard_view(results, wide).text(form)
     raise InputError(

@@ -23,10 +23,21 @@ from robench.errors import InputError
 EXTRA = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
 """The official sets have these too, for validation. They are no part of the benchmark."""
 ALEXNET_ERRORS = {
-    "gaussian_noise": 0.886428, "shot_noise": 0.894468, "impulse_noise": 0.92264,
-    "defocus_blur": 0.81988, "glass_blur": 0.826268, "motion_blur": 0.785948, "zoom_blur": 0.79836,
-    "snow": 0.866816, "frost": 0.826572, "fog": 0.819324, "brightness": 0.564592,
-    "contrast": 0.853204, "elastic_transform": 0.646056, "pixelate": 0.71784, "jpeg_compression": 0.6065,
+    "gaussian_noise": 0.886428,
+    "shot_noise": 0.894468,
+    "impulse_noise": 0.92264,
+    "defocus_blur": 0.81988,
+    "glass_blur": 0.826268,
+    "motion_blur": 0.785948,
+    "zoom_blur": 0.79836,
+    "snow": 0.866816,
+    "frost": 0.826572,
+    "fog": 0.819324,
+    "brightness": 0.564592,
+    "contrast": 0.853204,
+    "elastic_transform": 0.646056,
+    "pixelate": 0.71784,
+    "jpeg_compression": 0.6065,
 }
 """On ImageNet-C, as the mean over the severities. From github.com/hendrycks/robustness."""
 
@@ -129,7 +140,7 @@ def corrupted_folder(dataset: object) -> CorruptedFolder | None:
     """None for any other data set."""
     if not isinstance(dataset, str | Path) or not (path := Path(dataset)).is_absolute() or not path.is_dir():
         return None
-    places = {}
+    places: dict[Corruption, Path] = {}
     for group, names in GROUPS.items():
         for name in names:
             places |= _severities(name, path / group / name) | _severities(name, path / name)
