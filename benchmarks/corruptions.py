@@ -33,6 +33,7 @@ from robench.data.corruptions.names import NAMES, SEVERITIES, Corruption
 from robench.data.sampling import subset_rows
 from robench.data.sources import open_parts, own_part
 from robench.loading.model_and_data import load_model_and_data
+from robench.runtime.allocator import keep_freed_memory
 
 DETERMINISTIC = ("defocus_blur", "zoom_blur", "brightness", "contrast", "pixelate", "jpeg_compression")
 SCRIPTS = {32: "make_cifar_c.py", 64: "make_tinyimagenet_c.py", 224: "make_imagenet_c.py"}
@@ -144,6 +145,7 @@ def main():
     parser.add_argument("--corruption", nargs="+", default=NAMES)
     parser.add_argument("--authors")
     given = parser.parse_args()
+    keep_freed_memory()  # as the command line does, and for both sides
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     np.random.seed(0)

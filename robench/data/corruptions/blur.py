@@ -5,7 +5,9 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from robench.data.corruptions.filters import as_channels, correlate, gaussian, random_bits, streak, to_levels, zoomed
+from robench.data.corruptions.filters import correlate, streak, zoomed
+from robench.data.corruptions.pixels import random_bits, to_8_bits
+from robench.data.corruptions.separable import gaussian
 
 DISK_REACH = 8
 """The official kernel reaches this far, or as far as a larger disk. Its smoothing is mirrored at that edge."""
@@ -17,19 +19,22 @@ def defocus_blur(x: Tensor, radius: float, smoothing: float) -> Tensor:
     disk = (down**2 + across**2 <= radius**2).astype(float)
     mode = "mirror" if reach >= DISK_REACH else "constant"
     kernel = ndimage.gaussian_filter(disk / disk.sum(), smoothing, mode=mode, radius=1 if radius <= DISK_REACH else 2)
-    return correlate(x, torch.from_numpy(kernel).to(x.device, x.dtype), (reach, reach), "reflect")
+    return correlate(x, torch.from_numpy(kernel).float().to(x.device), (reach, reach), "reflect")
 
 
 def glass_blur(x: Tensor, sigma: float, reach: int, rounds: int) -> Tensor:
-    height, width = x.shape[2:]
-    x = to_levels(gaussian(x, sigma, 4, "nearest")).div_(255)
+    """Blurs, lets each pixel copy a random neighbour in each round, and blurs again."""
+    count, _, height, width = x.shape
+    offsets = x.new_zeros(count, height, width, dtype=torch.int32)
+    inner = offsets[:, reach + 1 : height - reach + 1, reach + 1 : width - reach + 1]
+    sources = torch.arange(height * width, dtype=torch.int32, device=x.device).repeat(count)
     for _ in range(rounds):
-        offsets = torch.zeros(len(x), height, width, dtype=torch.int32, device=x.device)
-        inner = offsets[:, reach + 1 : height - reach + 1, reach + 1 : width - reach + 1]
-        down, across = (random_bits(inner, 15).int().mul_(2 * reach).bitwise_right_shift_(15) - reach for _ in range(2))
-        inner.copy_(down * width + across)
-        x = x.flatten(2).gather(2, copied_from(offsets.flatten(1))[:, None].expand(-1, x.shape[1], -1)).view(x.shape)
-    return gaussian(x, sigma, 4, "nearest")
+        down, across = (random_bits(inner, 15).int().mul_(2 * reach).bitwise_right_shift_(15) for _ in range(2))
+        torch.add(across.sub_(reach * (width + 1)), down, alpha=width, out=inner)
+        sources = sources.index_select(0, copied_from(offsets.flatten()))
+    blurred = to_8_bits(gaussian(x, sigma, 4, "edge"), torch.empty_like(x)).flatten(2)
+    shuffled = blurred.gather(2, sources.long().view(count, 1, -1).expand_as(blurred))
+    return gaussian(shuffled.view(x.shape), sigma, 4, "edge")
 
 
 def copied_from(offsets: Tensor) -> Tensor:
@@ -38,12 +43,11 @@ def copied_from(offsets: Tensor) -> Tensor:
     That is what the official loop does, although it is written as a swap. A later pixel has been overwritten by the
     time that it is copied, so copies form chains, which pointer jumping follows for all pixels at once.
     """
-    flat = offsets.flatten()
-    places = torch.arange(len(flat), dtype=flat.dtype, device=flat.device)
-    ends = places + flat.clamp_min(0)
+    places = torch.arange(len(offsets), dtype=offsets.dtype, device=offsets.device)
+    ends = offsets.clamp_min(0).add_(places)
     while not torch.equal(further := ends.index_select(0, ends), ends):
         ends = further
-    return ((places + flat).index_select(0, ends).view(offsets.shape) - places.view(offsets.shape)[:, :1]).long()
+    return places.add_(offsets).index_select(0, ends)
 
 
 def motion_blur(x: Tensor, radius: int, sigma: float) -> Tensor:
@@ -52,7 +56,8 @@ def motion_blur(x: Tensor, radius: int, sigma: float) -> Tensor:
 
 def zoom_blur(x: Tensor, step: float, count: int) -> Tensor:
     """The mean of the image and `count` enlargements of it, the first of which is by a factor of 1."""
-    planes = as_channels(x)
+    # As the interleaved channels of one image, so that the interpolation is vectorised over the batch.
+    planes = x.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
     total = planes * 2
     # The step is rounded as in NumPy's arange, since it decides on which side of a whole pixel some crops end.
     for factor in 1 + np.arange(1, count) * ((1 + step) - 1):

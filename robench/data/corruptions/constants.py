@@ -9,8 +9,9 @@ from typing import Any
 Constants = dict[str, Sequence[Any]]
 
 
-def _times(side: int, *rows: tuple[float, ...]) -> list[tuple[float, ...]]:
-    return [tuple(side * share for share in row) for row in rows]
+def _elastic(unit: int, side: int, *rows: tuple[float, float, float]) -> list[tuple[float, float, float]]:
+    """The scripts give multiples of `unit` pixels. The affine shift becomes a share of the side, to suit any size."""
+    return [(unit * strength, unit * sigma, unit * shift / side) for strength, sigma, shift in rows]
 
 
 _SMALL_ZOOMS = [(0.01, 7), (0.01, 12), (0.01, 16), (0.01, 21), (0.01, 26)]
@@ -35,8 +36,8 @@ CIFAR: Constants = {
     "fog": [(0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)],
     "brightness": [0.05, 0.1, 0.15, 0.2, 0.3],
     "contrast": [0.75, 0.5, 0.4, 0.3, 0.15],
-    "elastic_transform": _times(
-        32, (0, 0, 0.08), (0.05, 0.2, 0.07), (0.08, 0.06, 0.06), (0.1, 0.04, 0.05), (0.1, 0.03, 0.03)
+    "elastic_transform": _elastic(
+        32, 32, (0, 0, 0.08), (0.05, 0.2, 0.07), (0.08, 0.06, 0.06), (0.1, 0.04, 0.05), (0.1, 0.03, 0.03)
     ),
     "pixelate": [0.95, 0.9, 0.85, 0.75, 0.65],
     "jpeg_compression": [80, 65, 58, 50, 40],
@@ -54,8 +55,8 @@ TINY_IMAGENET: Constants = {
     "fog": [(0.4, 3), (0.7, 3), (1, 2.5), (1.5, 2), (2, 1.75)],
     "brightness": [0.1, 0.2, 0.3, 0.4, 0.5],
     "contrast": [0.4, 0.3, 0.2, 0.1, 0.05],
-    "elastic_transform": _times(
-        64, (0, 0, 0.08), (0.05, 0.3, 0.06), (0.1, 0.08, 0.06), (0.1, 0.03, 0.03), (0.16, 0.03, 0.02)
+    "elastic_transform": _elastic(
+        64, 64, (0, 0, 0.08), (0.05, 0.3, 0.06), (0.1, 0.08, 0.06), (0.1, 0.03, 0.03), (0.16, 0.03, 0.02)
     ),
     "pixelate": [0.9, 0.8, 0.7, 0.6, 0.5],
     "jpeg_compression": [65, 58, 50, 40, 25],
@@ -80,8 +81,8 @@ IMAGENET: Constants = {
     "brightness": [0.1, 0.2, 0.3, 0.4, 0.5],
     "contrast": [0.4, 0.3, 0.2, 0.1, 0.05],
     # ImageNet-C was made with 244 here, although its images have 224 pixels.
-    "elastic_transform": _times(
-        244, (2, 0.7, 0.1), (2, 0.08, 0.2), (0.05, 0.01, 0.02), (0.07, 0.01, 0.02), (0.12, 0.01, 0.02)
+    "elastic_transform": _elastic(
+        244, 224, (2, 0.7, 0.1), (2, 0.08, 0.2), (0.05, 0.01, 0.02), (0.07, 0.01, 0.02), (0.12, 0.01, 0.02)
     ),
     "pixelate": [0.6, 0.5, 0.4, 0.3, 0.25],
     "jpeg_compression": [25, 18, 15, 10, 7],

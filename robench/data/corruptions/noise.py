@@ -7,13 +7,13 @@ import torch
 from scipy.special import pdtr
 from torch import Tensor
 
-from robench.data.corruptions.filters import random_bits
+from robench.data.corruptions.pixels import random_bits
 
 QUANTILE_BITS = 12
 
 
 def gaussian_noise(x: Tensor, sigma: float) -> Tensor:
-    return torch.randn_like(x).mul_(sigma).add_(x)
+    return torch.empty_like(x).normal_(0, sigma).add_(x)
 
 
 def shot_noise(x: Tensor, photons: int) -> Tensor:
@@ -32,6 +32,6 @@ def _poisson_quantiles(photons: int, device: torch.device) -> Tensor:
 
 def impulse_noise(x: Tensor, share: float) -> Tensor:
     """This share of the values becomes 0 or 1, each channel by itself."""
-    draws, each = random_bits(x, 15).float(), round(share / 2 * 2**15)
+    draws, each = random_bits(x, 15), round(share / 2 * 2**15)
     # Zero for all draws but the lowest and the highest, which take the value out of range.
-    return (draws - draws.clamp(each, 2**15 - 1 - each)).add_(x).clamp_(0, 1)
+    return draws.sub_(draws.clamp(each, 2**15 - 1 - each)).float().add_(x)

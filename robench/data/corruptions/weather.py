@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from robench.data.corruptions.filters import grey, streak, zoomed
+from robench.data.corruptions.filters import streak, zoomed
 from robench.data.corruptions.frost import frost_textures
+from robench.data.corruptions.pixels import grey
 
 
 def snow(
