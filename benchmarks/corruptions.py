@@ -87,12 +87,12 @@ def as_pixels(images):
 
 
 def speed(x, ours, theirs, names):
-    """CPU time on one thread, over the five severities. Each side first runs untimed, since the peer compiles."""
+    """CPU time on one thread, over the five severities. Each side first runs untimed, to compile and cache."""
     rows, images = [], as_bytes(x)
     for name in names:
         seconds = np.zeros(2)
         for severity in SEVERITIES:
-            ours(x[:1], Corruption(name, severity))
+            ours(x, Corruption(name, severity))
             theirs(images[0], name, severity)
             started = time.process_time()
             ours(x, Corruption(name, severity))
@@ -102,7 +102,8 @@ def speed(x, ours, theirs, names):
             seconds += between - started, time.process_time() - between
         rows.append([name, *seconds * 1000 / len(SEVERITIES) / len(x)])
     rows.append(["all", *np.sum([row[1:] for row in rows], 0)])
-    print(tabulate([[*row, row[2] / row[1]] for row in rows], ["", "robench ms", "other ms", "ratio"], floatfmt=".3f"))
+    headers = ["per image", "robench ms", "other ms", "ratio"]
+    print(tabulate([[*row, row[2] / row[1]] for row in rows], headers, floatfmt=("", ".3f", ".3f", ".1f")))
 
 
 def pixels(x, ours, theirs, names):
@@ -115,24 +116,31 @@ def pixels(x, ours, theirs, names):
     print(tabulate(rows, ["", "largest gap in levels", "values that differ", "by more than 1"]))
 
 
-def accuracy(x, ours, theirs, names, models):
-    """Image i has severity i mod 5 + 1, so each accuracy is an estimate of the mean over the severities."""
-    order = torch.arange(len(x)).remainder(len(SEVERITIES)).argsort(stable=True)
+def accuracy(x, ours, theirs, names, loaded):
+    """Image i has severity i mod 5 + 1, so each accuracy estimates the mean over the severities.
+
+    Both sides corrupt the same images, so the 95% interval is that of the paired differences.
+    """
     parts = [(severity, x[severity - 1 :: len(SEVERITIES)]) for severity in SEVERITIES]
-    rows = {loaded.name: [] for loaded in models}
+    labels = torch.cat([loaded.images.labels[severity - 1 :: len(SEVERITIES)] for severity in SEVERITIES])
+
+    @torch.no_grad()
+    def correct(images):
+        return 100.0 * (torch.cat([*map(loaded.classifier.eval(), images.split(16))]).argmax(1) == labels)
+
+    def report(name, own, other):
+        gaps = own - other
+        margin = 1.96 * gaps.std() / len(gaps) ** 0.5
+        print(f"{name:18}{own.mean():10.1f}{other.mean():10.1f}{gaps.mean():+8.1f} ± {margin:.1f}", flush=True)
+
+    print(f"{'':18}{'robench %':>10}{'other %':>10}{'gap':>8}")
+    results = []
     for name in (name for name in names if name not in DETERMINISTIC):
         own = torch.cat([ours(part, Corruption(name, severity)) for severity, part in parts])
         other = as_pixels([theirs(image, name, severity) for severity, part in parts for image in as_bytes(part)])
-        for loaded in models:
-            with torch.no_grad():
-                scores = (torch.cat([*map(loaded.classifier.eval(), side.split(16))]) for side in (own, other))
-                right = [100.0 * (one.argmax(1) == loaded.images.labels[order]) for one in scores]
-            gains = right[0] - right[1]
-            margin = 1.96 * gains.std() / len(x) ** 0.5
-            rows[loaded.name].append([name, *map(float, (right[0].mean(), right[1].mean(), gains.mean(), margin))])
-    for model, its in rows.items():
-        mean = ["mean", *np.mean([row[1:4] for row in its], 0)]
-        print(tabulate([*its, mean], [model, "robench %", "other %", "gap", "95% margin"], floatfmt=".1f"), "\n")
+        results.append(torch.stack([correct(own), correct(other)]))
+        report(name, *results[-1])
+    report("mean", *torch.stack(results).mean(0))
 
 
 def main():
@@ -141,23 +149,25 @@ def main():
     parser.add_argument("--dataset", required=True)
     parser.add_argument("--samples", type=int, default=100)
     parser.add_argument("--image-size")
-    parser.add_argument("--model", nargs="+", default=[], help="they share the images of the first")
+    parser.add_argument("--model", help="for accuracy")
     parser.add_argument("--corruption", nargs="+", default=NAMES)
     parser.add_argument("--authors")
     given = parser.parse_args()
+    if given.what == "accuracy" and not given.model:
+        parser.error("accuracy needs --model")
     keep_freed_memory()  # as the command line does, and for both sides
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     np.random.seed(0)
     options = {"dataset": given.dataset, "samples": given.samples, "image_size": given.image_size}
-    models = [load_model_and_data(model, device="cpu", **options) for model in given.model]
-    if models:
-        x = models[0].images.read(slice(None))
+    loaded = load_model_and_data(given.model, device="cpu", **options) if given.model else None
+    if loaded:
+        x = loaded.images.read(slice(None))
     else:
         images = own_part(open_parts(given.dataset), "test").transformed(given.image_size)
         x = images.read(subset_rows(images, given.samples))
     side = nearest_side(x.shape[2:]) if given.authors else 224
-    compare = {"speed": speed, "pixels": pixels, "accuracy": partial(accuracy, models=models)}[given.what]
+    compare = {"speed": speed, "pixels": pixels, "accuracy": partial(accuracy, loaded=loaded)}[given.what]
     theirs = authors(given.authors, side) if given.authors else peer
     compare(x, partial(corrupt, seed=0, side=side), theirs, given.corruption)
 

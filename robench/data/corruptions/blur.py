@@ -6,7 +6,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from robench.data.corruptions.filters import correlate, streak, zoomed
-from robench.data.corruptions.pixels import random_bits, to_8_bits
+from robench.data.corruptions.pixels import to_8_bits
 from robench.data.corruptions.separable import gaussian
 
 DISK_REACH = 8
@@ -28,9 +28,11 @@ def glass_blur(x: Tensor, sigma: float, reach: int, rounds: int) -> Tensor:
     offsets = x.new_zeros(count, height, width, dtype=torch.int32)
     inner = offsets[:, reach + 1 : height - reach + 1, reach + 1 : width - reach + 1]
     sources = torch.arange(height * width, dtype=torch.int32, device=x.device).repeat(count)
+    steps = torch.arange(-reach, reach, dtype=torch.int32, device=x.device)
+    neighbours = (steps[:, None] * width + steps).flatten()
     for _ in range(rounds):
-        down, across = (random_bits(inner, 15).int().mul_(2 * reach).bitwise_right_shift_(15) for _ in range(2))
-        torch.add(across.sub_(reach * (width + 1)), down, alpha=width, out=inner)
+        chosen = torch.randint(len(neighbours), (inner.numel(),), dtype=torch.int32, device=x.device)
+        inner.copy_(neighbours.index_select(0, chosen).view(inner.shape))
         sources = sources.index_select(0, copied_from(offsets.flatten()))
     blurred = to_8_bits(gaussian(x, sigma, 4, "edge"), torch.empty_like(x)).flatten(2)
     shuffled = blurred.gather(2, sources.long().view(count, 1, -1).expand_as(blurred))

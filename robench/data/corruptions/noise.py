@@ -7,8 +7,6 @@ import torch
 from scipy.special import pdtr
 from torch import Tensor
 
-from robench.data.corruptions.pixels import random_bits
-
 QUANTILE_BITS = 12
 
 
@@ -18,7 +16,7 @@ def gaussian_noise(x: Tensor, sigma: float) -> Tensor:
 
 def shot_noise(x: Tensor, photons: int) -> Tensor:
     """Poisson noise, where white is `photons` on average. A table of quantiles is far faster than `torch.poisson`."""
-    places = (x * 255).round_().int().mul_(2**QUANTILE_BITS).add_(random_bits(x, QUANTILE_BITS))
+    places = (x * 255).round_().int().mul_(2**QUANTILE_BITS).add_(_random_bits(x, QUANTILE_BITS))
     return _poisson_quantiles(photons, x.device).index_select(0, places.flatten()).view(x.shape).float().div_(photons)
 
 
@@ -32,6 +30,15 @@ def _poisson_quantiles(photons: int, device: torch.device) -> Tensor:
 
 def impulse_noise(x: Tensor, share: float) -> Tensor:
     """This share of the values becomes 0 or 1, each channel by itself."""
-    draws, each = random_bits(x, 15), round(share / 2 * 2**15)
+    draws, each = _random_bits(x, 15), round(share / 2 * 2**15)
     # Zero for all draws but the lowest and the highest, which take the value out of range.
     return draws.sub_(draws.clamp(each, 2**15 - 1 - each)).float().add_(x)
+
+
+def _random_bits(like: Tensor, bits: int) -> Tensor:
+    """Uniform integers below 2**bits, of at most 15 bits."""
+    if not like.is_cpu:
+        return torch.randint_like(like, 2**bits, dtype=torch.int16)
+    # Drawing is the slow part on a CPU, so each draw gives four.
+    draws = torch.empty(-(-like.numel() // 4), dtype=torch.int64).random_()
+    return draws.view(torch.int16)[: like.numel()].view(like.shape).bitwise_and_(2**bits - 1)

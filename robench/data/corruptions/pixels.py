@@ -18,12 +18,3 @@ def grey(x: Tensor) -> Tensor:
         return x
     red, green, blue = LUMA.tolist()
     return (x[:, :1] * red).add_(x[:, 1:2], alpha=green).add_(x[:, 2:], alpha=blue)
-
-
-def random_bits(like: Tensor, bits: int) -> Tensor:
-    """Uniform integers below 2**bits, of at most 15 bits."""
-    if not like.is_cpu:
-        return torch.randint_like(like, 2**bits, dtype=torch.int16)
-    # Drawing is the slow part on a CPU, so each draw gives four.
-    draws = torch.empty(-(-like.numel() // 4), dtype=torch.int64).random_()
-    return draws.view(torch.int16)[: like.numel()].view(like.shape).bitwise_and_(2**bits - 1)
