@@ -14,16 +14,14 @@ from robench.data.corruptions.separable import Border
 def correlate(x: Tensor, kernels: Tensor, origin: tuple[int, int], border: Border) -> Tensor:
     """With one kernel, or one for each image. `origin` is its place for the pixel itself."""
     (height, width), (top, left) = x.shape[2:], origin
-    size = [
-        fft.next_fast_len(side + taps - 1, real=True)
-        for side, taps in zip(x.shape[2:], kernels.shape[-2:], strict=True)
-    ]
+    rows, columns = (taps - 1 for taps in kernels.shape[-2:])
+    size = [fft.next_fast_len(side, real=True) for side in (height + rows, width + columns)]
     padded = x.new_empty(*x.shape[:2], *size)
     padded[..., top : top + height, left : left + width] = x
     _fill_border(padded[..., top : top + height, :], 3, left, width, border)
     _fill_border(padded, 2, top, height, border)
-    spectrum = torch.fft.rfft2(padded).mul_(torch.fft.rfft2(kernels, size).conj_physical_())
-    return torch.fft.irfft2(spectrum, size)[..., :height, :width]
+    spectrum = torch.fft.rfft2(padded).mul_(torch.fft.rfft2(kernels.flip(-2, -1), size))
+    return torch.fft.irfft2(spectrum, size)[..., rows : rows + height, columns : columns + width]
 
 
 def _fill_border(padded: Tensor, axis: int, start: int, side: int, border: Border) -> None:
