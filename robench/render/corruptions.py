@@ -29,7 +29,7 @@ def wide_corruption_tables(results: Sequence[AttackResult]) -> list[WideTable]:
         for model, own in grouped(rows, lambda row: row.group).items():
             each = [_columns(row) for row in own]
             values += [Value(model, key, [its[key] for its in each], lower_is_better=key == "mCE") for key in each[0]]
-        about = first.model_dump(include={"dataset", "samples", "threat"})
+        about = {"dataset": first.dataset, "samples": first.samples, "corruptions": first.threat}
         notes = [GENERATED] if _details(first).source == "generated" else []
         tables.append(WideTable(f"Accuracy (%) on {_about(first)}", about, values, notes))
     return tables

@@ -5,7 +5,7 @@ from robench.outputs import RESULTS_PATTERNS, Kind, matching
 _CSV_HEADERS = (
     r"(rank,)?model,dataset,norm,eps,(attack,(steps,)?)?samples,",
     r"model,corruption,severity,",
-    r"model,dataset,samples,threat,",
+    r"model,dataset,samples,corruptions,",
     r"file,attacked,verdict,score,",
     r"format,name,description,architecture,",
     r"model,last_model,architecture,",

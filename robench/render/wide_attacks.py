@@ -112,7 +112,7 @@ def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], wh
     worst = {column(one) for one in accuracies if one.attack == WORST}
     about = {"dataset": first.dataset + which, "norm": first.norm, "eps": eps, "samples": first.samples}
     if first.norm == CORRUPTIONS:
-        about["threat"] = first.threat
+        about["corruptions"] = first.threat
     return WideTable(title, about, values, notes, columns, worst)
 
 

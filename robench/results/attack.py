@@ -135,9 +135,8 @@ class AttackResult(Record):
         "source_fingerprint",
         "input",
         "test_set",
-        "corruptions",
     }
-    in_csv_if_set: ClassVar[set[str]] = {"clean_mean", "clean_std", "robust_mean", "robust_std"}
+    in_csv_if_set: ClassVar[set[str]] = {"clean_mean", "clean_std", "robust_mean", "robust_std", "corruptions"}
     _images: ImageColumns | None = PrivateAttr(None)
 
     def __eq__(self, other: object) -> bool:

@@ -69,9 +69,11 @@ class LeaderboardEntry(Record):
     """How the images were brought to the model's size."""
     mce: float | None = None
     """The mean corruption error, on ImageNet-C."""
+    corruptions: str | None = None
+    """`threat` again if it is a selection of corruptions, since CSV has only `norm` and `eps`."""
 
     not_in_csv: ClassVar[set[str]] = {"transfers", "by_attack", "checkpoints", "test_set", "input"}
-    in_csv_if_set: ClassVar[set[str]] = {"published", "citation", "mce"}
+    in_csv_if_set: ClassVar[set[str]] = {"published", "citation", "mce", "corruptions"}
 
 
 def ranked(board: dict[Key, list[AttackResult]], history: History) -> list[LeaderboardEntry]:
@@ -135,6 +137,7 @@ def _entry(
         finding_codes=finding_codes,
         weak=all(row.weak for row in rows),
         transfers=transfers,
+        corruptions=latest.threat if latest.corruptions else None,
         mce=lowest.corruptions.mce if lowest.corruptions else None,
         by_attack={
             ("" if row.target is None else "Targeted ") + attack_label(row): row.robust_accuracy for row in single

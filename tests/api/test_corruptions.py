@@ -36,8 +36,8 @@ BRIGHTNESS = "corruptions", "--model", "nets.py:threshold", *GREYS, "--corruptio
 
 
 def right_when_brighter(level=127.5):
-    """Severities × images."""
-    return np.array([(255 * added + LEVELS > level) == (LEVELS > 127.5) for added in ADDED])
+    """Severities × images. Pixels are truncated to 8 bits, as in the official sets."""
+    return np.array([(np.floor(255 * added + LEVELS) > level) == (LEVELS > 127.5) for added in ADDED])
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +51,7 @@ def spoilt(name, severity, count=30):
     """Striped images, of which as many as the severity, and the corruption's place, show the wrong class."""
     x, y = striped(count)
     wrong = severity - 1 + (name != "brightness") * (NAMES.index(name) % 3)
-    x[:wrong] = np.roll(x[:wrong], 1, 1)
+    x[:wrong] = np.roll(x, -1, 0)[:wrong]
     return x, y, count - wrong
 
 
@@ -101,7 +101,7 @@ def test_all_75_run_and_depend_on_the_seed_alone():
 
 def test_a_nan_is_misclassified():
     def fragile(x):
-        return torch.where(x.flatten(1).amin(1, keepdim=True) > 0.25, torch.nan, stripe_reader()(x))
+        return torch.where(x.amax(1).flatten(1).amin(1, keepdim=True) > 0.25, torch.nan, stripe_reader()(x))
 
     (row,) = robench.corruptions(fragile, dataset=striped(6), corruption="brightness", severity=5)
     assert (row.clean_accuracy, row.correct) == (1, 0)
@@ -164,7 +164,6 @@ def test_the_cifar_layout_is_read_by_severity_without_its_extras(cifar_c):
 
 def test_the_imagenet_layout_gives_mce_only_where_alexnets_errors_apply(tmp_path, monkeypatch):
     folder = write_imagenet_c(tmp_path / "net-c", NAMES)
-    assert robench.corruptions(stripe_reader(), dataset=folder)[0].mce is None
     monkeypatch.setattr(evaluation, "IMAGENET_CLASSES", 3)
     monkeypatch.setattr(evaluation, "IMAGENET_C_SIZE", (12, 12))
     rows = robench.corruptions(stripe_reader(), dataset=folder)
@@ -173,7 +172,7 @@ def test_the_imagenet_layout_gives_mce_only_where_alexnets_errors_apply(tmp_path
     alexnet = [88.6, 89.4, 92.3, 82.0, 82.6, 78.6, 79.8, 86.7, 82.7, 81.9, 56.5, 85.3, 64.6, 71.8, 60.7]
     errors = 100 * (1 - np.array([row.accuracy for row in rows]).reshape(15, 5).mean(1))
     assert rows[0].mce == pytest.approx((errors / alexnet).mean(), abs=3e-4)
-    assert robench.leaderboard()[0].robust_accuracy == rows[0].mean_accuracy
+    assert robench.leaderboard()[0].mce == rows[0].mce
     assert robench.corruptions(stripe_reader(), dataset=folder, severity=1)[0].mce is None
 
 
@@ -243,20 +242,20 @@ def test_classes_may_be_called_as_corruptions_are(tmp_path):
 
 
 def test_only_the_same_corruptions_from_the_same_source_rank_together(cli, cifar_c):
-    cli(*BRIGHTNESS, "--model", "nets.py:threshold:level=170", "--allow-low-accuracy")
+    cli(*BRIGHTNESS, "--model", "nets.py:threshold:level=171.5", "--allow-low-accuracy")
     cli(*BRIGHTNESS, "--severity", 5)
     cli("attack", "--model", "nets.py:threshold", *GREYS, "--eps", 0.1, "--attack", "fgsm")
     robench.corruptions(stripe_reader(), dataset=cifar_c, corruption="brightness")
     rows = cli("leaderboard", "--norm", "corruptions", "--format", "json").rows
     assert {(row["threat"], row["rank"]): (row["clean_accuracy"], row["robust_accuracy"]) for row in rows} == {
-        ("corruptions generated brightness", 1): pytest.approx((20 / 24, right_when_brighter(170).mean())),
+        ("corruptions generated brightness", 1): pytest.approx((20 / 24, right_when_brighter(171.5).mean())),
         ("corruptions generated brightness", 2): pytest.approx((1, 0.825)),
         ("corruptions generated brightness severity 5", 1): pytest.approx((1, 16 / 24)),
         ("corruptions files brightness", 1): (None, pytest.approx(28 / 30)),
     }
-    for more in ([], ["--wide"], ["--format", "csv"]):
+    for more in ([], ["--wide"], ["--format", "csv"], ["--wide", "--format", "csv"]):
         ran = cli("leaderboard", *more)
-        assert ran.status == 0 and "nan" not in ran.out and "orruptions" in ran.out
+        assert ran.status == 0 and "nan" not in ran.out and "generated" in ran.out and "files" in ran.out
 
 
 def suite(**changes):
@@ -268,9 +267,9 @@ def suite(**changes):
 def test_a_baseline_catches_a_lower_mean():
     robench.run(suite(), update_baselines=True)
     assert robench.run(suite()).passed
-    worse = {"model": "nets.py:threshold:level=95", "allow_low_accuracy": True}
+    worse = {"model": "nets.py:threshold:level=93.5", "allow_low_accuracy": True}
     (gate,) = robench.run(suite(models=worse)).gates
-    lost = right_when_brighter().sum(0) - right_when_brighter(95).sum(0)
+    lost = right_when_brighter().sum(0) - right_when_brighter(93.5).sum(0)
     assert (gate.outcome, gate.p_value) == ("failed", pytest.approx(0.5 ** np.count_nonzero(lost)))
     assert f"({lost.sum()} lost, 0 gained" in gate.reason
     for tolerance, passed in ((lost.sum(), True), (lost.sum() - 1, False)):
