@@ -76,8 +76,11 @@ def corruptions_view(rows: Sequence["CorruptionResult"], wide: bool = False, gat
     from robench.results.corruption_rows import means_of
 
     means = told_apart(means_of(rows))
-    shown = records_and_tables(wide_corruption_tables(means)) if wide else (rows, corruption_tables(means))
-    return View(*shown, lambda: corruption_heat_maps(means), attack_view(means, wide, gates=gates).page)
+    records: formats.Records = rows
+    tables = corruption_tables(means)
+    if wide:
+        records, tables = records_and_tables(wide_corruption_tables(means))
+    return View(records, tables, lambda: corruption_heat_maps(means), attack_view(means, wide, gates=gates).page)
 
 
 def suite_view(result: "SuiteResult", wide: bool = False, commands: Sequence[str] = ()) -> View:
