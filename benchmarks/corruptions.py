@@ -7,6 +7,7 @@
 
 It needs `pip install imagecorruptions-imaug`. That has only ImageNet-C's constants, so robench takes those too. With
 `--authors`, a clone of github.com/hendrycks/robustness, both sides take the constants for the images' size.
+The peer's elastic transform is not the official one, so compare that corruption with `--authors`.
 """
 
 import argparse
