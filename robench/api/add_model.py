@@ -12,8 +12,9 @@ from robench.loading.model_and_data import LoadOptions, ModelAndData, load_model
 from robench.loading.models import Model
 from robench.loading.registered import choose_entry
 from robench.models.architectures import Network
+from robench.models.onnx_network import OnnxNetwork
 from robench.registry import Card, store
-from robench.registry.card import IN_MEMORY, DataOption, Registered, check_name
+from robench.registry.card import IN_MEMORY, DataOption, Registered, WeightsFormat, check_name
 from robench.registry.weights import clean_accuracy, encode_weights
 from robench.runtime.device import pick_device
 from robench.runtime.seeding import seeded
@@ -49,11 +50,7 @@ def _card_and_weights(name: str, loaded: ModelAndData, device: torch.device) -> 
     architecture = loaded.card.architecture if loaded.card else origin.get("arch") or origin["model"]
     if architecture is None:
         raise InputError("a model in memory cannot be built again: register it as file.py:factory, with its weights")
-    whole_file = None
-    if loaded.card:
-        whole_file = choose_entry(origin["model"]).weights if loaded.card.weights_format == "pt" else None
-    elif is_model_file(architecture):
-        whole_file = Path(architecture)
+    weights_format, weights = _weights(loaded, architecture)
     outputs = first_scores(classifier, loaded.images, device).shape[1]
     if isinstance(network, Network) and isinstance(network.head, torch.nn.Linear):
         outputs = network.head.out_features  # a single logit counts as two scores
@@ -69,7 +66,18 @@ def _card_and_weights(name: str, loaded: ModelAndData, device: torch.device) -> 
         **input_fields(classifier, loaded.images),
         classes=list(classifier.classes or ()) or outputs,
         data_options={key: origin[key] for key in get_args(DataOption) if key in origin},
-        weights_format="pt" if whole_file else "safetensors",
+        weights_format=weights_format,
         **history,
     )
-    return card, whole_file.read_bytes() if whole_file else encode_weights(network.state_dict())
+    return card, weights
+
+
+def _weights(loaded: ModelAndData, architecture: str) -> tuple[WeightsFormat, bytes]:
+    network, whole_file = loaded.classifier.network, None
+    if isinstance(network, OnnxNetwork):
+        return "onnx", network.graph.content
+    if loaded.card:
+        whole_file = choose_entry(str(loaded.origin["model"])).weights if loaded.card.weights_format == "pt" else None
+    elif is_model_file(architecture):
+        whole_file = Path(architecture)
+    return ("pt", whole_file.read_bytes()) if whole_file else ("safetensors", encode_weights(network.state_dict()))

@@ -25,6 +25,8 @@ class Finding(Enum):
     ZERO_GRADIENT = "Gradients are zero on some correctly classified images, a sign of gradient masking."
     BAD_GRADIENT = "Some gradients are NaN or infinite, so those values were set to zero."
     NO_GRADIENT = "The model gives no gradient."
+    NOT_CONVERTED = "The ONNX model could not be converted faithfully to PyTorch, so only its scores were queried."
+    CONVERSION_DIFFERS = "The ONNX model's conversion, which gave the gradients, differs from it on some images."
     BAD_OUTPUT = "The model returned NaN for some images, which were counted as misclassified."
     BPDA = "The attack used BPDA in place of the model's own gradient."
     USER_GRADIENT = "The attack used the gradient of the given --surrogate or --bpda."
@@ -57,7 +59,8 @@ HIDES_GRADIENT = {
     Finding.NO_GRADIENT,
 }
 """BPDA may be the answer to these."""
-MISLEADING = HIDES_GRADIENT | {Finding.SATURATED, Finding.BAD_GRADIENT, Finding.BAD_OUTPUT, Finding.UNBREAKABLE}
+OF_THE_CONVERSION = {Finding.NOT_CONVERTED, Finding.CONVERSION_DIFFERS}
+MISLEADING = HIDES_GRADIENT | OF_THE_CONVERSION | {Finding.SATURATED, Finding.BAD_GRADIENT, Finding.BAD_OUTPUT, Finding.UNBREAKABLE}
 ESCALATING = MISLEADING | {Finding.RECHECK_FAILED}
 
 OF_THE_ATTACK = {Finding.OUTSIDE, Finding.IDLE, Finding.TRANSFER_ONLY}

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
+from robench.attacks.conversion import conversion_agrees, convert, convertible, original_of
 from robench.attacks.criterion import margin
 from robench.attacks.descent import GradFn, Loss, make_grad_fn
 from robench.attacks.findings import HIDES_GRADIENT, MISLEADING, Finding
@@ -16,11 +17,11 @@ from robench.attacks.masking.diagnostics import Diagnostics
 from robench.attacks.masking.examine import examine
 from robench.attacks.masking.gradient_checks import examine_again, gives_another_gradient
 from robench.attacks.masking.softening import softened
-from robench.attacks.masking.surrogates import Adaptive, Surrogate
+from robench.attacks.masking.surrogates import Adaptive, Surrogate, with_prediction_of
 from robench.attacks.masking.trace import ScoreFn, Wrapper
 from robench.attacks.threats import Ball
 from robench.errors import InputError, blaming
-from robench.models.classifier import Function, access_of
+from robench.models.classifier import ExternalNetwork, Function, access_of
 from robench.runtime import tuning
 from robench.runtime.batching import Batcher, fitting_batch_size
 from robench.runtime.device import half_precision
@@ -76,6 +77,10 @@ class AttackModel:
         adaptive = model if isinstance(model, Adaptive) else None
         self.unmodified = Counted(adaptive.model if adaptive else model, self.passes)
         self.access = access_of(self.unmodified)
+        convert(model, self.device)
+        self._is_converted = bool(convertible(self.unmodified))
+        self._original = original_of(self.unmodified)
+        """What the judge runs. `unmodified` holds an external network's conversion, and this the network itself."""
         self.eot_samples = adaptive.eot_samples if adaptive else None
         """The user's own number, if given."""
         self._half_suffices: dict[Ball, bool] = {}
@@ -93,6 +98,8 @@ class AttackModel:
                 )
             if any(workarounds.state_matters for workarounds in workarounds_in(self.unmodified)):
                 self.diagnostics.findings.add(Finding.STATEFUL)
+            if not self._is_converted and any(isinstance(one, ExternalNetwork) for one in self.unmodified.modules()):
+                self.diagnostics.findings.add(Finding.NOT_CONVERTED)
             given = adaptive.surrogates(self.diagnostics.logits) if adaptive else []
             for surrogate in given:
                 self._require_gradient(surrogate)
@@ -128,13 +135,21 @@ class AttackModel:
         self.diagnostics.findings.add(Finding.USER_GRADIENT)
 
     def findings_on(self, x: Tensor) -> set[Finding]:
-        """What `x` shows beyond the first checks. It costs nothing unless the model branches or detaches."""
+        """What `x` shows beyond the first checks. It is free unless the model branches, detaches or is converted."""
         diagnostics = self.diagnostics
+        if not self.agrees_with_original(x):
+            return {Finding.CONVERSION_DIFFERS}
         if diagnostics.findings & MISLEADING or not (diagnostics.path or diagnostics.detaches):
             return set()
         with true_float32(self.device), warnings.catch_warnings(action="ignore"):
             found = self.batcher.run(len(x), lambda rows: examine_again(self.unmodified, x[rows], diagnostics))
         return set().union(*found)
+
+    def agrees_with_original(self, x: Tensor) -> bool:
+        if not self._is_converted:
+            return True
+        with true_float32(self.device):
+            return all(self.batcher.run(len(x), lambda rows: conversion_agrees(self.unmodified, x[rows])))
 
     def further_surrogates(self, findings: set[Finding]) -> list[Wrapper]:
         """Surrogates for masking that a run has found and the first checks did not."""
@@ -172,7 +187,8 @@ class AttackModel:
         """
         model = self.unmodified.model
         surrogate = self._surrogate(model) if self.has_user_gradient else model
-        once = Counted(Function(lambda x: surrogate(x) if x.requires_grad else model(x)), self.passes)
+        original = original_of(model)
+        once = Counted(Function(lambda x: surrogate(x) if x.requires_grad else original(x)), self.passes)
         if averaged and (samples := self.eot_samples):
             return Function(lambda x: torch.stack([once(x) for _ in range(samples)]).mean(0))
         return Function(once)
@@ -180,15 +196,19 @@ class AttackModel:
     def exact(self, x: Tensor) -> Tensor:
         """The unmodified model's own output, in true float32."""
         with torch.no_grad(), true_float32(self.device):
-            return self.batcher.map(partial(self._padded, self.unmodified), x).float()
+            return self.batcher.map(partial(self._padded, self._original), x).float()
 
     def logits(self, x: Tensor) -> Tensor:
         """`exact` on the scale that attacks follow; for a random model, the mean of several samples."""
         with true_float32(self.device):
-            return self._scores(self.unmodified, x)
+            if self._is_converted and self.diagnostics.logits.heads:  # only the conversion shows its last layer
+                return with_prediction_of(self.exact(x), self._scores(self.unmodified, x))
+            return self._scores(self._original, x)
 
     def scorer(self, threat: Ball, *, precise: bool = False) -> ScoreFn:
         """A quick estimate of `logits`."""
+        if precise and self._is_converted:
+            return self.logits
         model = self._fastest(threat, precise)
         return lambda x: self._scores(model, x)
 

@@ -15,7 +15,7 @@ from robench.cli.output import Destination
 Command = Callable[..., None]
 MODEL_FORMS = (
     "A registered name, file.py:factory, package.module:factory, timm:NAME, hf:REPO, torchvision:NAME, "
-    "robustbench:NAME, or a TorchScript or torch.export file"
+    "robustbench:NAME, or a TorchScript, torch.export or ONNX file"
 )
 ATTACKS = "fgsm, pgd, cw, mi-fgsm, di-fgsm, ti-fgsm, mi-di-ti-fgsm, torchattacks:NAME or file.py:function"
 

@@ -69,6 +69,8 @@ def _examples(attack: Attack, problem: Problem) -> Tensor:
             findings -= _NEEDS_A_SURROGATE
             findings.add(Finding.BLINDED)
     x = judge.admit(threat, attack.run(problem), problem.x_clean, findings)
+    if not problem.model.agrees_with_original(x):
+        findings.add(Finding.CONVERSION_DIFFERS)
     if (threat.distance(x, problem.x_clean) < threat.eps / 2).float().mean() > MOST_UNDERUSED:
         findings.add(Finding.UNDERUSED)
     return x

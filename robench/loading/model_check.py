@@ -17,6 +17,7 @@ from robench.data.sampling import spread_order
 from robench.errors import InputError, ModelError
 from robench.loading.alternatives import NO_ANSWER
 from robench.loading.conventions import Preprocessing
+from robench.loading.conversion_check import check_conversion
 from robench.loading.workaround_search import find_workarounds
 from robench.models.classifier import Classifier
 from robench.runtime.batching import Batcher
@@ -41,9 +42,12 @@ class ModelCheck:
         failures = []
         for choice in _channel_choices(images):
             try:
-                return choice, self._find_scores(choice, class_count)
+                classes = self._find_scores(choice, class_count)
             except InputError as error:
                 failures.append(error)
+            else:
+                check_conversion(self.model, choice, self.device, self.passes)
+                return choice, classes
         if self.model.layout == "nchw":
             channels_last = replace(self, model=self.model.preprocessing_with(layout="nhwc"))
             fits = False

@@ -23,6 +23,8 @@ from robench.models.classifier import Classifier, Function
 from robench.models.exported import load_model_file
 from robench.models.factories import absolute_spec, build_from_factory, call_factory, is_own_code, split_spec
 from robench.models.hubs import HUBS, load_published
+from robench.models.onnx_file import is_onnx
+from robench.models.onnx_network import OnnxNetwork, load_onnx
 from robench.models.weights import Checkpoint
 from robench.registry import Card, store
 from robench.results.attack import with_weights_name
@@ -66,6 +68,8 @@ def load_model(
         model, weights = None, spec
     elif spec and weights and is_architecture(spec) and not arch:
         model, arch = None, spec
+    if weights and is_onnx(weights):
+        raise InputError(f"{weights} is a whole model: give it as --model, with no --arch or --weights")
     if "weights_key" in given and not weights:
         raise InputError("--weights-key chooses within a checkpoint, so it needs --weights")
     checkpoint = Checkpoint(Path(weights).expanduser(), given.get("weights_key")) if weights else None
@@ -81,6 +85,8 @@ def load_model(
         loaded = _in_memory(model, bool(checkpoint)) if spec is None else _named(spec, given, device)
         if checkpoint and isinstance(loaded.classifier.network, Function):
             raise InputError(f"--weights needs a torch.nn.Module to load into, and {loaded.name} is a plain function")
+        if checkpoint and isinstance(loaded.classifier.network, OnnxNetwork):
+            raise InputError(f"--weights cannot be loaded into {loaded.name}: an ONNX model holds its own")
         if checkpoint:
             checkpoint.load_into(loaded.classifier.network)
     loaded.name = with_weights_name(loaded.name, weights)
@@ -93,7 +99,7 @@ def load_model(
 def is_file_name(spec: str) -> bool:
     if split_spec(spec)[2] and is_own_code(spec):  # the last argument may be a file name
         return False
-    return spec.lower().endswith(MODEL_SUFFIXES) or ("@" not in spec and ":" not in spec[2:] and os.sep in spec)
+    return is_onnx(spec) or spec.lower().endswith(MODEL_SUFFIXES) or ("@" not in spec and ":" not in spec[2:] and os.sep in spec)
 
 
 def _built_in(arch: str | None, checkpoint: Checkpoint | None, images: Callable[[], ImageSet]) -> LoadedModel:
@@ -158,6 +164,9 @@ def _named(spec: str, given: dict[str, Any], device: torch.device) -> LoadedMode
     is_code = spec.endswith(".py") or split_spec(spec)[0].endswith(".py")
     if is_file_name(spec) and not is_code and "@" not in spec:
         path = Path(spec).expanduser().resolve()
+        if is_onnx(spec):
+            classifier, transform = load_onnx(path, given.get("layout"))
+            return LoadedModel(spec, classifier, str(path), transform)
         network, transform = load_model_file(path, device, given.get("layout", "nchw"))
         return LoadedModel(spec, Classifier(network), str(path), transform)
     if is_code or ":" in spec:

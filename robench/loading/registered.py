@@ -17,6 +17,7 @@ from robench.models.classifier import Classifier, access_of
 from robench.models.exported import load_model_file
 from robench.models.factories import build_from_factory
 from robench.models.hubs import HUBS, load_published
+from robench.models.onnx_network import load_onnx
 from robench.models.weights import Checkpoint
 from robench.registry import Card, store
 from robench.registry.store import Entry
@@ -45,6 +46,8 @@ def _loaded(entry: Entry, device: torch.device) -> tuple[Card, Classifier, Image
 def model_of(card: Card, weights: bytes, file: Path, device: torch.device) -> tuple[Classifier, ImageTransform]:
     """`weights` are the contents of `file`."""
     transform = ImageTransform(card.size, card.channels, card.crop, card.interpolation)
+    if card.weights_format == "onnx":
+        return as_classifier(load_onnx(file, card.layout)[0].network, card).eval(), transform
     if card.weights_format == "pt":
         return as_classifier(load_model_file(file, device, card.layout)[0], card).eval(), transform
     if is_architecture(card.architecture):

@@ -1,5 +1,6 @@
 """The one shape of model that the rest of robench sees."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
@@ -170,9 +171,28 @@ class Function(nn.Module):
         return super().train(False)
 
 
+class ExternalNetwork(nn.Module, ABC):
+    """Runs outside PyTorch. Attacks take gradients from a conversion, which only their working copy holds."""
+
+    access: Access
+    """Only scores, once the conversion has failed its check."""
+    tolerance: float
+    """How far the conversion's scores may differ from the original's, as a share of their spread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conversion: nn.Module | None = None
+        self.runs_original = False
+
+    @abstractmethod
+    def convert(self) -> tuple[nn.Module, float]:
+        """A new conversion, and its tolerance."""
+
+
 def access_of(model: nn.Module) -> Access:
     """The least that any classifier in `model` offers, so that wrapping one does not hide its limit."""
-    return min((one.access for one in model.modules() if isinstance(one, Classifier)), default=Access.GRADIENTS)
+    limited = (one for one in model.modules() if isinstance(one, Classifier | ExternalNetwork))
+    return min((one.access for one in limited), default=Access.GRADIENTS)
 
 
 def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:

@@ -21,13 +21,15 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Split = Literal["official", "80/10/10"]
 ChannelOrder = Literal["rgb", "bgr"]
 Layout = Literal["nchw", "nhwc"]
+WeightsFormat = Literal["safetensors", "pt", "onnx"]
 DataOption = Literal["labels", "part", "class_map"]
 
 _NAME = re.compile(r"\w[\w.+=-]{0,79}(?<!\.)")
+_FILE_SUFFIXES = (".py", ".pt", ".pt2", ".pth", ".safetensors", ".onnx")
 
 
 def is_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(name)) and PurePath(name).suffix not in (".py", ".pt", ".pt2", ".pth", ".safetensors")
+    return bool(_NAME.fullmatch(name)) and PurePath(name).suffix not in _FILE_SUFFIXES
 
 
 def check_name(name: str) -> str:
@@ -96,8 +98,8 @@ class Card(Document):
     epoch: PositiveInt | None = None
     checksum: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
     """SHA-256 of the weights file. A card without one has no weights yet."""
-    weights_format: Literal["safetensors", "pt"] = "safetensors"
-    """A TorchScript or `torch.export` file is its own architecture, so it is kept whole."""
+    weights_format: WeightsFormat = "safetensors"
+    """A TorchScript, `torch.export` or ONNX file is its own architecture, so it is kept whole."""
     clean_accuracy: Share | None = None
     samples: PositiveInt | None = None
     """How many held-out images `clean_accuracy` was measured on."""

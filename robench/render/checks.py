@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from robench.attacks.findings import HIDES_GRADIENT, SUSPECT, Finding
+from robench.attacks.findings import HIDES_GRADIENT, OF_THE_CONVERSION, SUSPECT, Finding
 from robench.render.table import Cell, Table, grouped
 from robench.results.attack import WORST_CASE, AttackResult
 
@@ -16,7 +16,7 @@ CHECKS = {
         "The model returns logits of a usual scale, and no NaN.",
     ),
     "Gradient masking": (
-        {*HIDES_GRADIENT, Finding.SATURATED, Finding.BAD_GRADIENT, Finding.BPDA},
+        {*HIDES_GRADIENT, *OF_THE_CONVERSION, Finding.SATURATED, Finding.BAD_GRADIENT, Finding.BPDA},
         "Nothing was found that blocks, shatters or saturates the gradient.",
     ),
     "Threat model": ({Finding.OUTSIDE}, "Every example lies within ε, and was scored on the unmodified model."),

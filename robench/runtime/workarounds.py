@@ -38,7 +38,7 @@ class Workarounds:
     moves_tensors: bool = False
     """It uses tensors that stay on the CPU."""
 
-    def call(self, network: nn.Module, x: Tensor, read: Reader) -> dict[str, Tensor]:
+    def call(self, network: Callable[[Tensor], Any], x: Tensor, read: Reader) -> dict[str, Tensor]:
         """`read` finds the tensors in what `network` returns."""
         if not (size := self.batch_size or (2 if self.pads_one and len(x) == 1 else None)):
             return self._once(network, x, read)
@@ -47,7 +47,7 @@ class Workarounds:
         joined = {name: torch.cat([_as_rows(outputs[name], size) for outputs in each]) for name in each[0]}
         return {name: rows[: len(x)] if len(rows) == len(padded) else rows for name, rows in joined.items()}
 
-    def _once(self, network: nn.Module, x: Tensor, read: Reader) -> dict[str, Tensor]:
+    def _once(self, network: Callable[[Tensor], Any], x: Tensor, read: Reader) -> dict[str, Tensor]:
         wants_gradient = torch.is_grad_enabled() and x.requires_grad
         with ExitStack() as stack:
             # Optimised TorchScript hides its operators from autograd's hooks, and on a GPU from a trace.

@@ -50,7 +50,7 @@ class Surrogate:
             # Which calls a model makes may depend on its input.
             if heads := [found[index] for index in self.heads if index < len(found)]:
                 logits = torch.stack([self.head_logits(trace, head, x, replayed) for head in heads]).mean(0)
-                return _with_prediction_of(trace.scores.tensor, logits) if self.keeps_prediction else logits
+                return with_prediction_of(trace.scores.tensor, logits) if self.keeps_prediction else logits
             if not replayed:
                 return self.on_logit_scale(trace.scores.tensor)
             replay = Replay(trace, x, bpda=True, skips_preprocessing=self.skips_preprocessing)
@@ -74,7 +74,7 @@ class Surrogate:
         return logits if logits.shape[1] > 1 else functional.pad(logits, (1, 0))
 
 
-def _with_prediction_of(scores: Tensor, logits: Tensor) -> Tensor:
+def with_prediction_of(scores: Tensor, logits: Tensor) -> Tensor:
     """`logits`, with the class that `scores` choose raised just clear of the rest wherever the two disagree."""
     fixed, choice = logits.detach(), scores.argmax(1, keepdim=True)
     behind = fixed.amax(1, keepdim=True) - fixed.gather(1, choice)
@@ -114,7 +114,7 @@ class Adaptive(nn.Module):
         logits = Surrogate(logarithm=are_probabilities(own)).on_logit_scale(own)
         if logits.shape[1] < scores.shape[1]:  # it has no reject class
             logits = functional.pad(logits - logits.detach().amin(1, keepdim=True), (0, 1))
-        return _with_prediction_of(scores, logits) if keeps_prediction else scores + (logits - logits.detach())
+        return with_prediction_of(scores, logits) if keeps_prediction else scores + (logits - logits.detach())
 
     def _with_bpda(self, model: ScoreFn, x: Tensor) -> Tensor:
         with ExitStack() as hooks:
