@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from robench.attacks.masking.trace import OperatorMode
 from robench.errors import InputError, unknown_name
 from robench.models.architectures import Network
-from robench.models.classifier import Classifier, outputs_of
+from robench.models.classifier import Classifier, ExternalNetwork, outputs_of
 from robench.models.exported import Exported
 
 PENULTIMATE, LAST_CONVOLUTION, OUTPUT = "penultimate", "last-convolution", "output"
@@ -31,6 +31,8 @@ class Layers:
     def __init__(self, name: str, model: nn.Module, sample: Tensor, class_count: int) -> None:
         self.name, self.model = name, model
         network = [module for module in model.modules() if isinstance(module, Classifier)][-1].network
+        if isinstance(network, ExternalNetwork):
+            raise InputError(f"{name} is an ONNX model, whose layers robench cannot read: use its PyTorch original")
         self._is_built_in = isinstance(network, Network)
         # TorchScript takes no hooks.
         hookable = {path: one for path, one in network.named_modules() if not isinstance(one, torch.jit.ScriptModule)}

@@ -1,4 +1,4 @@
-"""Attacking a network that runs outside PyTorch through its conversion, and checking the one against the other."""
+"""Attacking an ONNX network through its conversion to PyTorch, and checking the one against the other."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,27 +8,36 @@ import torch
 from torch import Tensor, nn
 
 from robench.attacks.criterion import are_probabilities, spread
+from robench.attacks.findings import Finding
 from robench.attacks.masking.trace import ScoreFn
-from robench.models.classifier import Access, ExternalNetwork
+from robench.models.classifier import Access
+from robench.models.onnx_network import OnnxNetwork
 
 SMALLEST_PROBABILITY = 1e-4
 """Runtimes approximate sigmoid and softmax, so the logarithm of a smaller one is mostly their error."""
 
 
-def convertible(model: nn.Module) -> list[ExternalNetwork]:
-    return [one for one in model.modules() if isinstance(one, ExternalNetwork) and one.access == Access.GRADIENTS]
+def convertible(model: nn.Module) -> list[OnnxNetwork]:
+    return [one for one in model.modules() if isinstance(one, OnnxNetwork) and one.access == Access.GRADIENTS]
 
 
 def convert(model: nn.Module, device: torch.device) -> None:
-    """From now on `model`, a working copy, runs the conversions of its external networks."""
+    """From now on `model`, a working copy, runs the conversions of its ONNX networks."""
     for network in convertible(model):
-        conversion, network.tolerance = network.convert()
-        network.conversion = conversion.to(device)
+        network.conversion = network.graph.converted().to(device)
+
+
+def conversion_findings(model: nn.Module) -> set[Finding]:
+    conversions = [one.conversion for one in model.modules() if isinstance(one, OnnxNetwork)]
+    if None in conversions:
+        return {Finding.NOT_CONVERTED}
+    # Such a conversion is compared loosely, so it must not be left to show its own rounding.
+    return {Finding.QUANTISED for conversion in conversions if conversion and conversion.is_quantised}
 
 
 @contextmanager
 def originals(model: nn.Module) -> Iterator[None]:
-    """Within it, `model` runs its external networks themselves."""
+    """Within it, `model` runs its ONNX networks themselves."""
     with ExitStack() as stack:
         for network in convertible(model):
             stack.callback(setattr, network, "runs_original", network.runs_original)
@@ -49,10 +58,11 @@ def conversion_agrees(model: nn.Module, x: Tensor) -> bool:
     """Whether each conversion in `model` gives its original's outputs, on every image of this batch."""
     answers = []
 
-    def compare(network: ExternalNetwork, inputs: Any, outputs: dict[str, Tensor]) -> None:
+    def compare(network: OnnxNetwork, inputs: Any, outputs: dict[str, Tensor]) -> None:
+        assert network.conversion
         with originals(network):
             expected = network.forward(*inputs)
-        answers.extend(_agree(outputs[name], expected[name], network.tolerance) for name in expected)
+        answers.extend(_agree(outputs[name], expected[name], network.conversion.tolerance) for name in expected)
 
     with ExitStack() as hooks:
         for network in convertible(model):

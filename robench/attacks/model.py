@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
-from robench.attacks.conversion import conversion_agrees, convert, convertible, original_of
+from robench.attacks.conversion import conversion_agrees, conversion_findings, convert, convertible, original_of
 from robench.attacks.criterion import margin
 from robench.attacks.descent import GradFn, Loss, make_grad_fn
 from robench.attacks.findings import HIDES_GRADIENT, MISLEADING, Finding
@@ -21,7 +21,7 @@ from robench.attacks.masking.surrogates import Adaptive, Surrogate, with_predict
 from robench.attacks.masking.trace import ScoreFn, Wrapper
 from robench.attacks.threats import Ball
 from robench.errors import InputError, blaming
-from robench.models.classifier import ExternalNetwork, Function, access_of
+from robench.models.classifier import Function, access_of
 from robench.runtime import tuning
 from robench.runtime.batching import Batcher, fitting_batch_size
 from robench.runtime.device import half_precision
@@ -80,7 +80,7 @@ class AttackModel:
         convert(model, self.device)
         self._is_converted = bool(convertible(self.unmodified))
         self._original = original_of(self.unmodified)
-        """What the judge runs. `unmodified` holds an external network's conversion, and this the network itself."""
+        """What the judge runs. `unmodified` runs an ONNX network's conversion, and this runs onnxruntime."""
         self.eot_samples = adaptive.eot_samples if adaptive else None
         """The user's own number, if given."""
         self._half_suffices: dict[Ball, bool] = {}
@@ -98,8 +98,7 @@ class AttackModel:
                 )
             if any(workarounds.state_matters for workarounds in workarounds_in(self.unmodified)):
                 self.diagnostics.findings.add(Finding.STATEFUL)
-            if not self._is_converted and any(isinstance(one, ExternalNetwork) for one in self.unmodified.modules()):
-                self.diagnostics.findings.add(Finding.NOT_CONVERTED)
+            self.diagnostics.findings |= conversion_findings(self.unmodified)
             given = adaptive.surrogates(self.diagnostics.logits) if adaptive else []
             for surrogate in given:
                 self._require_gradient(surrogate)

@@ -69,7 +69,7 @@ def _examples(attack: Attack, problem: Problem) -> Tensor:
             findings -= _NEEDS_A_SURROGATE
             findings.add(Finding.BLINDED)
     x = judge.admit(threat, attack.run(problem), problem.x_clean, findings)
-    if not problem.model.agrees_with_original(x):
+    if not all(model.agrees_with_original(x) for model in (problem.model, *problem.ensemble)):
         findings.add(Finding.CONVERSION_DIFFERS)
     if (threat.distance(x, problem.x_clean) < threat.eps / 2).float().mean() > MOST_UNDERUSED:
         findings.add(Finding.UNDERUSED)

@@ -79,7 +79,7 @@ def attack_images(
     first = [chunk for chunk in chunks if chunk.rechecks] if run.runner.workers == 1 else chunks
     with progress.task(f"{name}: {attack.name}", sum(len(chunk.rows) for chunk in chunks)) as advance:
         left = run_wave(first, advance) + run_wave(chunks[len(first) :], advance)
-    if total.findings & {Finding.ESCALATED, Finding.RECHECK_FAILED} and left:
+    if total.findings & {Finding.ESCALATED, Finding.RECHECK_FAILED, Finding.CONVERSION_DIFFERS} and left:
         with progress.task(f"{name}: escalating", sum(len(chunk.rows) for chunk in left)) as advance:
             run_wave(left, advance)
     total.costs[0] += run.runner.take_setup_cost()

@@ -34,7 +34,10 @@ from robench.runtime.working_copy import duplicate
 Model = PathLike | nn.Module | Callable[[Tensor], Any] | Callable[[], Callable[[Tensor], Any]] | None
 """What `--model` takes, a module or a function of images, a factory of either, or None with `arch` and `weights`."""
 
-MODEL_SUFFIXES = (".pt", ".pt2", ".pth", ".th", ".ts", ".jit", ".torchscript", ".ckpt", ".safetensors", ".bin", ".tar")
+MODEL_SUFFIXES = (
+    *(".pt", ".pt2", ".pth", ".th", ".ts", ".jit", ".torchscript", ".ckpt", ".safetensors", ".bin", ".tar"),
+    ".onnx",
+)
 RESNET18S = ("resnet18", "cifar-resnet18", "preact-resnet18")
 """Three networks that people all call ResNet-18."""
 
@@ -99,7 +102,7 @@ def load_model(
 def is_file_name(spec: str) -> bool:
     if split_spec(spec)[2] and is_own_code(spec):  # the last argument may be a file name
         return False
-    return is_onnx(spec) or spec.lower().endswith(MODEL_SUFFIXES) or ("@" not in spec and ":" not in spec[2:] and os.sep in spec)
+    return spec.lower().endswith(MODEL_SUFFIXES) or ("@" not in spec and ":" not in spec[2:] and os.sep in spec)
 
 
 def _built_in(arch: str | None, checkpoint: Checkpoint | None, images: Callable[[], ImageSet]) -> LoadedModel:
@@ -163,10 +166,11 @@ def _as_classifier(network: nn.Module) -> Classifier:
 def _named(spec: str, given: dict[str, Any], device: torch.device) -> LoadedModel:
     is_code = spec.endswith(".py") or split_spec(spec)[0].endswith(".py")
     if is_file_name(spec) and not is_code and "@" not in spec:
-        path = Path(spec).expanduser().resolve()
         if is_onnx(spec):
+            path = Path(spec).expanduser().absolute()  # a link's target, as in a download cache, may have no suffix
             classifier, transform = load_onnx(path, given.get("layout"))
             return LoadedModel(spec, classifier, str(path), transform)
+        path = Path(spec).expanduser().resolve()
         network, transform = load_model_file(path, device, given.get("layout", "nchw"))
         return LoadedModel(spec, Classifier(network), str(path), transform)
     if is_code or ":" in spec:

@@ -19,6 +19,7 @@ from robench.loading.models import LoadedModel, Model, load_model
 from robench.loading.new_classes import ClassMatch, match_to_model
 from robench.loading.robustbench import entry_for, with_its_dataset
 from robench.models.checksum import source_checksum
+from robench.models.classifier import ExternalNetwork
 from robench.models.head import replace_head
 from robench.models.hubs import load_published
 from robench.models.weights import Untrained
@@ -53,6 +54,8 @@ def plan_from_model(
         model, given = entry.spec, with_its_dataset(entry, given)
     with seeded(0):
         loaded = load_model(model, given, lambda: choose_images(given, ImageTransform())[0], device)
+    if isinstance(loaded.classifier.network, ExternalNetwork):
+        raise InputError(f"{loaded.name} is an ONNX model, which cannot be trained: start from its PyTorch original")
     return _plan(name, loaded, model, given, recipe, seed, device, pretrained=True)
 
 

@@ -1,6 +1,5 @@
 """The one shape of model that the rest of robench sees."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
@@ -171,22 +170,10 @@ class Function(nn.Module):
         return super().train(False)
 
 
-class ExternalNetwork(nn.Module, ABC):
-    """Runs outside PyTorch. Attacks take gradients from a conversion, which only their working copy holds."""
+class ExternalNetwork(nn.Module):
+    """Runs outside PyTorch, so it says itself what it offers."""
 
     access: Access
-    """Only scores, once the conversion has failed its check."""
-    tolerance: float
-    """How far the conversion's scores may differ from the original's, as a share of their spread."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.conversion: nn.Module | None = None
-        self.runs_original = False
-
-    @abstractmethod
-    def convert(self) -> tuple[nn.Module, float]:
-        """A new conversion, and its tolerance."""
 
 
 def access_of(model: nn.Module) -> Access:

@@ -2,7 +2,7 @@
 
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from robench.extras import import_extra
 from robench.models.exported import Exported
-from robench.models.onnx_file import messages_in
 from robench.models.onnx_runtime import onnxruntime, open_session, session_options
 from robench.runtime.seeding import seeded
 
-FLOAT32_TOLERANCE, FLOAT16_TOLERANCE, QUANTISED_TOLERANCE = 1e-3, 2e-2, 0.3
+FLOAT32_TOLERANCE, FLOAT16_TOLERANCE, QUANTISED_TOLERANCE = 1e-3, 1e-2, 0.3
 """As shares of the scores' spread. A quantised value that rounds the other way moves by a whole step."""
 
 
@@ -26,7 +25,9 @@ class Converted(nn.Module):
         onnx, converter = import_extra("onnx", "onnx"), import_extra("onnx2pytorch", "onnx")
         model = _simplified(onnx, content)
         _keep_only(model.graph, outputs)
-        self.outputs, self.tolerance = list(outputs), _tolerance(onnx, model)
+        self.outputs = list(outputs)
+        self.is_quantised = any("Quantize" in node.op_type for node in _messages_in(model, onnx.NodeProto))
+        self.tolerance = QUANTISED_TOLERANCE if self.is_quantised else _float_tolerance(onnx, model)
         _in_float32(onnx, model)
         _rename_values(onnx, model)
         with seeded(0), warnings.catch_warnings(action="ignore"):
@@ -73,7 +74,7 @@ def _keep_only(graph: Any, outputs: Sequence[str]) -> None:
     for node in reversed(graph.node):
         keep.append(not needed.isdisjoint(filter(None, node.output)))
         if keep[-1]:
-            needed.update(name for inner in messages_in(node, type(node)) for name in inner.input)
+            needed.update(name for inner in _messages_in(node, type(node)) for name in inner.input)
     _retain(graph.node, keep[::-1])
     _retain(graph.initializer, [tensor.name in needed for tensor in graph.initializer])
 
@@ -84,23 +85,21 @@ def _retain(items: Any, keep: list[bool]) -> None:
             del items[index]
 
 
-def _tolerance(onnx: Any, model: Any) -> float:
-    if any(node.op_type.endswith("QuantizeLinear") for node in messages_in(model, onnx.NodeProto)):
-        return QUANTISED_TOLERANCE
+def _float_tolerance(onnx: Any, model: Any) -> float:
     types = {one.type.tensor_type.elem_type for one in model.graph.input} | {cast.i for cast in _casts(onnx, model)}
     return FLOAT16_TOLERANCE if onnx.TensorProto.FLOAT16 in types else FLOAT32_TOLERANCE
 
 
 def _casts(onnx: Any, model: Any) -> list[Any]:
     """The attribute that holds each one's type."""
-    nodes = (node for node in messages_in(model, onnx.NodeProto) if node.op_type == "Cast")
+    nodes = (node for node in _messages_in(model, onnx.NodeProto) if node.op_type == "Cast")
     return [attribute for node in nodes for attribute in node.attribute if attribute.name == "to"]
 
 
 def _in_float32(onnx: Any, model: Any) -> None:
     """Gradients underflow in 16 bits, and some devices lack 64."""
     others = (onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
-    for tensor in messages_in(model, onnx.TensorProto):
+    for tensor in _messages_in(model, onnx.TensorProto):
         if tensor.data_type in others:
             tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype("f4"), tensor.name))
     for cast in _casts(onnx, model):
@@ -115,8 +114,23 @@ def _rename_values(onnx: Any, model: Any) -> None:
     def renamed(name: str) -> str:
         return name and str(numbers.setdefault(name, len(numbers)))
 
-    for node in messages_in(model.graph, onnx.NodeProto):
+    for node in _messages_in(model.graph, onnx.NodeProto):
         node.input[:], node.output[:] = list(map(renamed, node.input)), list(map(renamed, node.output))
-    for graph in messages_in(model.graph, onnx.GraphProto):
+    for graph in _messages_in(model.graph, onnx.GraphProto):
         for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
             value.name = renamed(value.name)
+
+
+def _messages_in(message: Any, kind: type) -> Iterator[Any]:
+    """At any depth: subgraphs, functions and attributes hold nodes and tensors too."""
+    if isinstance(message, kind):
+        yield message
+    for field in message.DESCRIPTOR.fields:
+        if field.message_type is None:
+            continue
+        value = getattr(message, field.name)
+        if not hasattr(value, "DESCRIPTOR"):
+            for item in value:
+                yield from _messages_in(item, kind)
+        elif message.HasField(field.name):
+            yield from _messages_in(value, kind)

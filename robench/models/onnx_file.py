@@ -1,18 +1,9 @@
-"""Reading an ONNX file, and what its graph says about its input."""
+"""Reading an ONNX file. The leaderboard does so too, so this imports nothing heavy."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from robench.errors import InputError
+from robench.errors import InputError, blaming
 from robench.extras import import_extra
-
-CHANNELS = (1, 3)
-MAX_BYTES = 2**31 - 1
-"""Protobuf's limit."""
 
 
 def is_onnx(path: str | Path) -> bool:
@@ -20,95 +11,13 @@ def is_onnx(path: str | Path) -> bool:
 
 
 def read_onnx(path: Path) -> bytes:
-    """The model with its external data inside, so that nothing later opens a file that the model names."""
+    """The model with its external data inside, so that checksums, workers and the registry get all of it."""
     onnx = import_extra("onnx", "onnx")
-    model, size = onnx.load_model_from_string(path.read_bytes()), path.stat().st_size
-    if not model.graph.node:
+    with blaming(f"{path} is damaged, or is not an ONNX model"):
+        graph = (model := onnx.load(path, "protobuf", load_external_data=False)).graph
+    if not graph.node:
         raise InputError(f"{path} holds no ONNX graph")
-    for tensor in messages_in(model, onnx.TensorProto):
-        if onnx.external_data_helper.uses_external_data(tensor):
-            _require_beside(path, {entry.key: entry.value for entry in tensor.external_data}.get("location", ""))
-            onnx.external_data_helper.load_external_data_for_tensor(tensor, str(path.parent))
-            tensor.ClearField("data_location")
-            tensor.ClearField("external_data")
-            size += len(tensor.raw_data)
-        if size > MAX_BYTES:
-            raise InputError(f"{path} has over 2 GB of weights, which robench cannot load: give the model as a factory")
-    return model.SerializeToString()
-
-
-def _require_beside(path: Path, location: str) -> None:
-    data = (path.parent / location).resolve()
-    if not data.is_relative_to(path.parent.resolve()):
-        raise InputError(f"{path} keeps its weights in {location}, which is outside its folder")
-    if not data.is_file():
-        raise InputError(f"{path} keeps its weights in {location}, which is missing: put that file beside it")
-
-
-def messages_in(message: Any, kind: type) -> Iterator[Any]:
-    """At any depth: subgraphs, functions and attributes hold nodes and tensors too."""
-    if isinstance(message, kind):
-        yield message
-    for field in message.DESCRIPTOR.fields:
-        if field.message_type is None:
-            continue
-        value = getattr(message, field.name)
-        if not hasattr(value, "DESCRIPTOR"):
-            for item in value:
-                yield from messages_in(item, kind)
-        elif message.HasField(field.name):
-            yield from messages_in(value, kind)
-
-
-@dataclass(frozen=True)
-class GraphInput:
-    name: str
-    dtype: np.dtype
-    shape: tuple[int | None, ...]
-    """None where any length will do. It is empty if the graph does not even state the rank."""
-
-    @classmethod
-    def of(cls, content: bytes) -> "GraphInput":
-        onnx = import_extra("onnx", "onnx")
-        graph = onnx.load_model_from_string(content).graph
-        # Older exporters list the weights among the inputs.
-        weights = {tensor.name for tensor in graph.initializer}
-        inputs = [one for one in graph.input if one.name not in weights]
-        if len(inputs) != 1:
-            names = ", ".join(one.name for one in inputs) or "none"
-            raise InputError(f"an ONNX model must have one input, the images, but this one has {len(inputs)} ({names})")
-        tensor = inputs[0].type.tensor_type
-        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else object)
-        shape = tuple(side.dim_value if side.dim_value > 0 else None for side in tensor.shape.dim)
-        if dtype.kind not in "fiu" or len(shape) not in (0, 2, 3, 4):
-            raise InputError(
-                "an ONNX model must take a batch of images as numbers, N×C×H×W, N×H×W×C, N×H×W or N×D, "
-                f"but this one takes {dtype} of shape {_written(shape)}"
-            )
-        return cls(inputs[0].name, dtype, shape)
-
-    @property
-    def batch(self) -> int | None:
-        return self.shape[0] if self.shape else None
-
-    def layout(self, given: str | None) -> str:
-        """The graph's own, if only one axis can hold the channels."""
-        axes = {"nchw": 1, "nhwc": 3} if len(self.shape) == 4 else {}
-        fitting = [layout for layout, axis in axes.items() if self.shape[axis] in CHANNELS]
-        if len(fitting) != 1:
-            return given or "nchw"
-        if given not in (None, fitting[0]):
-            raise InputError(f"--layout {given} does not fit the model's input, which is {_written(self.shape)}")
-        return fitting[0]
-
-    def image(self, layout: str) -> tuple[tuple[int, int] | None, int | None]:
-        """The size and the channels, as far as the graph states them."""
-        if len(self.shape) < 3:
-            return None, None
-        sides = {"c": 1} | dict(zip(layout if len(self.shape) == 4 else "nhw", self.shape, strict=True))
-        height, width = sides["h"], sides["w"]
-        return (height, width) if height and width else None, sides["c"]
-
-
-def _written(shape: tuple[int | None, ...]) -> str:
-    return "×".join(str(side or "?") for side in shape)
+    with blaming(f"cannot read the external weights of {path}, which must be plain files in its folder"):
+        onnx.load_external_data_for_model(model, str(path.parent))
+    with blaming(f"{path} has over 2 GB of weights, so give the model as a factory"):
+        return model.SerializeToString()

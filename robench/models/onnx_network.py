@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, blaming
@@ -14,7 +14,8 @@ from robench.extras import import_extra
 from robench.models.checkpoints import require_file
 from robench.models.classifier import Access, Classifier, ExternalNetwork
 from robench.models.onnx_conversion import Converted
-from robench.models.onnx_file import GraphInput, read_onnx
+from robench.models.onnx_file import read_onnx
+from robench.models.onnx_input import GraphInput
 from robench.models.onnx_runtime import open_session, run_session
 from robench.runtime.workarounds import Workarounds
 from robench.runtime.working_copy import duplicate
@@ -23,9 +24,8 @@ from robench.runtime.working_copy import duplicate
 def load_onnx(path: Path, layout: str | None) -> tuple[Classifier, ImageTransform]:
     """The model, and the input that it takes as far as the graph says. `layout` is the user's, if any."""
     require_file(path, "the model file")
-    for module in ("onnx", "onnx2pytorch"):
-        import_extra(module, "onnx")
-    with blaming(f"cannot load the model in {path}"):
+    import_extra("onnx2pytorch", "onnx")  # or its absence would pass for a failed conversion
+    with blaming(f"onnxruntime cannot load {path}"):
         network = OnnxNetwork(read_onnx(path))
     takes = network.graph.input
     layout = takes.layout(layout)
@@ -72,18 +72,18 @@ class OnnxNetwork(ExternalNetwork):
         self.graph = OnnxGraph(content)
         self.digest = hashlib.sha256(content).hexdigest()
         """The checksums know the model by this, whatever the converter makes of it."""
+        self.conversion: Converted | None = None
+        """Only the working copy that is attacked has one."""
+        self.runs_original = False
 
     @property
     def access(self) -> Access:
+        """Only scores, once the conversion has failed its check."""
         return self.graph.access
 
     @access.setter
     def access(self, access: Access) -> None:
         self.graph.access = access
-
-    def convert(self) -> tuple[nn.Module, float]:
-        converted = self.graph.converted()
-        return converted, converted.tolerance
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         takes = self.graph.input

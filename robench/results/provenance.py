@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from robench.errors import InputError
+from robench.models.onnx_file import is_onnx, read_onnx
 from robench.registry import Card, store
 from robench.results.attack import RANDOM_MODEL, AttackResult, Provenance, TransferResult
 
@@ -21,6 +22,8 @@ def weights_digest(origin: Mapping[str, Any], card: Card | None) -> str | None:
     """Changes with the weights file or the registry entry. None if there is neither, as when code loads its own."""
     file = Path(origin.get("weights") or origin.get("model") or "")
     if file.is_absolute() and file.is_file():
+        if is_onnx(file):  # its weights may be in other files
+            return hashlib.sha256(read_onnx(file)).hexdigest()
         with file.open("rb") as content:
             return hashlib.file_digest(content, "sha256").hexdigest()
     if card is None:

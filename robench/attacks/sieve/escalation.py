@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from robench.attacks.findings import Finding
 from robench.attacks.sieve.boundary import attack_from_boundary
 from robench.attacks.sieve.random_search import SearchRound
 from robench.attacks.sieve.rounds import GradientRound, Rounds
@@ -36,7 +37,7 @@ def descend_again(state: AttackState, attempt: int) -> None:
 
 def search_all(state: AttackState) -> None:
     """Random search. Its cutoffs are wider where it must do the gradients' work, not merely finish it."""
-    gradients_fail = not state.model.has_gradients
+    gradients_fail = not state.model.has_gradients or Finding.CONVERSION_DIFFERS in state.problem.log.findings
     for round_ in SEARCH_ROUNDS:
         cutoff = round_.cutoff * (WIDENING_WITHOUT_GRADIENTS if gradients_fail else 1)
         gradients_fail |= Rounds(state).run_and_broke(replace(round_, cutoff=cutoff), share=0.015)
