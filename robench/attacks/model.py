@@ -19,7 +19,7 @@ from robench.attacks.masking.gradient_checks import examine_again, gives_another
 from robench.attacks.masking.softening import softened
 from robench.attacks.masking.surrogates import Adaptive, Surrogate, with_prediction_of
 from robench.attacks.masking.trace import ScoreFn, Wrapper
-from robench.attacks.threats import Ball
+from robench.attacks.threats import Ball, Threat
 from robench.errors import InputError, blaming
 from robench.models.classifier import Function, access_of
 from robench.runtime import tuning
@@ -143,6 +143,17 @@ class AttackModel:
         with true_float32(self.device), warnings.catch_warnings(action="ignore"):
             found = self.batcher.run(len(x), lambda rows: examine_again(self.unmodified, x[rows], diagnostics))
         return set().union(*found)
+
+    def findings_around(self, x_clean: Tensor, threat: Threat) -> set[Finding]:
+        """Also compares a conversion a full step away: attacks return no points at which it wrongly looks safe."""
+        findings = self.findings_on(x_clean)
+        if self._is_converted and isinstance(threat, Ball):
+            with true_float32(self.device):
+                labels = self.exact(x_clean).argmax(1)
+                _, gradient = self._measure(partial(_connected, self.differentiable(self.unmodified)), x_clean, labels)
+            if not self.agrees_with_original(threat.step(x_clean, gradient, 1, x_clean)):
+                findings.add(Finding.CONVERSION_DIFFERS)
+        return findings
 
     def agrees_with_original(self, x: Tensor) -> bool:
         if not self._is_converted:

@@ -84,7 +84,7 @@ class _Sweep:
     def _attack(self, index: int, images: Tensor, advance: Advance) -> None:
         threat, model, log = self.chunk.threats[index], self.model, self.problem.log
         problem = replace(self.problem, threat=threat, advance=advance).subset(images)
-        log.findings |= model.findings_on(problem.x_clean)
+        log.findings |= model.findings_around(problem.x_clean, threat)
         x = judge.admit(threat, self.chunk.attack.run(problem), problem.x_clean, log.findings)
         log.findings |= model.findings_on(x)
         found = judge.score(model, x, problem.criterion, log.findings) | judge.distances(threat, x, problem.x_clean)
