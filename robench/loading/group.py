@@ -19,7 +19,7 @@ from robench.loading.model_and_data import ModelAndData
 from robench.loading.models import load_model
 from robench.loading.names import NamedModel, distinctly_named
 from robench.loading.options import checked_options
-from robench.models.classifier import Classifier, Function, resize
+from robench.models.classifier import Classifier, ExternalNetwork, Function, resize
 from robench.results.provenance import weights_digest
 from robench.runtime.seeding import seeded
 
@@ -66,6 +66,8 @@ class ModelGroup:
             member.images = replace(self.members[0].images, transform=member.images.transform)
         # A frozen TorchScript model shows no weights, and may be of any size.
         size = sum(tensor.nbytes for tensor in member.classifier.parameters()) or 2**40
+        if isinstance(member.classifier.network, ExternalNetwork):
+            size = 0  # it stays, since loading it again would forget whether its conversion passed the check
         if size <= self._room:
             self._room -= size
         else:

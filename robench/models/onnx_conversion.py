@@ -23,12 +23,13 @@ class Converted(nn.Module):
     def __init__(self, content: bytes, outputs: Sequence[str], batch: int | None) -> None:
         super().__init__()
         onnx, converter = import_extra("onnx", "onnx"), import_extra("onnx2pytorch", "onnx")
-        model = _simplified(onnx, content)
+        model = onnx.load_model_from_string(content)
+        tolerance = FLOAT16_TOLERANCE if _in_float32(onnx, model) else FLOAT32_TOLERANCE
+        model = _simplified(onnx, model)
         _keep_only(model.graph, outputs)
         self.outputs = list(outputs)
         self.is_quantised = any("Quantize" in node.op_type for node in _messages_in(model, onnx.NodeProto))
-        self.tolerance = QUANTISED_TOLERANCE if self.is_quantised else _float_tolerance(onnx, model)
-        _in_float32(onnx, model)
+        self.tolerance = QUANTISED_TOLERANCE if self.is_quantised else tolerance
         _rename_values(onnx, model)
         with seeded(0), warnings.catch_warnings(action="ignore"):
             # For an operator that it does not know, it warns and then calls the torch function of that name.
@@ -40,16 +41,16 @@ class Converted(nn.Module):
         self.graph = Exported(graph, batch)
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
-        values = self.graph(x)
+        with warnings.catch_warnings(action="ignore"):  # they are about the converter's code, not the user's
+            values = self.graph(x)
         values = [values] if isinstance(values, Tensor) else values
         return {name: value.float() for name, value in zip(self.outputs, values, strict=True)}
 
 
-def _simplified(onnx: Any, content: bytes) -> Any:
+def _simplified(onnx: Any, model: Any) -> Any:
     """The converter wants every weight as an initializer, and exporters compute some: by a cast, a transpose or a
     dequantisation. onnxruntime's basic optimisations fold all that, and batch norm, and keep to standard operators.
     """
-    model = onnx.load_model_from_string(content)
     # A weight that is listed as an input counts as a variable.
     weights = {tensor.name for tensor in model.graph.initializer}
     _retain(model.graph.input, [one.name not in weights for one in model.graph.input])
@@ -85,26 +86,20 @@ def _retain(items: Any, keep: list[bool]) -> None:
             del items[index]
 
 
-def _float_tolerance(onnx: Any, model: Any) -> float:
-    types = {one.type.tensor_type.elem_type for one in model.graph.input} | {cast.i for cast in _casts(onnx, model)}
-    return FLOAT16_TOLERANCE if onnx.TensorProto.FLOAT16 in types else FLOAT32_TOLERANCE
-
-
-def _casts(onnx: Any, model: Any) -> list[Any]:
-    """The attribute that holds each one's type."""
-    nodes = (node for node in _messages_in(model, onnx.NodeProto) if node.op_type == "Cast")
-    return [attribute for node in nodes for attribute in node.attribute if attribute.name == "to"]
-
-
-def _in_float32(onnx: Any, model: Any) -> None:
-    """Gradients underflow in 16 bits, and some devices lack 64."""
-    others = (onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
-    for tensor in _messages_in(model, onnx.TensorProto):
-        if tensor.data_type in others:
+def _in_float32(onnx: Any, model: Any) -> bool:
+    """Gradients underflow in 16 bits, and some devices lack 64. Returns whether any value had 16 bits."""
+    types = onnx.TensorProto
+    for tensor in _messages_in(model, types):
+        if tensor.data_type in (types.FLOAT16, types.DOUBLE):
             tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype("f4"), tensor.name))
-    for cast in _casts(onnx, model):
-        if cast.i in others:
-            cast.i = onnx.TensorProto.FLOAT
+    casts = (node for node in _messages_in(model, onnx.NodeProto) if node.op_type == "Cast")
+    fields = [(attribute, "i") for node in casts for attribute in node.attribute if attribute.name == "to"]
+    fields += [(declared, "elem_type") for declared in _messages_in(model, onnx.TypeProto.Tensor)]
+    had_float16 = any(getattr(*field) == types.FLOAT16 for field in fields)
+    for message, name in fields:
+        if getattr(message, name) in (types.FLOAT16, types.DOUBLE):
+            setattr(message, name, types.FLOAT)
+    return had_float16
 
 
 def _rename_values(onnx: Any, model: Any) -> None:

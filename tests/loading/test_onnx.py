@@ -38,7 +38,12 @@ FORMS = {
     "rows": ("float[N, 48] x", "float[N, 4] z", LINEAR),
     "features first": ("float[N, 3, 4, 4] x", "float[N, 48] flat, float[N, 4] z", LINEAR),
     "softmax": ("float[1, 3, 4, 4] x", "float[1, 4] p", f"{LINEAR}  p = Softmax(z)"),
-    "float16": ("float16[N, 3, 4, 4] half", "float[N, 4] z", f"x = Cast<to = 1>(half)  {LINEAR}"),
+    "float16": (
+        "float16[N, 3, 4, 4] x",
+        "float16[N, 4] z",
+        """shape = Constant<value_ints = [4, 3, 4, 4]>()  kernels = Reshape(weight, shape)
+        w = Cast<to = 10>(kernels)  b = Cast<to = 10>(bias)  maps = Conv(x, w, b)  z = Flatten(maps)""",
+    ),
     "scikit-learn": (
         "float[N, 48] x",
         "int64[N] label, seq(map(int64, float)) scores",
@@ -110,6 +115,15 @@ def test_a_model_that_does_not_convert_is_attacked_by_score_queries(cli, tmp_pat
     assert (row["robust_correct"], row["backward_passes"], row["verdict"]) == (0, 0, "suspect")
     assert "not_converted" in row["finding_codes"]
     assert cli(*command, "--attack", "pgd").status == 2
+
+
+def test_examples_transfer_to_a_model_that_does_not_convert():
+    sources, targets = [write()], [write(UNCONVERTIBLE, "target.onnx")]
+    options = {"dataset": DATA, "eps": EPS, "attack": PGD, "allow_low_accuracy": True}
+    cells = {cell.model: cell for cell in robench.transfer_matrix(sources=sources, targets=targets, **options)}
+    assert torch.equal(standing(cells["target.onnx"]), ROBUST)
+    with pytest.raises(InputError, match="offers only scores"):
+        robench.transfer_matrix(sources=targets, targets=sources, **options)
 
 
 def without_backward(x, z):
