@@ -56,7 +56,7 @@ def original_of(model: nn.Module) -> ScoreFn:
 @torch.no_grad()
 def conversion_agrees(model: nn.Module, x: Tensor) -> bool:
     """Whether each conversion in `model` gives its original's outputs, on every image of this batch."""
-    answers = []
+    answers: list[bool] = []
 
     def compare(network: OnnxNetwork, inputs: Any, outputs: dict[str, Tensor]) -> None:
         assert network.conversion

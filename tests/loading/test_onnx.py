@@ -117,13 +117,12 @@ def test_a_model_that_does_not_convert_is_attacked_by_score_queries(cli, tmp_pat
     assert cli(*command, "--attack", "pgd").status == 2
 
 
-def test_examples_transfer_to_a_model_that_does_not_convert():
-    sources, targets = [write()], [write(UNCONVERTIBLE, "target.onnx")]
+def test_a_transfer_matrix_takes_only_models_that_convert():
     options = {"dataset": DATA, "eps": EPS, "attack": PGD, "allow_low_accuracy": True}
-    cells = {cell.model: cell for cell in robench.transfer_matrix(sources=sources, targets=targets, **options)}
-    assert torch.equal(standing(cells["target.onnx"]), ROBUST)
+    cells = robench.transfer_matrix([write(), write(FORMS["nhwc"], "nhwc.onnx")], **options)
+    assert [standing(cell).tolist() for cell in cells] == [ROBUST.tolist()] * 4
     with pytest.raises(InputError, match="offers only scores"):
-        robench.transfer_matrix(sources=targets, targets=sources, **options)
+        robench.transfer_matrix([write(), write(UNCONVERTIBLE, "other.onnx")], **options)
 
 
 def without_backward(x, z):
