@@ -23,6 +23,8 @@ from robench.models.classifier import Classifier, Function
 from robench.models.exported import load_model_file
 from robench.models.factories import absolute_spec, build_from_factory, call_factory, is_own_code, split_spec
 from robench.models.hubs import HUBS, load_published
+from robench.models.onnx_file import is_onnx
+from robench.models.onnx_network import OnnxNetwork, load_onnx
 from robench.models.weights import Checkpoint
 from robench.registry import Card, store
 from robench.results.attack import with_weights_name
@@ -32,7 +34,10 @@ from robench.runtime.working_copy import duplicate
 Model = PathLike | nn.Module | Callable[[Tensor], Any] | Callable[[], Callable[[Tensor], Any]] | None
 """What `--model` takes, a module or a function of images, a factory of either, or None with `arch` and `weights`."""
 
-MODEL_SUFFIXES = (".pt", ".pt2", ".pth", ".th", ".ts", ".jit", ".torchscript", ".ckpt", ".safetensors", ".bin", ".tar")
+MODEL_SUFFIXES = (
+    *(".pt", ".pt2", ".pth", ".th", ".ts", ".jit", ".torchscript", ".ckpt", ".safetensors", ".bin", ".tar"),
+    ".onnx",
+)
 RESNET18S = ("resnet18", "cifar-resnet18", "preact-resnet18")
 """Three networks that people all call ResNet-18."""
 
@@ -66,6 +71,8 @@ def load_model(
         model, weights = None, spec
     elif spec and weights and is_architecture(spec) and not arch:
         model, arch = None, spec
+    if weights and is_onnx(weights):
+        raise InputError(f"{weights} is a whole model: give it as --model, with no --arch or --weights")
     if "weights_key" in given and not weights:
         raise InputError("--weights-key chooses within a checkpoint, so it needs --weights")
     checkpoint = Checkpoint(Path(weights).expanduser(), given.get("weights_key")) if weights else None
@@ -81,6 +88,8 @@ def load_model(
         loaded = _in_memory(model, bool(checkpoint)) if spec is None else _named(spec, given, device)
         if checkpoint and isinstance(loaded.classifier.network, Function):
             raise InputError(f"--weights needs a torch.nn.Module to load into, and {loaded.name} is a plain function")
+        if checkpoint and isinstance(loaded.classifier.network, OnnxNetwork):
+            raise InputError(f"--weights cannot be loaded into {loaded.name}: an ONNX model holds its own")
         if checkpoint:
             checkpoint.load_into(loaded.classifier.network)
     loaded.name = with_weights_name(loaded.name, weights)
@@ -157,6 +166,10 @@ def _as_classifier(network: nn.Module) -> Classifier:
 def _named(spec: str, given: dict[str, Any], device: torch.device) -> LoadedModel:
     is_code = spec.endswith(".py") or split_spec(spec)[0].endswith(".py")
     if is_file_name(spec) and not is_code and "@" not in spec:
+        if is_onnx(spec):
+            path = Path(spec).expanduser().absolute()  # a link's target, as in a download cache, may have no suffix
+            classifier, transform = load_onnx(path, given.get("layout"))
+            return LoadedModel(spec, classifier, str(path), transform)
         path = Path(spec).expanduser().resolve()
         network, transform = load_model_file(path, device, given.get("layout", "nchw"))
         return LoadedModel(spec, Classifier(network), str(path), transform)

@@ -170,9 +170,16 @@ class Function(nn.Module):
         return super().train(False)
 
 
+class ExternalNetwork(nn.Module):
+    """Runs outside PyTorch, so it says itself what it offers."""
+
+    access: Access
+
+
 def access_of(model: nn.Module) -> Access:
     """The least that any classifier in `model` offers, so that wrapping one does not hide its limit."""
-    return min((one.access for one in model.modules() if isinstance(one, Classifier)), default=Access.GRADIENTS)
+    limited = (one for one in model.modules() if isinstance(one, Classifier | ExternalNetwork))
+    return min((one.access for one in limited), default=Access.GRADIENTS)
 
 
 def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
