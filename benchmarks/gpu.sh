@@ -13,7 +13,7 @@ compare() { python benchmarks/compare.py "$@" --device cuda; }
 for step in ${*:-tests train sieve reference pgd training transfer cases limits papers studies imagenette}; do
     echo "== $step"
     case $step in
-        tests) python -m pytest tests/devices/on_device ;;
+        tests) python -m pytest tests/devices/on_device tests/api/test_attack.py::test_default_device_is_the_gpu_and_gives_the_exact_figure ;;
         # Target on an H100: at least 48% robust within 5 minutes.
         train) time python -m robench train --arch cifar-resnet18 --dataset cifar10 --recipe quick --name robust-resnet18 --replace ;;
         # Target on an H100: 10,000 images in under 10 s.

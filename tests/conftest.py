@@ -38,6 +38,8 @@ SLOWEST_FIRST = (
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would hand out the files with the most tests first
+    if not any("on_device" in argument for argument in config.args):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the other tests expect the CPU's exact numbers
 
 
 def pytest_collection_modifyitems(items):

@@ -25,11 +25,10 @@ WeightsFormat = Literal["safetensors", "pt", "onnx"]
 DataOption = Literal["labels", "part", "class_map"]
 
 _NAME = re.compile(r"\w[\w.+=-]{0,79}(?<!\.)")
-_FILE_SUFFIXES = (".py", ".pt", ".pt2", ".pth", ".safetensors", ".onnx")
 
 
 def is_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(name)) and PurePath(name).suffix not in _FILE_SUFFIXES
+    return bool(_NAME.fullmatch(name)) and PurePath(name).suffix not in (".py", ".pt", ".pt2", ".pth", ".safetensors")
 
 
 def check_name(name: str) -> str:

@@ -1,11 +1,11 @@
-"""To see the tests one by one, run `pytest tests/devices/on_device` alone."""
+"""`pytest tests/devices/on_device` alone shows the tests one by one, and runs them on CUDA if there is any."""
 
 import subprocess
 import sys
 from pathlib import Path
 
 
-def test_robench_on_cuda_or_else_on_a_simulated_gpu(tmp_path):
+def test_robench_on_a_simulated_gpu(tmp_path):
     folder = Path(__file__).with_name("on_device")
     command = [sys.executable, "-m", "pytest", folder, "--basetemp", tmp_path / "runs", "-p", "no:cacheprovider"]
     ran = subprocess.run(command, cwd=folder.parents[2], capture_output=True, text=True)
