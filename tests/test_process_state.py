@@ -107,6 +107,7 @@ def test_every_public_function():
         call_leaves_no_trace("train", "small-cnn", "photos", "quick", **training),
         call_leaves_no_trace("add_model", "registered", MODEL, **DATA),
         call_leaves_no_trace("attack", MODEL, eps="8/255", **DATA),
+        call_leaves_no_trace("corruptions", MODEL, severity=1, **DATA),
         call_leaves_no_trace("run", "suite.yaml"),
         call_leaves_no_trace("transfer_matrix", [MODEL, "registered"], **DATA, **FGSM),
         call_leaves_no_trace("spectrum", "registered", **DATA, **FGSM),

@@ -19,6 +19,7 @@ from robench.runtime.numerics import reproducible
 from robench.runtime.seeding import derive_seed, seeded
 from robench.runtime.working_copy import duplicate
 from robench.training.batches import BatchLoader, augment
+from robench.training.centre_taps import use_centre_taps
 from robench.training.distributed import Distributed
 from robench.training.methods import Method, autocast, update_average
 from robench.training.optimizers import Optimizer, initialise, rate_factor
@@ -56,6 +57,8 @@ class Trainer:
             self.model = self._first_model()
             self.network = self.model.network
             initialise(self.network, self.recipe.init)
+            if distributed.device.type == "cpu" and not plan.start:
+                use_centre_taps(self.network)
             self.model.to(distributed.device, memory_format=_layout(self.model, plan, distributed.device))  # type: ignore[call-overload]
             self.result = duplicate(self.model) if self.recipe.ema else self.model
             """What is validated and kept: the average of the weights, if the recipe takes one."""

@@ -16,6 +16,7 @@ from robench.models.classifier import Classifier
 from robench.models.dct import dct_kernels
 from robench.registry.weights import fresh_network
 from robench.training import batches
+from robench.training.centre_taps import use_centre_taps
 from robench.training.distributed import Distributed
 from robench.training.methods import Method, perturbed_weights, top_eigenvalue_sum, update_average
 from robench.training.optimizers import rate_factor
@@ -216,3 +217,17 @@ def test_cached_and_streamed_batches_are_the_same(dtype, monkeypatch):
     for source in (cached, streamed):
         for rows, (pixels, labels) in zip(plan, source.batches(plan), strict=True):
             assert torch.equal(pixels, images.read(rows)) and torch.equal(labels, rows)
+
+
+@pytest.mark.parametrize(("side", "stride"), [(1, 1), (1, 2), (2, 1)])
+def test_the_centre_tap_gives_a_convolutions_values_and_gradients(side, stride):
+    layer, x = nn.Conv2d(3, 4, 3, stride, 1), torch.rand(5, 3, side, side, requires_grad=True)
+
+    def values_and_gradients():
+        y = layer(x)
+        return y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
+
+    expected = values_and_gradients()
+    use_centre_taps(layer)
+    assert type(layer) is not nn.Conv2d
+    torch.testing.assert_close(values_and_gradients(), expected)
