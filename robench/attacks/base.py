@@ -71,6 +71,8 @@ class Attack(ABC):
     """Weaker than the default, so that its robust accuracy may be too high."""
     nested: ClassVar[bool] = False
     """An image that survives it at one ε can be taken to survive it at every smaller one."""
+    minimises: ClassVar[bool] = False
+    """It finds each image's nearest example, however far. It runs once, in a ball that holds every image."""
     escalates: ClassVar[bool] = False
     knows_reject_class: ClassVar[bool] = False
     returns_failures: ClassVar[bool] = False

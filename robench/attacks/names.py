@@ -9,6 +9,7 @@ from robench.attacks.adapters.autoattack import AutoAttack
 from robench.attacks.adapters.custom import CustomAttack
 from robench.attacks.base import Attack
 from robench.attacks.carlini_wagner import CarliniWagner
+from robench.attacks.minimal.attack import Minimal
 from robench.attacks.pgd import FullStrength, Pgd
 from robench.attacks.sieve.attack import Sieve
 from robench.errors import InputError, unknown_name
@@ -27,6 +28,7 @@ ATTACKS: dict[str, Attack] = {
         FullStrength("ti-fgsm", random_start=False, blurred=True),
         FullStrength("mi-di-ti-fgsm", random_start=False, momentum=1.0, diverse=True, blurred=True),
         CarliniWagner(),
+        Minimal(),
         AutoAttack(),
         AutoAttack("autoattack-plus", "plus"),
         AutoAttack("autoattack-rand", "rand"),

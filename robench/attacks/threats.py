@@ -39,6 +39,7 @@ def _clamp(delta: Tensor, radius: Radius) -> Tensor:
 class Threat(ABC):
     eps: float
     norm: ClassVar[str]
+    usual_eps: ClassVar[float] = 8 / 255
     rounding: ClassVar[float] = 1e-7
     """What float32 pixels may add to a distance."""
 
@@ -62,7 +63,6 @@ class Threat(ABC):
 class Ball(Threat):
     """A threat model that robench's own attacks can search."""
 
-    usual_eps: ClassVar[float] = 8 / 255
     reach: ClassVar[float] = 1.0
     """The step, in units of ε, that takes a search most of the way to a new optimum."""
 
@@ -171,13 +171,41 @@ class Dct(Ball):
 
 class L1(Threat):
     norm = "l1"
+    usual_eps = 12.0
     rounding = 1e-4
 
     def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
         return length(x - x_clean, 1)
 
+    def project_within(self, x: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
+        """The nearest image in [0, 1] that is within `radius`: every change shrinks by one amount, found by bisection."""
+        delta = x - x_clean
+        size, room = delta.abs(), torch.where(delta > 0, 1 - x_clean, x_clean)
+        high = size.flatten(1).amax(1) * (length(size.minimum(room), 1) > radius)
+        low = torch.zeros_like(high)
+        for _ in range(24):
+            middle = (low + high) / 2
+            fits = length((size - per_image(middle)).clamp_min_(0).minimum(room), 1) <= radius
+            low, high = torch.where(fits, low, middle), torch.where(fits, middle, high)
+        return torch.addcmul(x_clean, delta.sign_(), size.sub_(per_image(high)).clamp_min_(0).minimum(room)).clamp_(
+            0, 1
+        )
 
-NORMS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "dct": Dct, "l1": L1}
+
+class L0(Threat):
+    """ε counts pixels. Any of a pixel's channels may take any value."""
+
+    norm = "l0"
+    usual_eps = 5.0
+
+    def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
+        return (x != x_clean).any(1).flatten(1).sum(1).float()
+
+    def contains(self, x: Tensor, x_clean: Tensor) -> Tensor:
+        return super().contains(x, x_clean) & (self.distance(x, x_clean) <= self.eps)
+
+
+NORMS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "dct": Dct, "l1": L1, "l0": L0}
 
 
 def parse_threat(norm: str, eps: str | float) -> Threat:
@@ -189,6 +217,8 @@ def parse_threat(norm: str, eps: str | float) -> Threat:
         raise InputError(f"--eps cannot be negative, and {eps} is")
     if radius >= 1 and kind in (Linf, Dct):
         raise InputError(f"--eps {eps} allows any image, since pixels lie in [0, 1]: did you mean {radius:g}/255?")
+    if kind is L0 and radius != int(radius):
+        raise InputError(f"--eps counts pixels under --norm l0, so it must be a whole number, not {eps}")
     return kind(radius)
 
 

@@ -1,0 +1,1 @@
+"""Each image's smallest adversarial perturbation."""
