@@ -7,13 +7,14 @@ from typing import Any, Unpack
 from robench.api.per_image import reserved_for_per_image, write_per_image
 from robench.data.saving import reserved_for_examples
 from robench.errors import InputError
-from robench.evaluation.config import EvalOptions, Models, parse_options, take, take_models
+from robench.evaluation.config import EvalOptions, Models, Radii, parse_options, take, take_models
 from robench.evaluation.robustness import evaluate
 from robench.evaluation.task import EvalTask
 from robench.files import PathLike
 from robench.loading.adaptive import AdaptiveOptions, adapted
 from robench.loading.names import distinctly_named
-from robench.results.attack import AttackResult, with_means
+from robench.quantities import listed
+from robench.results.attack import MINIMAL, AttackResult, with_means
 from robench.results.submission import require_submittable
 
 
@@ -24,8 +25,9 @@ class AttackOptions(EvalOptions, AdaptiveOptions, total=False):
 def attack(
     model: Models = None,
     *,
-    eps: float | str | Sequence[float | str],
+    eps: Radii = None,
     attack: str | Sequence[str] = "sieve",
+    minimal: bool = False,
     target: int | str | None = None,
     per_class: bool = False,
     calibration: bool = False,
@@ -39,13 +41,18 @@ def attack(
     With several attacks, each model also gets `worst-case` records, in which an image is robust only if all failed.
     Arguments have the names and meanings of the options of `robench attack`. `model` may also be an `nn.Module`, and
     `dataset` a pair of arrays. With `store=False` neither the result nor the state to resume from is kept.
+    With `minimal`, it finds each image's smallest perturbation, and `eps` defaults to the norm's usual one.
     With `submission`, a run that `--format robustbench` could not write is refused before any attack.
     """
     settings: dict[str, Any] = {"target": target, "per_class": per_class, "calibration": calibration}
-    config, executor, loading = parse_options(attack, eps, options, **settings)
+    if minimal and listed(attack) not in (["sieve"], [MINIMAL]):
+        raise InputError(f"--minimal has its own attack: leave out --attack, or list it there as {MINIMAL}")
+    attack = MINIMAL if minimal else attack
+    usual = [1] if listed(attack) == [MINIMAL] else []
+    config, executor, loading = parse_options(attack, eps, options, usual, **settings)
     adaptive: Any = take(loading, AdaptiveOptions.__annotations__)
     models, device = take_models(model, loading), executor.device
-    if save_adversarial and len(models) * len(config.threats) > 1:
+    if save_adversarial and len(models) * len(config.as_arguments()["eps"]) > 1:
         raise InputError("--save-adversarial holds one example per image: give one model and one --eps")
     if submission and len(models) > 1:
         raise InputError("--format robustbench needs one model")

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import typer
+
 import robench
 from robench import progress
 from robench.cli import options
@@ -22,8 +24,9 @@ ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, f
     options.NAMING,
     group(
         "Threat model",
-        replace(options.EPS, required=True),
-        replace(options.NORM, help="linf, l2, dct, or l1 with autoattack. Default: linf."),
+        options.EPS,
+        replace(options.NORM, help="linf, l2, l1, l0 or dct; several with commas, and an --eps each. Default: linf."),
+        Option("--minimal", None, "Find each image's smallest perturbation, and so the accuracy at every eps.", bool),
         Option("--target", "CLASS", "Run a targeted attack on this class: an index, a name or random."),
     ),
     group("Attack", options.attacks("sieve", ATTACKS)),
@@ -62,6 +65,8 @@ def attack(
     **given: Any,
 ) -> None:
     """Measure clean and robust accuracy."""
+    if "eps" not in given and (fail_under or not given.get("minimal")):
+        raise typer.BadParameter("--eps is missing: give a perturbation budget, such as --eps 8/255")
     floor = None if fail_under is None else parse_share(fail_under, "--fail-under")
 
     from robench.render.command import attack_commands

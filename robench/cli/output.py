@@ -14,7 +14,6 @@ import typer
 from robench import progress
 from robench.errors import InputError, OutputError, writing
 from robench.files import PathLike, check_writable, write_text
-from robench.quantities import format_eps
 from robench.render import formats, plots
 from robench.render.table import Table
 from robench.render.views import View, illustrated
@@ -91,11 +90,12 @@ class Destination:
 
 def exit_by_gates(gates: "Gates") -> None:
     """Those of --fail-under."""
+    from robench.render.labels import radius_text
     from robench.results.gates import Outcome, overall
 
     for row, gate in gates:
         if gate.outcome is not Outcome.PASSED:
-            threat = "under corruptions" if row.corruptions else f"at ε = {format_eps(row.eps)}"
+            threat = "under corruptions" if row.corruptions else f"at ε = {radius_text(row)}"
             progress.say(f"Gate {gate.outcome}: {row.model} {threat}: {gate.reason}.")
     if gates:
         raise typer.Exit(overall(gate.outcome for _, gate in gates).exit_status)

@@ -1,6 +1,6 @@
 """One attack on one chunk of images at every ε, keeping each image's worst example."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,7 +12,7 @@ from robench.attacks.model import AttackModel
 from robench.attacks.threats import Linf, Threat
 from robench.evaluation import gallery, judge
 from robench.evaluation.saving import round_examples
-from robench.execution.chunk import Chunk, Cost, PerImageResults, spent
+from robench.execution.chunk import Chunk, Columns, Cost, PerImageResults, spent
 from robench.progress import Advance, shares_of
 
 
@@ -69,6 +69,9 @@ class _Sweep:
         wanted = results.clean["correct"] > 0
         if criterion.targets is not None:
             wanted &= criterion.targets != criterion.labels
+        if self.chunk.attack.minimises:
+            self._minimise(wanted)
+            return False
         escalated = []
         for index in sorted(range(len(results.attacked)), reverse=self.chunk.nested):
             with shares_of(len(wanted) / len(results.attacked), self.advance) as advance:
@@ -82,22 +85,50 @@ class _Sweep:
         return escalated[-1] and not escalated[0]
 
     def _attack(self, index: int, images: Tensor, advance: Advance) -> None:
-        threat, model, log = self.chunk.threats[index], self.model, self.problem.log
+        found = self._judged(self.chunk.threats[index], self.chunk.threats[index], images, advance)
+        # An example is one at every larger ε too, which is why the curve never rises.
+        self._keep(range(index, len(self.chunk.threats)), images, found)
+        if (rechecked := self.problem.log.rechecked) is not None:
+            self.results.attacked[index]["rechecked"][images[rechecked]] = 1
+
+    def _minimise(self, wanted: Tensor) -> None:
+        """One search serves every ε. Adds each image's `radius`, and the prediction on that `nearest` example."""
+        threats, x_clean, clean = self.chunk.threats, self.problem.x_clean, self.results.clean
+        radius, nearest = torch.full_like(clean["correct"], torch.inf), clean["prediction"].clone()
+        with shares_of(len(wanted), self.advance) as advance:
+            if len(images := wanted.nonzero()[:, 0]):
+                white = torch.ones_like(x_clean[:1])
+                everything = replace(threats[-1], eps=float(threats[-1].distance(white, 0 * white)))
+                found = self._judged(everything, threats[-1], images, advance)
+                radius[images] = found["distance"].masked_fill(found["success"] <= 0.5, torch.inf)
+                nearest[images] = found["prediction"]
+                for at, threat in enumerate(threats):
+                    if (within := found["distance"] <= threat.eps).any():
+                        self._keep([at], images[within], {name: values[within] for name, values in found.items()})
+                if self.chunk.keep_examples:
+                    self.results.attacked[-1]["example"][images] = found["example"]
+        for kept in self.results.attacked:
+            kept |= {"radius": radius, "nearest": nearest}
+        self._charge(0)
+
+    def _judged(self, threat: Threat, checked: Threat, images: Tensor, advance: Advance) -> Columns:
+        """The attack's examples within `threat`, and the judge's results. The model is checked within `checked`."""
+        model, log = self.model, self.problem.log
         problem = replace(self.problem, threat=threat, advance=advance).subset(images)
-        log.findings |= model.findings_around(problem.x_clean, threat)
+        log.findings |= model.findings_around(problem.x_clean, checked)
         x = judge.admit(threat, self.chunk.attack.run(problem), problem.x_clean, log.findings)
         log.findings |= model.findings_on(x)
         found = judge.score(model, x, problem.criterion, log.findings) | judge.distances(threat, x, problem.x_clean)
-        found |= log.columns | {"example": x}
+        return found | log.columns | {"example": x}
+
+    def _keep(self, indices: Iterable[int], images: Tensor, found: Columns) -> None:
         rows, size, galleries = self.chunk.rows[images.cpu()], self.chunk.gallery_size, self.results.galleries
-        shown = gallery.pick(rows, x, problem.x_clean, found["correct"] <= 0.5, size)
-        # An example is one at every larger ε too, which is why the curve never rises.
-        for at, kept in enumerate(self.results.attacked[index:], index):
+        shown = gallery.pick(rows, found["example"], self.problem.x_clean[images], found["correct"] <= 0.5, size)
+        for at in indices:
+            kept = self.results.attacked[at]
             # A failed attack is no worse than the clean image, and is still the example to keep.
             taken = judge.keep_worse(kept, images, found, on_a_tie=found["distance"] >= kept["distance"][images])
             galleries[at] = gallery.updated(galleries[at], rows[taken.cpu()], shown, size)
-        if log.rechecked is not None:
-            self.results.attacked[index]["rechecked"][images[log.rechecked]] = 1
 
     def finish_examples(self) -> None:
         widest = self.results.attacked[-1]

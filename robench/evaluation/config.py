@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from robench.attacks.base import Attack
 from robench.attacks.corruptions import CommonCorruptions
 from robench.attacks.names import StepOptions, parse_attacks
-from robench.attacks.threats import Threat, parse_threat, parse_threats, searchable
+from robench.attacks.threats import Threat, parse_threat, searchable
+from robench.attacks.union import parse_norms, parts_of
+from robench.errors import InputError
 from robench.execution.executor import ExecutionOptions, Executor
 from robench.loading.models import Model
 from robench.loading.names import NamedModel, named_models
@@ -29,7 +32,7 @@ class RunOptions(LoadOptions, ExecutionOptions, total=False):
 
 
 class EvalOptions(RunOptions, StepOptions, total=False):
-    norm: str
+    norm: str | Sequence[str]
 
 
 @dataclass
@@ -55,8 +58,8 @@ class EvalConfig:
             self.attacks = parse_attacks(self.specs, full_strength=self.full_strength, **self.step_options)
         if self.full_strength:
             searchable(self.threats[0])
-        for attack in self.attacks:
-            attack.check(self.threats[0], self.target is not None)
+        for attack, threat in product(self.attacks, parts_of(self.threats[0])):
+            attack.check(threat, self.target is not None)
         self.seed = whole_number(self.seed, "seed")
         if self.batch_size is not None:
             self.batch_size = positive_count(self.batch_size, "batch-size")
@@ -78,7 +81,8 @@ class EvalConfig:
             selection = {"corruption": list(chosen.names), "severity": list(chosen.severities)}
             return selection | {"batch_size": self.batch_size, "seed": self.seed}
         names = ("batch_size", "seed") if self.full_strength else SETTINGS
-        threat = {"eps": [threat.eps for threat in self.threats], "norm": self.threats[0].norm}
+        parts = [part for threat in self.threats for part in parts_of(threat)]
+        threat = {"eps": [part.eps for part in parts], "norm": norms_of(self.threats)}
         return {**threat, "attack": self.specs, **self.step_options, **{name: getattr(self, name) for name in names}}
 
 
@@ -90,13 +94,20 @@ def parse_options(
     Without `eps`, the radii are `usual` times the norm's usual ε. `settings` are further fields of EvalConfig.
     """
     rest = {key: value for key, value in options.items() if value is not None}
-    norm = str(rest.pop("norm", "linf"))
+    norms = listed(rest.pop("norm", "linf"))
+    if len(norms) > 1 and settings.get("full_strength"):
+        raise InputError("several norms are only for `robench attack`")
     if eps is None:
-        eps = [share * searchable(parse_threat(norm, 0)).usual_eps for share in usual]
-    threats = parse_threats(norm, eps)
+        eps = [share * parse_threat(str(norm), 0).usual_eps for norm in norms for share in usual]
+    threats = parse_norms(norms, eps)
     step_options: Any = take(rest, StepOptions.__annotations__)
     config = EvalConfig(threats, listed(attack), step_options, **take(rest, ("batch_size", "seed")), **settings)
-    return config, Executor(**take(rest, ExecutionOptions.__annotations__)), rest | {"norm": threats[0].norm}
+    return config, Executor(**take(rest, ExecutionOptions.__annotations__)), rest | {"norm": norms_of(threats)}
+
+
+def norms_of(threats: Sequence[Threat]) -> str:
+    """As `--norm` takes them."""
+    return ",".join(part.norm for part in parts_of(threats[0]))
 
 
 def take_models(models: Models, loading: dict[str, Any]) -> list[NamedModel]:

@@ -1,9 +1,11 @@
 """From per-image results to the records that commands return."""
 
-from dataclasses import asdict
+import math
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +16,7 @@ from robench.evaluation import gallery
 from robench.evaluation.task import EvalTask, Run
 from robench.execution.chunk import Columns, Cost, Gallery, PerImageResults
 from robench.loading.accuracy_check import require_cards_accuracy
-from robench.results.attack import WORST_CASE, AttackResult, pack_bits
+from robench.results.attack import WORST_CASE, AttackResult, pack_bits, pack_radii
 from robench.results.per_image import ImageColumns
 from robench.results.statistics import calibration_error, wilson_interval
 
@@ -26,9 +28,12 @@ def attack_records(run: Run, attack: Attack | None, results: PerImageResults) ->
     records = []
     for at, (threat, attacked) in enumerate(zip(task.config.threats, results.attacked, strict=True)):
         images = _image_columns(task, clean, attacked, results.galleries[at])
+        if attack and attack.minimises and "radius" in attacked:
+            radius, nearest = attacked["radius"].numpy(), attacked["nearest"].numpy()
+            images = replace(images, is_minimal=True, distance=radius, adversarial_prediction=nearest)
         row = AttackResult(
             **common_fields(task, attack.name if attack else WORST_CASE, threat, attacked, results.findings),
-            **accuracy_fields(run, clean, attacked, results.costs[at]),
+            **accuracy_fields(run, clean, attacked, results.costs[at]) | _minimal_fields(task, images),
             **_optional_fields(task, clean, attacked),
             **(_attack_fields(attack, task.loaded.class_count, clean, attacked) if attack else {}),
             per_class=images.by_class() if task.config.per_class else None,
@@ -37,6 +42,17 @@ def attack_records(run: Run, attack: Attack | None, results: PerImageResults) ->
         )
         records.append(row.with_images(images))
     return records
+
+
+def _minimal_fields(task: EvalTask, images: ImageColumns) -> dict[str, Any]:
+    if not images.is_minimal:
+        return {}
+    attacked, targets = images.correct > 0.5, task.criterion.targets
+    radii = np.where(attacked, images.distance, 0)
+    if targets is not None:
+        attacked &= (targets != task.criterion.labels).numpy()
+    median = float(np.median(radii[attacked])) if attacked.any() else math.inf
+    return {"radii": pack_radii(radii), "median_distance": median if math.isfinite(median) else None}
 
 
 def _image_columns(task: EvalTask, clean: Columns, attacked: Columns, shown: Gallery) -> ImageColumns:
@@ -87,6 +103,7 @@ def accuracy_fields(run: Run, clean: Columns, attacked: Columns, cost: Cost) -> 
         require_cards_accuracy(loaded.expected_card, clean["correct"], loaded.images.name)
     count, correct, robust = len(loaded.images), _total(clean["correct"]), _total(attacked["correct"])
     distances = attacked["distance"][attacked["success"] > clean["success"]]
+    distances = distances[distances.isfinite()]
     return {
         "clean_correct": round(correct),
         "robust_correct": round(robust),
@@ -111,7 +128,7 @@ def accuracy_fields(run: Run, clean: Columns, attacked: Columns, cost: Cost) -> 
 
 def _attack_fields(attack: Attack, classes: int, clean: Columns, attacked: Columns) -> dict[str, Any]:
     fields: dict[str, Any] = {"rechecked": int(attacked["rechecked"].sum())} if attack.escalates else {}
-    if len(parts := attack.parts(classes)) > 1:
+    if len(parts := attack.parts(classes)) > 1 and "part" in attacked:
         after = (torch.where(attacked["part"] <= at, attacked["correct"], clean["correct"]) for at in range(len(parts)))
         fields["parts"] = {part: _total(correct) / len(correct) for part, correct in zip(parts, after, strict=True)}
     return fields

@@ -13,7 +13,8 @@ from robench.attacks.base import IDLE_SHARE, Attack
 from robench.attacks.findings import ESCALATING, OF_THE_ATTACK, Finding
 from robench.attacks.sieve.recheck import RECHECKS
 from robench.attacks.threats import Threat
-from robench.errors import ExamplesNotSaved
+from robench.attacks.union import Union
+from robench.errors import ExamplesNotSaved, InputError
 from robench.evaluation import gallery, judge
 from robench.evaluation.attack_chunk import AttackChunk
 from robench.evaluation.records import attack_records
@@ -32,17 +33,47 @@ REOPENING_SHARE, MISLED_SHARE, MISLED_IMAGES = 0.01, 0.015, 2
 
 def evaluate(task: EvalTask, executor: Executor, save_to: PathLike | None = None) -> list[AttackResult]:
     """A record for each attack and ε, and with several attacks one for the worst case over them. They are stored."""
-    attacks, threats = task.config.attacks, task.config.threats
+    if isinstance(union := task.config.threats[0], Union):
+        return _evaluate_union(task, union, executor)
     examples = saving_examples(save_to, task.loaded.images) if save_to else nullcontext()
-    with examples as saving, task.started(executor, saves=bool(save_to)) as run:
-        each = [attack_images(run, attack, threats, saving=saving) for attack in attacks]
-    rows = [row for attack, its in zip(attacks, each, strict=True) for row in attack_records(run, attack, its)]
-    if len(attacks) > 1:
-        rows += attack_records(run, None, _worst_case(attacks, each))
+    with examples as saving:
+        if saving and saving.writer.eight_bit and any(attack.minimises for attack in task.config.attacks):
+            raise InputError("rounding to 8 bits would undo minimal examples: use --save-adversarial FILE.npz")
+        rows = _records(*_attacked(task, executor, saving))
     executor.store_results("attack", rows)
     if saving and saving.failure:
         raise ExamplesNotSaved(save_to, saving.failure, rows) from saving.failure
     return rows
+
+
+def _evaluate_union(task: EvalTask, union: Union, executor: Executor) -> list[AttackResult]:
+    """The records of each norm, and then those of the worst case over them."""
+    runs = [_attacked(EvalTask(task.loaded, replace(task.config, threats=[one])), executor) for one in union.parts]
+    rows = [row for run in runs for row in _records(*run)]
+    each = [_merged(results) for results in zip(*(its for _, its in runs), strict=True)]
+    for results in each:
+        (columns,) = results.attacked
+        # These mean something only within one norm.
+        columns["distance"].fill_(torch.nan)
+        columns.pop("radius", None)
+        columns.pop("part", None)
+    rows += _records(replace(runs[-1][0], task=task), each)
+    executor.store_results("attack", rows)
+    return rows
+
+
+def _attacked(
+    task: EvalTask, executor: Executor, saving: WorstExamples | None = None
+) -> tuple[Run, list[PerImageResults]]:
+    """The results of each attack."""
+    with task.started(executor, saves=bool(saving)) as run:
+        return run, [attack_images(run, attack, task.config.threats, saving=saving) for attack in task.config.attacks]
+
+
+def _records(run: Run, each: list[PerImageResults]) -> list[AttackResult]:
+    attacks = run.task.config.attacks
+    rows = [row for attack, its in zip(attacks, each, strict=True) for row in attack_records(run, attack, its)]
+    return rows + attack_records(run, None, _worst_case(attacks, each)) if len(attacks) > 1 else rows
 
 
 def attack_images(
@@ -147,11 +178,16 @@ def _conclude(results: PerImageResults, attack: Attack, widest_threat: Threat) -
         findings.add(Finding.IDLE)
 
 
-def _worst_case(attacks: list[Attack], each: list[PerImageResults]) -> PerImageResults:
+def _merged(each: Sequence[PerImageResults]) -> PerImageResults:
     count = len(each[0].clean["correct"])
     worst = _no_results(count, len(each[0].attacked))
     for results in each:
         _merge(worst, torch.arange(count), results)
+    return worst
+
+
+def _worst_case(attacks: list[Attack], each: list[PerImageResults]) -> PerImageResults:
+    worst = _merged(each)
     # One strong attack that worked clears the doubts that were about another attack.
     if any(not attack.weak and not its.findings & OF_THE_ATTACK for attack, its in zip(attacks, each, strict=True)):
         worst.findings -= OF_THE_ATTACK

@@ -100,15 +100,21 @@ class AttackTuning(Document):
         return self.model_dump(include=set(AttackTuning.model_fields), exclude_none=True)
 
 
+Norm = Annotated[str, AfterValidator(lambda norm: parse_threat(norm, 0).norm)]
+
+
 class ThreatEntry(AttackTuning):
-    norm: Annotated[str, AfterValidator(lambda norm: parse_threat(norm, 0).norm)] | None = None
+    norm: Norm | None = None
     eps: Several[str] | None = None
+
+    def radii(self) -> list[str]:
+        if not (radii := listed(self.eps)):
+            raise InputError("it needs an eps, such as 8/255")
+        return radii
 
     def threats(self) -> list[Threat]:
         """One per ε, in the order written."""
-        if not (radii := listed(self.eps)):
-            raise InputError("it needs an eps, such as 8/255")
-        return [parse_threat(self.norm or "linf", eps) for eps in radii]
+        return [parse_threat(self.norm or "linf", eps) for eps in self.radii()]
 
 
 class ParsedDescription(Parsed):

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from robench.quantities import format_eps
 from robench.render.corruptions import corruption_tables
-from robench.render.labels import images_text, norm_name, weak_note
+from robench.render.labels import images_text, norm_name, radius_text, weak_note
 from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
-from robench.results.attack import AttackResult
+from robench.results.attack import UNION, AttackResult
 from robench.results.per_image import ClassResult
 
 CHECKS = "Attack checks"
@@ -26,7 +25,7 @@ def _summary(rows: list[AttackResult]) -> Table:
     columns: Columns[AttackResult] = {
         "Model": lambda row: row.model,
         "Attack": lambda row: row.attack,
-        "ε": lambda row: format_eps(row.eps),
+        "ε": lambda row: radius_text(row),
         "Clean": lambda row: percent(row.clean_accuracy),
         "Robust": lambda row: Cell(percent(row.robust_accuracy), "bold"),
         "95% interval": lambda row: percent_range(row.interval),
@@ -35,6 +34,8 @@ def _summary(rows: list[AttackResult]) -> Table:
         columns["Pixel distance"] = lambda row: f"{row.pixel_distance:.3f}"
     if any(row.attack.startswith("cw-l2") for row in rows):
         columns["Median L2"] = lambda row: "" if row.median_distance is None else f"{row.median_distance:.3f}"
+    if any(row.radii for row in rows):
+        columns["Median radius"] = lambda row: median_text(row) if row.radii else ""
     if first.target is not None:
         columns["Target success"] = lambda row: percent(row.target_success_rate)
     if first.clean_calibration_error is not None:
@@ -53,11 +54,11 @@ def _summary(rows: list[AttackResult]) -> Table:
 
 def _means(rows: list[AttackResult]) -> list[Table]:
     averaged = [row for row in rows if row.checkpoints and row.robust_mean is not None]
-    groups = grouped(averaged, lambda row: (row.group, row.attack, row.eps)).values()
+    groups = grouped(averaged, lambda row: (row.group, row.attack, row.threat)).values()
     columns: Columns[list[AttackResult]] = {
         "Model": lambda same: same[0].group,
         "Attack": lambda same: same[0].attack,
-        "ε": lambda same: format_eps(same[0].eps),
+        "ε": lambda same: radius_text(same[0]),
         "Checkpoints": lambda same: str(len(same)),
         "Clean": lambda same: f"{percent(same[0].clean_mean)} ± {percent(same[0].clean_std)}",
         "Robust": lambda same: Cell(f"{percent(same[0].robust_mean)} ± {percent(same[0].robust_std)}", "bold"),
@@ -65,6 +66,12 @@ def _means(rows: list[AttackResult]) -> list[Table]:
     }
     title = "Mean ± standard deviation over the checkpoints"
     return [from_columns(title, groups, columns, text=["Model", "Attack", "ε", CHECKS])] if averaged else []
+
+
+def median_text(row: AttackResult) -> str:
+    if (median := row.median_distance) is None:
+        return "none"
+    return f"{255 * median:.3g}/255" if row.norm == "linf" else f"{median:.4g}"
 
 
 def verdict_cell(verdict: str) -> Cell:
@@ -85,12 +92,16 @@ def _ranked(rows: list[AttackResult]) -> list[AttackResult]:
 def _notes(rows: list[AttackResult]) -> list[str]:
     notes = [f"{row.model}: {finding}" for row in rows for finding in row.findings]
     for row in rows:
-        where = row.model if len({one.eps for one in rows}) == 1 else f"{row.model} at ε = {format_eps(row.eps)}"
+        where = row.model if len({one.eps for one in rows}) == 1 else f"{row.model} at ε = {radius_text(row)}"
         if row.rechecked:
             notes.append(f"{where}: independent attacks rechecked {row.rechecked:,} of the images that sieve pruned.")
         if row.parts:
             accuracies = ", ".join(f"{percent(accuracy)} after {part}" for part, accuracy in row.parts.items())
             notes.append(f"{where}: robust accuracy under {row.attack} was {accuracies}.")
+    if any(row.radii for row in rows):
+        notes.append("The median radius is that of the smallest perturbations of the correctly classified images.")
+    if UNION in rows[0].norm:
+        notes.append("An image counts as robust only if it is so in every one of these norms.")
     if any(row.verdict == "ok" for row in rows):
         notes.append('"ok" means that no check casts doubt on the robust accuracy, not that the model is robust.')
     if any(row.verdict == "suspect" for row in rows):
@@ -105,5 +116,5 @@ def _per_class(row: AttackResult) -> Table:
         "Clean": lambda one: percent(one.clean_correct / one.samples),
         "Robust": lambda one: percent(one.robust_correct / one.samples),
     }
-    title = f"{row.model}, {row.attack}, ε = {format_eps(row.eps)}, by class"
+    title = f"{row.model}, {row.attack}, ε = {radius_text(row)}, by class"
     return from_columns(title, row.per_class or [], columns, text=["Class"])

@@ -5,19 +5,18 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from robench.quantities import format_eps
-from robench.render.attack import attack_tables
+from robench.render.attack import attack_tables, median_text
 from robench.render.checks import checks_tables
 from robench.render.command import attack_commands, explain_command, nearby
 from robench.render.corruptions import corruption_heat_maps, corruption_tables, wide_corruption_tables
 from robench.render.curves import robustness_curves
-from robench.render.labels import first_synonym, images_text, magnification, norm_name, threat_text
+from robench.render.labels import first_synonym, images_text, magnification, norm_name, radius_text, threat_text
 from robench.render.page import Command, Folded, Gallery, Part, Section, Text, Tile, page
 from robench.render.plots import model_colours
 from robench.render.suite import gate_tables
 from robench.render.table import Table, grouped, percent, percent_range
 from robench.render.wide_attacks import wide_attack_tables
-from robench.results.attack import WORST_CASE, AttackResult, headline_rows
+from robench.results.attack import UNION, WORST_CASE, AttackResult, headline_rows
 from robench.results.attack_labels import attack_label
 from robench.results.gates import Gates, Outcome, overall
 from robench.results.per_image import Example
@@ -66,7 +65,7 @@ def _attack_sections(rows: Rows, wide: bool) -> list[Section]:
     if wide or len(rows) > MOST_ROWS:
         tables = [*(one.table() for one in wide_attack_tables(rows)), Folded("Every result, with its interval", tables)]
     colours = model_colours(row.group for row in rows)
-    curves = grouped(rows, lambda row: (row.dataset, row.norm)).values()
+    curves = grouped((row for row in rows if UNION not in row.norm), lambda row: (row.dataset, row.norm)).values()
     return [
         Section("Results", [*tables, *(robustness_curves(its, colours) for its in curves)]),
         Section("By class", list(_classes(by_model))),
@@ -100,16 +99,18 @@ def _sentence(rows: Rows) -> Text:
     first, attacks = rows[0], list(dict.fromkeys(_attacks(row) for row in rows))
     clean = _share(first.clean_accuracy, first.clean_mean, first.clean_std)
     kept = []
-    radii = list({row.eps: row for row in rows if row.eps}.values())
+    radii = list({row.threat: row for row in rows if row.eps}.values())
     for row in radii if len(radii) <= MOST_RADII_IN_WORDS else [radii[0], radii[-1]]:
         interval = "" if row.robust_mean is not None else f" (95% interval {percent_range(row.interval)})"
         kept.append(
-            f"{_share(row.robust_accuracy, row.robust_mean, row.robust_std)}{interval} at ε = {format_eps(row.eps)}"
+            f"{_share(row.robust_accuracy, row.robust_mean, row.robust_std)}{interval} at ε = {radius_text(row)}"
         )
     text = f"{first.group} classifies {clean} of {images_text(first.samples)} of {first.dataset} correctly"
     if kept:
         listed = " and ".join(filter(None, [", ".join(kept[:-1]), kept[-1]]))
         text += f". Under {' and '.join(attacks)} in {norm_name(first.norm)}, its accuracy is {listed}"
+    if first.radii and first.median_distance is not None and not first.checkpoints:
+        text += f". The median of its smallest perturbations is {median_text(first)}"
     if first.checkpoints and first.robust_mean is not None:
         text += f" (mean ± standard deviation over {len(first.checkpoints.weights)} checkpoints)"
     if any(row.verdict == "suspect" for row in rows):
@@ -156,7 +157,7 @@ def _classes(by_model: list[Rows]) -> Iterator[Part]:
     for rows in by_model:
         first, each = rows[0], zip(*(row.images.by_class() for row in rows), strict=True)
         classes = sorted(each, key=lambda own: sum(one.robust_correct for one in own) / own[0].samples)
-        headers = ["Class", "Images", "Clean", *(f"ε = {format_eps(row.eps)}" for row in rows)]
+        headers = ["Class", "Images", "Clean", *(f"ε = {radius_text(row)}" for row in rows)]
         lines = []
         for own in classes:
             counts = [own[0].clean_correct, *(one.robust_correct for one in own)]
@@ -177,7 +178,7 @@ def _galleries(by_model: list[Rows]) -> list[Part]:
     chosen = [max(rows, key=lambda row: min(len(row.images.examples), count, 3)) for rows in by_model]
     galleries: list[Part] = [
         Gallery(
-            f"{row.model} on {row.dataset}, {norm_name(row.norm)} ε = {format_eps(row.eps)}",
+            f"{row.model} on {row.dataset}, {norm_name(row.norm)} ε = {radius_text(row)}",
             [_figure(row, example) for example in row.images.examples[:count]],
         )
         for row in chosen[:MOST_EXAMPLES]
@@ -209,7 +210,7 @@ def _tested(title: str, rows: Rows) -> Table:
     versions = ", ".join(f"{name} {row.environment[name]}" for name in ("robench", "torch"))
     attacked = [one for one in rows if not one.corruptions]
     radii = {
-        norm: dict.fromkeys(format_eps(one.eps) for one in its)
+        norm: dict.fromkeys(radius_text(one) for one in its)
         for norm, its in grouped(attacked, lambda one: one.norm).items()
     }
     threats = [f"{norm_name(norm)} ε = {', '.join(its)}" for norm, its in radii.items()]

@@ -8,7 +8,7 @@ from typing import Any
 from robench.data.corruptions.names import NAMES, SEVERITIES
 from robench.files import data_folder
 from robench.render.table import grouped
-from robench.results.attack import AttackResult, threat_key
+from robench.results.attack import UNION, AttackResult, threat_key
 from robench.results.gates import MOST_NAMED, GateResult
 
 _DEFAULTS = {"norm": "linf", "attack": ["sieve"], "seed": 0, "per_class": False, "calibration": False}
@@ -21,6 +21,10 @@ _NOT_FOR_EXPLAIN = (
 
 def attack_commands(results: Sequence[AttackResult], more: Sequence[str] = ()) -> list[str]:
     """Models that were run alike share a command. One that was given in Python is MODEL, and such images DATASET."""
+    # A run in several norms also gives the result in each.
+    unions = [row for row in results if UNION in row.norm]
+    parts = {(row.model_checksum, part) for row in unions for part in row.threat.split(f" {UNION} ")}
+    results = [row for row in results if (row.model_checksum, row.threat) not in parts]
     runs = {repr(arguments): arguments for arguments in map(_with_all_checkpoints, results)}
     commands = []
     for same in grouped(runs.values(), lambda run: repr(run | {"model": 0, "name": "name" in run})).values():

@@ -5,14 +5,19 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from robench.quantities import format_eps
 from robench.render.labels import images_text, norm_name
 from robench.render.plots import Axes, Figure, line_styles, model_colours, new_figure, wrapped
 from robench.render.table import grouped
-from robench.results.attack import WORST_CASE, AttackResult
+from robench.results.attack import UNION, WORST_CASE, AttackResult
 from robench.results.attack_labels import attack_label
+from robench.results.statistics import wilson_interval
 
 MOST_TICKS = 9
+SHOWN_SHARE = 0.99
+"""Of the smallest perturbations. A few outliers would squeeze the curve."""
 
 
 def robustness_curves(results: Sequence[AttackResult], colours: dict[str, Any] | None = None) -> Figure:
@@ -27,16 +32,10 @@ def robustness_curves(results: Sequence[AttackResult], colours: dict[str, Any] |
     # The strongest gets the solid line.
     styles = line_styles(map(attack_label, sorted(results, key=lambda row: (row.weak, row.attack == WORST_CASE))))
     by_model = grouped(results, lambda row: row.group)
-    figure = new_figure(6.2, 3.8 + 0.2 * max(len(by_model), len(styles)))
-    axes = figure.subplots()
-    for (model, attack), rows in grouped(results, lambda row: (row.group, attack_label(row))).items():
-        _curve(axes, rows, color=colours[model], **styles[attack])
-    _eps_ticks(axes, sorted({0.0, *(row.eps for row in results)}))
-    axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
-    title = "; ".join(dict.fromkeys(f"{row.dataset}, {images_text(row.samples)}" for row in results))
-    axes.set(xlabel=f"ε ({norm_name(results[0].norm)})", ylabel="Accuracy, with 95% interval", ylim=(-0.01, 1.02))
-    axes.set_title(wrapped(title, 60), fontsize=11)
-    axes.grid(alpha=0.3)
+    by_norm = grouped((row for row in results if UNION not in row.norm), lambda row: row.norm)
+    figure = new_figure(6.2 * len(by_norm), 3.8 + 0.2 * max(len(by_model), len(styles)))
+    for axes, rows in zip(figure.subplots(1, len(by_norm), squeeze=False)[0], by_norm.values(), strict=True):
+        _panel(axes, rows, colours, styles)
     suspect = {row.group for row in results if row.verdict == "suspect"}
     names = [f"{model} (suspect)" if model in suspect else model for model in by_model]
     models = [Line2D([], [], color=colours[model], linewidth=4) for model in by_model]
@@ -45,6 +44,36 @@ def robustness_curves(results: Sequence[AttackResult], colours: dict[str, Any] |
     figure.legend(models, [wrapped(name, 44) for name in names], loc="outside lower left", **look)
     figure.legend(attacks, [wrapped(attack, 22) for attack in styles], loc="outside lower right", **look)
     return figure
+
+
+def _panel(axes: Axes, results: list[AttackResult], colours: dict[str, Any], styles: dict[str, Any]) -> None:
+    ticks = sorted({0.0, *(row.eps for row in results)})
+    if found := [row.minimal_radii for row in results if row.radii]:
+        radii = np.concatenate(found)
+        end = max(ticks[-1], np.quantile([0, *radii[np.isfinite(radii)]], SHOWN_SHARE)) or 1.0
+    for (model, attack), rows in grouped(results, lambda row: (row.group, attack_label(row))).items():
+        if rows[0].radii:
+            _whole_curve(axes, rows, end, color=colours[model], linestyle=styles[attack]["linestyle"])
+        else:
+            _curve(axes, rows, color=colours[model], **styles[attack])
+    if not found:
+        _eps_ticks(axes, ticks)
+    elif results[0].norm == "linf":
+        _level_ticks(axes, end)
+    axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+    title = "; ".join(dict.fromkeys(f"{row.dataset}, {images_text(row.samples)}" for row in results))
+    axes.set(xlabel=f"ε ({norm_name(results[0].norm)})", ylabel="Accuracy, with 95% interval", ylim=(-0.01, 1.02))
+    axes.set_title(wrapped(title, 60), fontsize=11)
+    axes.grid(alpha=0.3)
+
+
+def _whole_curve(axes: Axes, rows: list[AttackResult], end: float, **style: Any) -> None:
+    """From each image's smallest perturbation."""
+    grid, checkpoints = np.linspace(0, end, 400), {row.model: row for row in rows}.values()
+    accuracy = [fmean(row.accuracy_at(eps) for row in checkpoints) for eps in grid]
+    low, high = zip(*(wilson_interval(share * rows[0].samples, rows[0].samples) for share in accuracy), strict=True)
+    axes.plot(grid, accuracy, **style)
+    axes.fill_between(grid, low, high, color=style["color"], alpha=0.1, linewidth=0)
 
 
 def _curve(axes: Axes, rows: list[AttackResult], **style: Any) -> None:
@@ -61,11 +90,15 @@ def _curve(axes: Axes, rows: list[AttackResult], **style: Any) -> None:
 
 def _eps_ticks(axes: Axes, radii: list[float]) -> None:
     """In the user's units: at their own values if those leave room, else at round ones."""
-    from matplotlib.ticker import MaxNLocator
-
     if len(radii) <= MOST_TICKS and all(right - left > radii[-1] / 11 for left, right in pairwise(radii)):
         axes.set_xticks(radii, [format_eps(eps) for eps in radii])
     elif 2 * sum("/" in format_eps(eps) for eps in radii) >= len(radii) - 1:
-        top = round(radii[-1] * 255, 6)
-        levels = [level for level in MaxNLocator(8, steps=[1, 2, 4, 5, 10]).tick_values(0, top) if level <= top]
-        axes.set_xticks([level / 255 for level in levels], [f"{level:g}/255" if level else "0" for level in levels])
+        _level_ticks(axes, radii[-1])
+
+
+def _level_ticks(axes: Axes, end: float) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    top = round(end * 255, 6)
+    levels = [level for level in MaxNLocator(8, steps=[1, 2, 4, 5, 10]).tick_values(0, top) if level <= top]
+    axes.set_xticks([level / 255 for level in levels], [f"{level:g}/255" if level else "0" for level in levels])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from robench.quantities import format_eps
 from robench.results.analysis import AnalysisRecord
-from robench.results.attack import WORST_CASE, AttackResult, TransferResult
+from robench.results.attack import UNION, WORST_CASE, AttackResult, TransferResult
 from robench.results.corruptions import CORRUPTIONS
 from robench.results.leaderboard import LeaderboardEntry
 
@@ -12,12 +12,20 @@ Row = AnalysisRecord | TransferResult
 
 
 def norm_name(norm: str) -> str:
-    return {"linf": "L∞", "l2": "L2", "l1": "L1", "dct": "DCT"}.get(norm, norm)
+    names = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0", "dct": "DCT"}
+    return " + ".join(names.get(one, one) for one in norm.split(UNION))
+
+
+def radius_text(row: AttackResult | LeaderboardEntry) -> str:
+    """ε, or under several norms that of each."""
+    if UNION not in row.norm:
+        return format_eps(row.eps)
+    return ", ".join(part.split()[1] for part in row.threat.split(f" {UNION} "))
 
 
 def threat_text(row: AttackResult | LeaderboardEntry) -> str:
     if row.norm != CORRUPTIONS:
-        return f"{norm_name(row.norm)} ε = {format_eps(row.eps)}"
+        return f"{norm_name(row.norm)} ε = {radius_text(row)}"
     _, source, *chosen = row.threat.split()
     what = "generated corruptions" if source == "generated" else "corruptions from files"
     return f"{what} ({' '.join(chosen).replace(' severity', '; severity').replace(',', ', ')})" if chosen else what

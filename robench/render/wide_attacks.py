@@ -8,7 +8,7 @@ from robench.quantities import format_eps
 from robench.render.labels import images_text, norm_name, threat_text, weak_note
 from robench.render.table import grouped
 from robench.render.wide import CLEAN, Value, WideTable, shared
-from robench.results.attack import TRAINING_IMAGES, AttackResult, Checkpoints, headline_rows
+from robench.results.attack import TRAINING_IMAGES, UNION, AttackResult, Checkpoints, headline_rows
 from robench.results.attack_labels import WORST, attack_label, weakest_first
 from robench.results.corruptions import CORRUPTIONS
 from robench.results.leaderboard import LeaderboardEntry
@@ -130,11 +130,14 @@ def _row_names(accuracies: list[_Accuracy]) -> dict[int, str]:
     return names
 
 
+def _family(row: Row) -> str:
+    """What the threat models of one table share: all but a single ε."""
+    return row.threat if row.norm == CORRUPTIONS or UNION in row.norm else row.norm
+
+
 def _by_images[R: Row](rows: Sequence[R], images: Callable[[R], str]) -> Iterator[tuple[list[R], str]]:
     """Rows of the same images and norm, and what tells them from other images of the same name and number."""
-    groups = list(
-        grouped(rows, lambda row: (images(row), row.threat if row.norm == CORRUPTIONS else row.norm)).values()
-    )
+    groups = list(grouped(rows, lambda row: (images(row), _family(row))).values())
     firsts = [min(group, key=lambda row: getattr(row, "published", False)) for group in groups]
     for group, first in zip(groups, firsts, strict=True):
         alike = {

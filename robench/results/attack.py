@@ -16,6 +16,9 @@ from robench.results.per_image import ClassResult, ImageColumns, ImageResult
 from robench.results.record import MayBeNaN, Record
 
 WORST_CASE = "worst-case"
+MINIMAL = "minimal"
+UNION = "+"
+"""Joins the norms, and the keys, of a worst case over several norms."""
 RANDOM_MODEL = "random"
 """The code of the finding that the model's output is random."""
 TRAINING_IMAGES = "training_images"
@@ -83,7 +86,9 @@ class AttackResult(Record):
     pixel_distance: MayBeNaN
     """The most that any example changed any pixel."""
     median_distance: float | None = None
-    """In `norm`, over the images that the attack broke."""
+    """In `norm`, over the images that the attack broke. With `radii`, over all that were classified correctly."""
+    radii: str | None = None
+    """From `--minimal`: see `minimal_radii`."""
     rechecked: int | None = None
     """How many of the images that sieve had taken as robust were attacked again by independent methods."""
     parts: dict[str, float] | None = None
@@ -131,6 +136,7 @@ class AttackResult(Record):
     not_in_csv: ClassVar[set[str]] = {
         "clean_bits",
         "robust_bits",
+        "radii",
         "checkpoints",
         "source_fingerprint",
         "input",
@@ -161,6 +167,17 @@ class AttackResult(Record):
 
     def image(self, row: int) -> ImageResult:
         return self.images.lines(slice(row, row + 1), self.model, self.dataset, self.norm, self.eps)[0]
+
+    @property
+    def minimal_radii(self) -> np.ndarray:
+        """Each image's distance to its nearest example: 0 if it is misclassified, and infinite if none was found."""
+        if self.radii is None:
+            raise InputError("only a result of --minimal has each image's smallest perturbation")
+        return np.frombuffer(base64.b64decode(self.radii), "<f4")
+
+    def accuracy_at(self, eps: float) -> float:
+        """The robust accuracy at any ε, for a result of `--minimal`."""
+        return float((self.minimal_radii > eps).mean())
 
     def correct_counts(self, accuracy: str = "robust") -> np.ndarray:
         """How often each image was classified correctly: 0 or 1, or under how many of the corruptions."""
@@ -245,6 +262,10 @@ class TransferResult(AttackResult):
 
 def pack_bits(flags: np.ndarray) -> str:
     return base64.b64encode(np.packbits(flags).tobytes()).decode()
+
+
+def pack_radii(radii: np.ndarray) -> str:
+    return base64.b64encode(radii.astype("<f4").tobytes()).decode()
 
 
 def unpack_bits(text: str, count: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What happened to each image. It comes with a fresh result, and is not stored."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -67,6 +68,8 @@ class ImageColumns:
     distance: np.ndarray
     classes: Sequence[str]
     examples: Sequence[Example]
+    is_minimal: bool = False
+    """`distance` and `adversarial_prediction` are then those of the nearest example, also where it is beyond ε."""
 
     def class_name(self, label: int) -> str:
         return self.classes[label] if label < len(self.classes) else str(label)
@@ -88,11 +91,13 @@ class ImageColumns:
         classes = np.stack([self.label[rows], self.prediction[rows], self.adversarial_prediction[rows]], 1).tolist()
         robust = (self.robust[rows] > 0.5).astype(int).tolist()
         # The judge allows for rounding, which would show here as an example just outside ε.
-        distances = np.where(self.correct[rows] > 0.5, self.distance[rows].astype(float).clip(max=eps), 0)
+        most = math.inf if self.is_minimal else eps
+        distances = np.where(self.correct[rows] > 0.5, self.distance[rows].astype(float).clip(max=most), 0)
         columns = zip(self.index[rows].tolist(), self.file[rows], classes, robust, distances.tolist(), strict=True)
         lines = []
         for index, file, (label, before, after), is_robust, distance in columns:
-            numbers = index, file, label, before, after, is_robust, None if is_robust else distance
+            has_example = math.isfinite(distance) and (self.is_minimal or not is_robust)
+            numbers = index, file, label, before, after, is_robust, distance if has_example else None
             names = self.class_name(label), self.class_name(before), self.class_name(after)
             lines.append(ImageResult(*numbers, *names, model, dataset, norm, eps))
         return lines

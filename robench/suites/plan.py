@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 
 from robench.attacks.corruptions import parse_corruptions
 from robench.attacks.threats import Threat
+from robench.attacks.union import parse_norms
 from robench.documents import Document, Keys
 from robench.errors import InputError
 from robench.evaluation.config import EvalConfig
@@ -23,14 +24,15 @@ from robench.loading.description import (
     DataEntry,
     Description,
     ModelEntry,
+    Norm,
     Several,
     ThreatEntry,
     read_description,
 )
 from robench.loading.model_and_data import ModelAndData
 from robench.loading.names import named_models
-from robench.quantities import format_eps, parse_number, parse_share, parse_tolerance
-from robench.results.attack import AttackResult
+from robench.quantities import format_eps, listed, parse_number, parse_share, parse_tolerance
+from robench.results.attack import MINIMAL, AttackResult
 from robench.results.corruptions import CORRUPTIONS
 from robench.results.gates import Accuracy, Bound
 from robench.suites.baselines import Baseline
@@ -48,6 +50,14 @@ class SuiteThreat(ThreatEntry):
     eps: Several[str]
     attacks: Several[str] | None = None
     """In place of the suite's."""
+    norm: Annotated[list[Norm], BeforeValidator(listed)] | None = None  # type: ignore[assignment]
+    minimal: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_attack(self) -> Self:
+        if self.minimal and self.attacks:
+            raise ValueError(f"minimal has its own attack: leave out attacks, or list it there as {MINIMAL}")
+        return self
 
 
 class CorruptionsEntry(Document):
@@ -221,9 +231,9 @@ class SuitePlan:
             with self._parsed.blaming(keys):
                 chosen = parse_corruptions(entry.corruption, entry.severity)
                 return EvalConfig([chosen], [], batch_size=self.suite.batch_size, seed=self.suite.seed)
-        suite, attacks = self.suite, entry.attacks or self.suite.attacks
+        suite, attacks = self.suite, [MINIMAL] if entry.minimal else entry.attacks or self.suite.attacks
         with self._parsed.blaming((*keys, "eps")):
-            threats = sorted(set(entry.threats()), key=lambda threat: threat.eps)
+            threats = parse_norms(entry.norm or "linf", entry.radii())
         listed_at = (*keys, "attacks") if entry.attacks or "attacks" not in suite.model_fields_set else ("attacks",)
         for place, spec in enumerate(attacks):
             with self._parsed.blaming((*listed_at, place)):
