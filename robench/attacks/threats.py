@@ -178,7 +178,7 @@ class L1(Threat):
         return length(x - x_clean, 1)
 
     def project_within(self, x: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
-        """The nearest image in [0, 1] that is within `radius`: every change shrinks by one amount, found by bisection."""
+        """The nearest image in [0, 1] within `radius`: every change shrinks by one amount, found by bisection."""
         delta = x - x_clean
         size, room = delta.abs(), torch.where(delta > 0, 1 - x_clean, x_clean)
         high = size.flatten(1).amax(1) * (length(size.minimum(room), 1) > radius)

@@ -43,6 +43,7 @@ ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, f
         "Gate",
         Option("--fail-under", "SHARE", "Exit with status 1 below this robust accuracy, as 45% or 0.45."),
         options.ALLOW_SUSPECT,
+        options.EARLY_STOP,
     ),
     options.OUTPUT_AND_PLOT,
     [options.SUBMITTING_FORMAT],
@@ -75,6 +76,8 @@ def attack(
 
     if destination.form == SUBMISSION:
         given["submission"] = True
+    if given.get("early_stop"):
+        given["fail_under"] = fail_under
     unsaved = None
     try:
         results = robench.attack(**given)
@@ -83,6 +86,7 @@ def attack(
     gate = Gate("--fail-under", allow_suspect=allow_suspect)
     gates = [] if floor is None else [(row, gate.floor(row, floor)) for row in headline_rows(results)]
     flags = {"--wide": wide, f"--fail-under={fail_under}": fail_under, "--allow-suspect": allow_suspect}
+    flags["--early-stop"] = given.get("early_stop")
     commands = attack_commands(results, [flag for flag, is_given in flags.items() if is_given])
     destination.show(attack_view(results, wide, commands=commands, gates=gates))
     if unsaved:

@@ -114,6 +114,7 @@ IMAGE_SIZE = Option("--image-size", "SIZE", "Resize images to SIDE or HEIGHTxWID
 EPS = Option("--eps", "EPS", "Perturbation budget, as 0.03 or 8/255; several with commas.", list[str])
 NORM = Option("--norm", "NORM", "linf, l2 or dct. Default: linf.")
 ALLOW_SUSPECT = Option("--allow-suspect", None, "Let a result pass a gate even if it is marked suspect.", bool)
+EARLY_STOP = Option("--early-stop", None, "Stop once a random sample of the images settles every gate.", bool)
 REPLACE = Option("--replace", None, "Replace a model that is already registered under this name.", bool)
 DEVICE = Option("--device", "DEVICE", "cpu, cuda, cuda:N or mps. Default: a GPU if there is one.")
 SEED = Option("--seed", "N", "Random seed. The same seed and settings repeat a run.", int)

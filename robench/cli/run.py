@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         "Suite",
         Option("--update-baselines", None, "Save this run as the baseline, if the floors pass.", bool),
         options.ALLOW_SUSPECT,
+        options.EARLY_STOP,
         Option("--junit", "FILE", "Write the gates as JUnit XML.", Path),
         Option("--summary", "FILE", "Write a Markdown summary.", Path),
     ),

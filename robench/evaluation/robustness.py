@@ -39,7 +39,7 @@ def evaluate(task: EvalTask, executor: Executor, save_to: PathLike | None = None
     with examples as saving:
         if saving and saving.writer.eight_bit and any(attack.minimises for attack in task.config.attacks):
             raise InputError("rounding to 8 bits would undo minimal examples: use --save-adversarial FILE.npz")
-        rows = _records(*_attacked(task, executor, saving))
+        rows = records_of(*_attacked(task, executor, saving))
     executor.store_results("attack", rows)
     if saving and saving.failure:
         raise ExamplesNotSaved(save_to, saving.failure, rows) from saving.failure
@@ -49,7 +49,7 @@ def evaluate(task: EvalTask, executor: Executor, save_to: PathLike | None = None
 def _evaluate_union(task: EvalTask, union: Union, executor: Executor) -> list[AttackResult]:
     """The records of each norm, and then those of the worst case over them."""
     runs = [_attacked(EvalTask(task.loaded, replace(task.config, threats=[one])), executor) for one in union.parts]
-    rows = [row for run in runs for row in _records(*run)]
+    rows = [row for run in runs for row in records_of(*run)]
     each = [_merged(results) for results in zip(*(its for _, its in runs), strict=True)]
     for results in each:
         (columns,) = results.attacked
@@ -57,7 +57,7 @@ def _evaluate_union(task: EvalTask, union: Union, executor: Executor) -> list[At
         columns["distance"].fill_(torch.nan)
         columns.pop("radius", None)
         columns.pop("part", None)
-    rows += _records(replace(runs[-1][0], task=task), each)
+    rows += records_of(replace(runs[-1][0], task=task), each)
     executor.store_results("attack", rows)
     return rows
 
@@ -70,7 +70,7 @@ def _attacked(
         return run, [attack_images(run, attack, task.config.threats, saving=saving) for attack in task.config.attacks]
 
 
-def _records(run: Run, each: list[PerImageResults]) -> list[AttackResult]:
+def records_of(run: Run, each: list[PerImageResults]) -> list[AttackResult]:
     attacks = run.task.config.attacks
     rows = [row for attack, its in zip(attacks, each, strict=True) for row in attack_records(run, attack, its)]
     return rows + attack_records(run, None, _worst_case(attacks, each)) if len(attacks) > 1 else rows
@@ -85,51 +85,86 @@ def attack_images(
     keep_examples: bool = False,
 ) -> PerImageResults:
     """With `rows`, the results of the other images mean nothing. Examples go to `saving`, or are kept as a column."""
-    name, count = run.task.loaded.name, len(run.runner.images)
-    total, chunks = _no_results(count, len(threats)), _chunks(run, attack, threats, rows)
-    if saving or keep_examples:
-        eight_bits = bool(saving and saving.writer.eight_bit)
-        chunks = [replace(chunk, keep_examples=True, eight_bits=eight_bits) for chunk in chunks]
+    attacking = AttackRun(run, attack, threats, saving, keep_examples)
+    attacking.add(rows, len(run.runner.images))
+    return attacking.results()
 
-    def run_wave(wave: list[AttackChunk], advance: progress.Advance) -> list[AttackChunk]:
+
+class AttackRun:
+    """One attack, on images that may come a few at a time."""
+
+    def __init__(
+        self,
+        run: Run,
+        attack: Attack,
+        threats: Sequence[Threat],
+        saving: WorstExamples | None = None,
+        keep_examples: bool = False,
+    ) -> None:
+        self.run, self.attack, self.threats = run, attack, threats
+        self._saving, self._keep_examples = saving, keep_examples or bool(saving)
+        self._total, self._count = _no_results(len(run.runner.images), len(threats)), 0
+        self._not_escalated: list[AttackChunk] = []
+        self._rechecks = RECHECKS if attack.escalates else 0
+        """How many survivors the recheck still lacks."""
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the recheck has had as large a sample as in a run on all images."""
+        return self._rechecks <= 0 or self._count >= RECHECKED_AMONG
+
+    def add(self, rows: Tensor | None, count: int) -> None:
+        """With `rows`, by default all, the results are of `count` images."""
+        name, total, chunks = self.run.task.loaded.name, self._total, self._chunks(rows, count - self._count)
+        self._count = count
+        # The rechecked chunks go first, so that the others know whether to escalate. Several workers would be idle
+        # meanwhile, so they take all chunks at once, and leave more to the last wave.
+        first = [chunk for chunk in chunks if chunk.rechecks] if self.run.runner.workers == 1 else chunks
+        with progress.task(f"{name}: {self.attack.name}", sum(len(chunk.rows) for chunk in chunks)) as advance:
+            self._not_escalated += self._wave(first, advance) + self._wave(chunks[len(first) :], advance)
+        reasons = {Finding.ESCALATED, Finding.RECHECK_FAILED, Finding.CONVERSION_DIFFERS}
+        if total.findings & reasons and (left := self._not_escalated):
+            with progress.task(f"{name}: escalating", sum(len(chunk.rows) for chunk in left)) as advance:
+                self._wave(left, advance)
+            self._not_escalated = []
+        total.costs[0] += self.run.runner.take_setup_cost()
+        self._rechecks -= sum(min(one.rechecks, int(total.attacked[-1]["correct"][one.rows].sum())) for one in chunks)
+
+    def results(self) -> PerImageResults:
+        results = replace(self._total, findings=set(self._total.findings))
+        _conclude(results, self.attack, self.threats[-1], self._count)
+        return results
+
+    def _wave(self, chunks: list[AttackChunk], advance: progress.Advance) -> list[AttackChunk]:
         """Returns the chunks that did not escalate."""
-        known = frozenset(total.findings & ESCALATING)
-        not_escalated = []
-        for chunk, results in run.cache.run(run.runner, [replace(chunk, known=known) for chunk in wave], advance):
-            if saving:
-                saving.take_from(chunk.rows, results.attacked[-1])
+        total, not_escalated = self._total, []
+        chunks = [replace(chunk, known=frozenset(total.findings & ESCALATING)) for chunk in chunks]
+        for chunk, results in self.run.cache.run(self.run.runner, chunks, advance):
+            if self._saving:
+                self._saving.take_from(chunk.rows, results.attacked[-1])
             _merge(total, chunk.rows, results)
             if Finding.ESCALATED not in results.findings:
                 not_escalated.append(chunk)
-        if _misjudged(total) >= REOPENING_SHARE * count:
+        if _misjudged(total) >= REOPENING_SHARE * self._count:
             total.findings.add(Finding.RECHECK_FAILED)
         return not_escalated
 
-    # The rechecked chunks go first, so that the others know whether to escalate. Several workers would be idle
-    # meanwhile, so they take all chunks at once, and leave more to the last wave.
-    first = [chunk for chunk in chunks if chunk.rechecks] if run.runner.workers == 1 else chunks
-    with progress.task(f"{name}: {attack.name}", sum(len(chunk.rows) for chunk in chunks)) as advance:
-        left = run_wave(first, advance) + run_wave(chunks[len(first) :], advance)
-    if total.findings & {Finding.ESCALATED, Finding.RECHECK_FAILED, Finding.CONVERSION_DIFFERS} and left:
-        with progress.task(f"{name}: escalating", sum(len(chunk.rows) for chunk in left)) as advance:
-            run_wave(left, advance)
-    total.costs[0] += run.runner.take_setup_cost()
-    _conclude(total, attack, threats[-1])
-    return total
-
-
-def _chunks(run: Run, attack: Attack, threats: Sequence[Threat], rows: Tensor | None) -> list[AttackChunk]:
-    """The rechecked ones come first."""
-    count, config = len(run.runner.images), run.task.config
-    # Calibration and the success of a targeted attack need every image's own example at every ε.
-    nested = attack.nested and not config.calibration and config.target is None
-    chunks, before = [], 0
-    for part, criterion, seed in run.split(attack, rows):
-        is_sampled = attack.escalates and before < RECHECKED_AMONG
-        rechecks = math.ceil(RECHECKS * min(len(part) / min(count, RECHECKED_AMONG), 1)) if is_sampled else 0
-        chunks.append(AttackChunk(part, criterion, seed, attack, threats, nested, rechecks))
-        before += len(part)
-    return [replace(chunk, gallery_size=gallery.share_of_each(len(chunks))) for chunk in chunks]
+    def _chunks(self, rows: Tensor | None, count: int) -> list[AttackChunk]:
+        """The rechecked ones come first."""
+        attack, config = self.attack, self.run.task.config
+        # Calibration and the success of a targeted attack need every image's own example at every ε.
+        nested = attack.nested and not config.calibration and config.target is None
+        chunks, before = [], self._count
+        for part, criterion, seed in self.run.split(attack, rows):
+            share = min(len(part) / min(count, RECHECKED_AMONG), 1) if before < RECHECKED_AMONG else 0
+            rechecks = math.ceil(max(self._rechecks, 0) * share)
+            chunks.append(AttackChunk(part, criterion, seed, attack, self.threats, nested, rechecks))
+            before += len(part)
+        eight_bits = bool(self._saving and self._saving.writer.eight_bit)
+        size = gallery.share_of_each(len(chunks))
+        return [
+            replace(one, gallery_size=size, keep_examples=self._keep_examples, eight_bits=eight_bits) for one in chunks
+        ]
 
 
 def _no_results(images: int, threats: int) -> PerImageResults:
@@ -165,13 +200,13 @@ def _misjudged(results: PerImageResults) -> int:
     return max(int(one["out_of_reach"][one["success"] > results.clean["success"]].sum()) for one in results.attacked)
 
 
-def _conclude(results: PerImageResults, attack: Attack, widest_threat: Threat) -> None:
+def _conclude(results: PerImageResults, attack: Attack, widest_threat: Threat, count: int) -> None:
     """Adds the findings that only the whole run can show."""
     findings, widest = results.findings, results.attacked[-1]
     if Finding.USER_GRADIENT in findings and not attack.escalates:
         findings.add(Finding.TRANSFER_ONLY)
         findings.discard(Finding.BPDA)
-    if _misjudged(results) > max(MISLED_IMAGES, MISLED_SHARE * len(widest["correct"])):
+    if _misjudged(results) > max(MISLED_IMAGES, MISLED_SHARE * count):
         findings.add(Finding.MISLED)
     failed = (widest["correct"] > 0) & (widest["success"] == 0) & widest["correct"].isfinite()
     if attack.returns_failures and failed.any() and widest["distance"].max() < IDLE_SHARE * widest_threat.eps:

@@ -98,6 +98,8 @@ def _notes(rows: list[AttackResult]) -> list[str]:
         if row.parts:
             accuracies = ", ".join(f"{percent(accuracy)} after {part}" for part, accuracy in row.parts.items())
             notes.append(f"{where}: robust accuracy under {row.attack} was {accuracies}.")
+    if population := rows[0].sampled_from:
+        notes.append(f"The run stopped early. The intervals are of the accuracy on all {population:,} images.")
     if any(row.radii for row in rows):
         notes.append("The median radius is that of the smallest perturbations of the correctly classified images.")
     if UNION in rows[0].norm:

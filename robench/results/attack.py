@@ -130,6 +130,8 @@ class AttackResult(Record):
     """How the images were brought to the model's size."""
     test_set: OfficialSet | None = None
     """The one that the images were taken from."""
+    sampled_from: int | None = None
+    """If the run stopped early, how many images it had. The intervals are then of the accuracy on all of those."""
     corruptions: CorruptionMean | None = None
     """If set, the robust accuracy is the mean over these."""
 
@@ -142,7 +144,14 @@ class AttackResult(Record):
         "input",
         "test_set",
     }
-    in_csv_if_set: ClassVar[set[str]] = {"clean_mean", "clean_std", "robust_mean", "robust_std", "corruptions"}
+    in_csv_if_set: ClassVar[set[str]] = {
+        "clean_mean",
+        "clean_std",
+        "robust_mean",
+        "robust_std",
+        "corruptions",
+        "sampled_from",
+    }
     _images: ImageColumns | None = PrivateAttr(None)
 
     def __eq__(self, other: object) -> bool:

@@ -68,6 +68,8 @@ class ImageColumns:
     distance: np.ndarray
     classes: Sequence[str]
     examples: Sequence[Example]
+    places: np.ndarray | None = None
+    """If the run stopped early, which of its images these are."""
     is_minimal: bool = False
     """`distance` and `adversarial_prediction` are then those of the nearest example, also where it is beyond ε."""
 

@@ -118,6 +118,7 @@ class SuiteFile(Description):
     calibration: bool = False
     per_image: str | None = None
     wide: bool = False
+    early_stop: bool = False
     batch_size: Count | None = None
     seed: int = 0
 

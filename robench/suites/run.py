@@ -8,13 +8,15 @@ from robench import progress
 from robench.api.per_image import reserved_for_per_image, write_per_image
 from robench.errors import InputError, writing
 from robench.evaluation.corruptions import evaluate_corruptions
+from robench.evaluation.early_stop import can_stop_early, evaluate_until_settled
 from robench.evaluation.robustness import evaluate
+from robench.evaluation.task import EvalTask
 from robench.execution.executor import Devices, Executor
 from robench.files import PathLike, check_writable, write_text
 from robench.outputs import RESULTS, reserved
 from robench.quantities import listed
 from robench.results.attack import AttackResult, headline_rows, with_means
-from robench.results.gates import Gate, GatedResult, GateResult, SuiteResult
+from robench.results.gates import EARLY_STOP_RISK, Gate, GatedResult, GateResult, SuiteResult
 from robench.results.record import to_json
 from robench.studies.location import require_study, study_path
 from robench.studies.run import run_study
@@ -28,6 +30,7 @@ def run(
     only: str | Sequence[str] | None = None,
     update_baselines: bool = False,
     allow_suspect: bool = False,
+    early_stop: bool = False,
     per_image: PathLike | None = None,
     dry_run: bool = False,
     device: Devices = None,
@@ -40,7 +43,7 @@ def run(
     not done yet. Arguments have the names and meanings of the options of `robench run`.
     """
     if study := study_path(suite):
-        if update_baselines or allow_suspect or not store:
+        if update_baselines or allow_suspect or early_stop or not store:
             raise InputError(f"{suite} is a study: it has no gates or baselines, and always keeps its work")
         if per_image:
             raise InputError(f"{suite} is a study: for --per-image, run `robench attack` on one of its models")
@@ -64,9 +67,11 @@ def run(
             progress.say(f"{suite} is valid. Evaluations: {evaluations}. Gate checks: {gate_checks}.")
             return SuiteResult(name=plan.name, results=[])
         rows: list[GatedResult] = []
+        gate = Gate("", allow_suspect=allow_suspect, risk=EARLY_STOP_RISK / max(sum(len(its) for _, its in tasks), 1))
+        # A baseline needs every image.
+        stops_early = (early_stop or plan.suite.early_stop) and not update_baselines
         for task, checks in tasks:
-            results = (evaluate_corruptions if task.config.corruptions else evaluate)(task, executor)
-            rows += _gated(results, checks, allow_suspect)
+            rows += _evaluated(task, executor, checks, gate, stops_early)
         result = SuiteResult(name=plan.name, results=with_means(rows), wide=plan.suite.wide)
         for path in to_update:
             _update(path, result)
@@ -74,17 +79,30 @@ def run(
     return result
 
 
-def _gated(rows: list[AttackResult], checks: list[GateCheck], allow_suspect: bool) -> Iterator[GatedResult]:
+def _evaluated(
+    task: EvalTask, executor: Executor, checks: list[GateCheck], usual: Gate, stops_early: bool
+) -> Iterator[GatedResult]:
+    def gates_of(rows: list[AttackResult]) -> list[GateResult]:
+        return [gate for row in _gated(rows, checks, usual) for gate in row.gates]
+
+    if stops_early and checks and can_stop_early(task.config):
+        results = evaluate_until_settled(task, executor, gates_of)
+    else:
+        results = (evaluate_corruptions if task.config.corruptions else evaluate)(task, executor)
+    return _gated(results, checks, usual)
+
+
+def _gated(rows: list[AttackResult], checks: list[GateCheck], usual: Gate) -> Iterator[GatedResult]:
     """Gates judge the worst case over the attacks."""
     headline = {row.threat: row for row in headline_rows(rows)}
     for row in rows:
         own = [check for check in checks if headline[check.threat.key] is row]
-        yield GatedResult.of(row, [_gate_result(check, row, allow_suspect) for check in own])
+        yield GatedResult.of(row, [_gate_result(check, row, usual) for check in own])
 
 
-def _gate_result(check: GateCheck, row: AttackResult, allow_suspect: bool) -> GateResult:
+def _gate_result(check: GateCheck, row: AttackResult, usual: Gate) -> GateResult:
     entry = check.gate
-    gate = Gate(entry.label, entry.accuracy, allow_suspect or entry.allow_suspect)
+    gate = Gate(entry.label, entry.accuracy, usual.allow_suspect or entry.allow_suspect, usual.risk)
     if check.baseline:
         return gate.no_regression(row, check.baseline, entry.alpha, entry.tolerance)
     assert entry.floor is not None
