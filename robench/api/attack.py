@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Unpack
 
 from robench.api.per_image import reserved_for_per_image, write_per_image
+from robench.attacks.queries.budget import parse_budget
 from robench.data.saving import reserved_for_examples
 from robench.errors import InputError
 from robench.evaluation.config import EvalOptions, Models, Radii, parse_options, take, take_models
@@ -31,6 +32,8 @@ def attack(
     eps: Radii = None,
     attack: str | Sequence[str] = "sieve",
     minimal: bool = False,
+    access: str | None = None,
+    queries: int | None = None,
     target: int | str | None = None,
     per_class: bool = False,
     calibration: bool = False,
@@ -47,10 +50,12 @@ def attack(
     Arguments have the names and meanings of the options of `robench attack`. `model` may also be an `nn.Module`, and
     `dataset` a pair of arrays. With `store=False` neither the result nor the state to resume from is kept.
     With `minimal`, it finds each image's smallest perturbation, and `eps` defaults to the norm's usual one.
+    With `access` as "scores" or "labels", the model may be any callable, and is sent at most `queries` per image.
     With `early_stop`, a model's run ends once a sample shows on which side of `fail_under` its accuracy lies.
     With `submission`, a run that `--format robustbench` could not write is refused before any attack.
     """
     settings: dict[str, Any] = {"target": target, "per_class": per_class, "calibration": calibration}
+    settings["budget"] = parse_budget(access, queries)
     if minimal and listed(attack) not in (["sieve"], [MINIMAL]):
         raise InputError(f"--minimal has its own attack: leave out --attack, or list it there as {MINIMAL}")
     attack = MINIMAL if minimal else attack

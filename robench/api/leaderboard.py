@@ -8,7 +8,7 @@ from robench.api.models import spellings
 from robench.errors import InputError, unknown_name
 from robench.files import PathLike
 from robench.quantities import listed, parse_number
-from robench.results.attack import AttackResult, TransferResult, threat_key
+from robench.results.attack import AttackResult, TransferResult, split_key, threat_key
 from robench.results.corruptions import CORRUPTIONS
 from robench.results.leaderboard import Key, LeaderboardEntry, ranked
 from robench.results.provenance import History, provenance_of, with_todays_checksums
@@ -83,7 +83,7 @@ class StoredResults:
         return (
             (self._dataset is None or not datasets.isdisjoint(spellings(self._dataset)))
             and (self._norm is None or row.norm == self._norm.lower())
-            and (not self._radii or row.threat in (threat_key(row.norm, radius) for radius in self._radii))
+            and (not self._radii or split_key(row.threat)[0] in (threat_key(row.norm, eps) for eps in self._radii))
         )
 
     def boards(self) -> list[dict[Key, list[AttackResult]]]:

@@ -27,7 +27,12 @@ def write_per_image(path: PathLike | None, rows: Sequence[AttackResult], returne
     """`returned` is what the caller would lose if this raised an ordinary error."""
     if path is None:
         return
-    lines = [vars(line) for row in headline_rows(rows) if not row.corruptions for line in row.per_image]
+    lines = [
+        vars(line) | ({"access": row.access, "queries": row.queries} if row.access else {})
+        for row in headline_rows(rows)
+        if not row.corruptions
+        for line in row.per_image
+    ]
     try:
         write_text(path, as_json(lines) if Path(path).suffix.lower() == ".json" else as_csv(lines))
     except (OSError, InputError) as error:

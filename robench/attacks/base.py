@@ -20,6 +20,19 @@ IDLE_SHARE = 0.25
 
 
 @dataclass
+class QueryLog:
+    """What a query attack has spent and found on one chunk of images."""
+
+    limit: int = 0
+    """For each image."""
+    answers: list[Tensor] = field(default_factory=list)
+    """One for each batch of queries. Those beyond `asked` are from an interrupted run."""
+    asked: int = 0
+    spent: Tensor | None = None
+    directions: Tensor | None = None
+
+
+@dataclass
 class AttackLog:
     """What an attack learns about the model on one chunk of images. It carries over from one ε to the next."""
 
@@ -30,6 +43,7 @@ class AttackLog:
     """Which of the problem's images were rechecked."""
     columns: dict[str, Tensor] = field(default_factory=dict)
     """The attack's own per-image results, which stay with its examples: see `Attack.columns`."""
+    queries: QueryLog = field(default_factory=QueryLog)
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,8 @@ class Problem:
     """The problem that this is a subset of."""
     ensemble: Sequence[AttackModel] = ()
     """More models to attack at once."""
+    images: Tensor | slice = field(default_factory=lambda: slice(None))
+    """Which images these are, of the problem that it was last taken from."""
 
     def neighbours(self) -> tuple[Tensor, Tensor]:
         """Images at hand, and their predicted classes. Plain ones are added, in case all the rest are of one class."""
@@ -61,8 +77,8 @@ class Problem:
 
     def subset(self, images: Tensor) -> "Problem":
         x_clean, scores = self.x_clean[images], self.clean_scores[images]
-        criterion = self.criterion.subset(images)
-        return replace(self, x_clean=x_clean, criterion=criterion, clean_scores=scores, whole=self.whole or self)
+        criterion, whole = self.criterion.subset(images), self.whole or self
+        return replace(self, x_clean=x_clean, criterion=criterion, clean_scores=scores, whole=whole, images=images)
 
 
 class Attack(ABC):

@@ -42,6 +42,8 @@ class Finding(Enum):
     BLINDED = "The model's scores or gradients can mislead a gradient attack, and this one does not adapt to them."
     UNDERUSED = "Some examples use less than half of ε, so the attack was not at full strength."
     TRANSFER_WON = "A transfer attack beat the white-box attack on this model, a sign of gradient masking."
+    QUERIES_ONLY = "The result holds only for this access and query budget. A white-box attack may leave less accuracy."
+    UNCONFIRMED = "The model answered differently when the judge asked about the attack's examples again."
     TRAINING_IMAGES = "The model was trained on some of these images, so it will do worse on new ones."
 
 
@@ -80,6 +82,7 @@ SUSPECT = MISLEADING | {
     Finding.BLINDED,
     Finding.UNDERUSED,
     Finding.TRANSFER_WON,
+    Finding.UNCONFIRMED,
 }
 
 

@@ -1,6 +1,7 @@
 """The model as attacks see it: checked, with surrogate gradients and EOT, sped up, and with every pass counted."""
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from robench.attacks.masking.surrogates import Adaptive, Surrogate, with_predict
 from robench.attacks.masking.trace import ScoreFn, Wrapper
 from robench.attacks.threats import Ball, Threat
 from robench.errors import InputError, blaming
+from robench.models.black_box import BlackBox
 from robench.models.classifier import Function, access_of
 from robench.runtime import tuning
 from robench.runtime.batching import Batcher, fitting_batch_size
@@ -83,8 +85,13 @@ class AttackModel:
         """What the judge runs. `unmodified` runs an ONNX network's conversion, and this runs onnxruntime."""
         self.eot_samples = adaptive.eot_samples if adaptive else None
         """The user's own number, if given."""
+        is_queried = any(isinstance(one, BlackBox) for one in model.modules())
+        self.prior = adaptive.surrogate if adaptive and is_queried else None
+        """The user's surrogate, which a query attack runs by itself."""
         self._half_suffices: dict[Ball, bool] = {}
         self.sample = sample
+        # A black box makes its own batches, and padding would cost queries.
+        batch_size = sys.maxsize if is_queried else batch_size
         self.batcher = Batcher(batch_size or len(sample))
         with true_float32(self.device):
             # The checks try things that the model was not made for, and report what they find.
@@ -99,7 +106,7 @@ class AttackModel:
             if any(workarounds.state_matters for workarounds in workarounds_in(self.unmodified)):
                 self.diagnostics.findings.add(Finding.STATEFUL)
             self.diagnostics.findings |= conversion_findings(self.unmodified)
-            given = adaptive.surrogates(self.diagnostics.logits) if adaptive else []
+            given = adaptive.surrogates(self.diagnostics.logits) if adaptive and not is_queried else []
             for surrogate in given:
                 self._require_gradient(surrogate)
             self.has_user_gradient = bool(given)
@@ -113,7 +120,7 @@ class AttackModel:
             if Finding.BATCH_DEPENDENT in self.diagnostics.findings:
                 self.batcher.size = 1
             # A random model would draw for the padding too, and its results would depend on the batch size.
-            self.batcher.few_shapes = self.device.type != "cpu" and not self.is_random
+            self.batcher.few_shapes = self.device.type != "cpu" and not (self.is_random or is_queried)
 
     def _padded(self, model: ScoreFn, x: Tensor) -> Tensor:
         """The padding is not counted, so that passes compare between devices."""

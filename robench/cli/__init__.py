@@ -76,7 +76,7 @@ def main(arguments: list[str] | None = None) -> None:
         with progress.shown(), _stopping_cleanly(), guarding_reports(sys.argv[1:] if arguments is None else arguments):
             app(arguments, prog_name="robench")
     except InputError as error:
-        _fail(str(error), BAD_INPUT)
+        _fail(". ".join([str(error), *getattr(error, "__notes__", ())]), BAD_INPUT)
     except OutputError as error:
         _fail(str(error), OTHER_FAILURE)
     except Exception as error:

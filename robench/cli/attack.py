@@ -27,6 +27,8 @@ ATTACKS = f"sieve, autoattack, autoattack-plus, autoattack-rand, apgd, apgd-t, f
         options.EPS,
         replace(options.NORM, help="linf, l2, l1, l0 or dct; several with commas, and an --eps each. Default: linf."),
         Option("--minimal", None, "Find each image's smallest perturbation, and so the accuracy at every eps.", bool),
+        Option("--access", "KIND", "Only query the model, which may be any callable, for its scores or labels."),
+        Option("--queries", "N", "The budget per image under --access, checks included. Default: 2000.", int),
         Option("--target", "CLASS", "Run a targeted attack on this class: an index, a name or random."),
     ),
     group("Attack", options.attacks("sieve", ATTACKS)),

@@ -33,7 +33,7 @@ def checked_index(given: Index) -> str | list[str]:
 
 def chosen_rows(images: ImageSet, index: str | list[str]) -> np.ndarray:
     """In the order given. `images` have the model's class indices."""
-    wanted = _broken_in(Path(index)) if isinstance(index, str) else [{"index": item} for item in index]
+    wanted = _lines(index)
     places = {str(number): row for row, number in enumerate(images.store_rows.tolist())}
     if files := [line["index"] for line in wanted if not line["index"].isdecimal()]:
         places |= _places_of_files(images, files)
@@ -50,6 +50,14 @@ def chosen_rows(images: ImageSet, index: str | list[str]) -> np.ndarray:
             )
         rows.append(row)
     return np.array(list(dict.fromkeys(rows)))
+
+
+def chosen_count(index: str | list[str]) -> int:
+    return len({line["index"] for line in _lines(index)})
+
+
+def _lines(index: str | list[str]) -> list[dict[str, str]]:
+    return _broken_in(Path(index)) if isinstance(index, str) else [{"index": item} for item in index]
 
 
 def _places_of_files(images: ImageSet, wanted: list[str]) -> dict[str, int]:

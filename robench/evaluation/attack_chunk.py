@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from robench.attacks.base import Attack, AttackLog, Problem
+from robench.attacks.base import Attack, AttackLog, Problem, QueryLog
 from robench.attacks.findings import Finding
 from robench.attacks.model import AttackModel
 from robench.attacks.threats import Linf, Threat
@@ -30,6 +30,8 @@ class AttackChunk(Chunk):
     """Adds the columns `example` and `example_correct` at the largest ε."""
     eight_bits: bool = False
     gallery_size: int = 0
+    queries: int = 0
+    """How many a query attack may spend on each image."""
 
     def evaluate(self, models: Sequence[AttackModel], x_clean: Tensor, advance: Advance) -> PerImageResults:
         sweep = _Sweep(self, models[0], x_clean, advance)
@@ -49,6 +51,7 @@ class _Sweep:
         self._meter = spent([model])
         criterion = chunk.criterion.to(model.device)
         log = AttackLog(model.diagnostics.findings | chunk.known, chunk.rechecks)
+        log.queries = QueryLog(chunk.queries, chunk.answers)
         outputs = judge.outputs(model, x_clean)
         # To reject a clean image is to get it wrong.
         clean = judge.score_outputs(outputs, replace(criterion, reject=None), log.findings)

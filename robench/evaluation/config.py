@@ -8,6 +8,8 @@ from typing import Any
 from robench.attacks.base import Attack
 from robench.attacks.corruptions import CommonCorruptions
 from robench.attacks.names import StepOptions, parse_attacks
+from robench.attacks.queries.attack import RandomSearch
+from robench.attacks.queries.budget import Budget, within_budget
 from robench.attacks.threats import Threat, parse_threat, searchable
 from robench.attacks.union import parse_norms, parts_of
 from robench.errors import InputError
@@ -15,7 +17,9 @@ from robench.execution.executor import ExecutionOptions, Executor
 from robench.loading.models import Model
 from robench.loading.names import NamedModel, named_models
 from robench.loading.options import LoadOptions
+from robench.models.classifier import Access
 from robench.quantities import listed, positive_count, whole_number
+from robench.results.attack import RANDOM_SEARCH
 
 Models = Model | Sequence[Model]
 Radii = float | str | Sequence[float | str] | None
@@ -51,10 +55,14 @@ class EvalConfig:
     seed: int = 0
     full_strength: bool = False
     """Attacks take every step on every image, because their examples are to be transferred or studied."""
+    budget: Budget | None = None
+    """It becomes part of each threat model."""
     attacks: list[Attack] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
-        if not self.corruptions:
+        if self.budget:
+            self._use_queries(self.budget)
+        elif not self.corruptions:
             self.attacks = parse_attacks(self.specs, full_strength=self.full_strength, **self.step_options)
         if self.full_strength:
             searchable(self.threats[0])
@@ -65,6 +73,21 @@ class EvalConfig:
             self.batch_size = positive_count(self.batch_size, "batch-size")
         if not isinstance(self.target, str | None):
             self.target = whole_number(self.target, "target")
+
+    def _use_queries(self, budget: Budget) -> None:
+        if others := [spec for spec in self.specs if spec not in ("sieve", RANDOM_SEARCH)]:
+            raise InputError(f"--access has its own attack, which keeps to the budget, and cannot run {others[0]}")
+        if option := next(iter(self.step_options), "calibration" if self.calibration else None):
+            raise InputError(f"--{option.replace('_', '-')} does not go with --access")
+        if self.target is not None and budget.access == Access.LABELS:
+            raise InputError("--target needs --access scores: the attack on labels is untargeted")
+        self.threats = [within_budget(threat, budget) for threat in self.threats]
+        self.specs, self.attacks = [RANDOM_SEARCH], [RandomSearch()]
+
+    @property
+    def load_arguments(self) -> dict[str, Any]:
+        """What loading a model must know of it."""
+        return {"budget": self.budget, "batch_size": self.batch_size} if self.budget else {}
 
     @property
     def corruptions(self) -> CommonCorruptions | None:
@@ -82,7 +105,8 @@ class EvalConfig:
             return selection | {"batch_size": self.batch_size, "seed": self.seed}
         names = ("batch_size", "seed") if self.full_strength else SETTINGS
         parts = [part for threat in self.threats for part in parts_of(threat)]
-        threat = {"eps": [part.eps for part in parts], "norm": norms_of(self.threats)}
+        threat: dict[str, Any] = {"eps": [part.eps for part in parts], "norm": norms_of(self.threats)}
+        threat |= self.budget.as_arguments() if self.budget else {}
         return {**threat, "attack": self.specs, **self.step_options, **{name: getattr(self, name) for name in names}}
 
 
@@ -102,7 +126,8 @@ def parse_options(
     threats = parse_norms(norms, eps)
     step_options: Any = take(rest, StepOptions.__annotations__)
     config = EvalConfig(threats, listed(attack), step_options, **take(rest, ("batch_size", "seed")), **settings)
-    return config, Executor(**take(rest, ExecutionOptions.__annotations__)), rest | {"norm": norms_of(threats)}
+    executor = Executor(**take(rest, ExecutionOptions.__annotations__))
+    return config, executor, rest | config.load_arguments | {"norm": norms_of(threats)}
 
 
 def norms_of(threats: Sequence[Threat]) -> str:

@@ -18,7 +18,7 @@ from robench.execution.chunk import Columns, Cost, Gallery, PerImageResults
 from robench.loading.accuracy_check import require_cards_accuracy
 from robench.results.attack import WORST_CASE, AttackResult, pack_bits, pack_radii
 from robench.results.per_image import ImageColumns
-from robench.results.statistics import calibration_error, wilson_interval
+from robench.results.statistics import calibration_error, success_curve, wilson_interval
 
 
 def attack_records(run: Run, attack: Attack | None, results: PerImageResults) -> list[AttackResult]:
@@ -141,6 +141,12 @@ def _optional_fields(task: EvalTask, clean: Columns, attacked: Columns) -> dict[
         successes = attacked["success"][(clean["correct"] > 0) & (targets != labels)]
         fields["target"] = str(config.target)
         fields["target_success_rate"] = _total(successes) / len(successes) if len(successes) else None
+    if config.budget:
+        wanted = (clean["correct"] > 0.5) & (True if targets is None else targets != labels)
+        # The judge may find that the last point of a search that failed is an example after all.
+        queries = attacked["queries"].masked_fill(attacked["queries"] == 0, config.budget.queries)
+        broken_at = queries.masked_fill(attacked["success"] <= 0.5, math.inf)[wanted].numpy()
+        fields |= config.budget.as_arguments() | {"success_curve": success_curve(broken_at, config.budget.queries)}
     if config.calibration:
         fields["clean_calibration_error"] = calibration_error(clean["confidence"], clean["correct"])
         fields["robust_calibration_error"] = calibration_error(attacked["confidence"], attacked["correct"])

@@ -29,6 +29,8 @@ RECHECKED_AMONG = 1000
 """The recheck's sample is spread over this many random images, so its cost does not grow with the data set."""
 REOPENING_SHARE, MISLED_SHARE, MISLED_IMAGES = 0.01, 0.015, 2
 """Of `_misjudged`. The first escalates every unbroken image, and more than both the others make the run suspect."""
+UNCONFIRMED_SHARE = 0.002
+"""Rounding may undo the odd example that was found from labels alone."""
 
 
 def evaluate(task: EvalTask, executor: Executor, save_to: PathLike | None = None) -> list[AttackResult]:
@@ -153,12 +155,13 @@ class AttackRun:
         """The rechecked ones come first."""
         attack, config = self.attack, self.run.task.config
         # Calibration and the success of a targeted attack need every image's own example at every ε.
-        nested = attack.nested and not config.calibration and config.target is None
+        nested = bool(config.budget) or (attack.nested and not config.calibration and config.target is None)
+        queries = self.run.task.queries
         chunks, before = [], self._count
         for part, criterion, seed in self.run.split(attack, rows):
             share = min(len(part) / min(count, RECHECKED_AMONG), 1) if before < RECHECKED_AMONG else 0
             rechecks = math.ceil(max(self._rechecks, 0) * share)
-            chunks.append(AttackChunk(part, criterion, seed, attack, self.threats, nested, rechecks))
+            chunks.append(AttackChunk(part, criterion, seed, attack, self.threats, nested, rechecks, queries=queries))
             before += len(part)
         eight_bits = bool(self._saving and self._saving.writer.eight_bit)
         size = gallery.share_of_each(len(chunks))
@@ -200,6 +203,11 @@ def _misjudged(results: PerImageResults) -> int:
     return max(int(one["out_of_reach"][one["success"] > results.clean["success"]].sum()) for one in results.attacked)
 
 
+def _unconfirmed(columns: Columns) -> int:
+    """How many examples fooled the model when a query attack asked, and not when the judge did."""
+    return int(((columns["queries"] > 0) & (columns["success"] < 1)).sum())
+
+
 def _conclude(results: PerImageResults, attack: Attack, widest_threat: Threat, count: int) -> None:
     """Adds the findings that only the whole run can show."""
     findings, widest = results.findings, results.attacked[-1]
@@ -208,6 +216,8 @@ def _conclude(results: PerImageResults, attack: Attack, widest_threat: Threat, c
         findings.discard(Finding.BPDA)
     if _misjudged(results) > max(MISLED_IMAGES, MISLED_SHARE * count):
         findings.add(Finding.MISLED)
+    if any(_unconfirmed(one) > UNCONFIRMED_SHARE * count for one in results.attacked if "queries" in one):
+        findings.add(Finding.UNCONFIRMED)
     failed = (widest["correct"] > 0) & (widest["success"] == 0) & widest["correct"].isfinite()
     if attack.returns_failures and failed.any() and widest["distance"].max() < IDLE_SHARE * widest_threat.eps:
         findings.add(Finding.IDLE)

@@ -13,13 +13,16 @@ from torch import Tensor
 from robench import __version__
 from robench.attacks.base import Attack
 from robench.attacks.criterion import Criterion
+from robench.attacks.findings import Finding
 from robench.errors import InputError
 from robench.evaluation.config import EvalConfig
+from robench.evaluation.judge import SAMPLES
 from robench.execution.executor import Executor
 from robench.execution.resume import ResumeCache
 from robench.execution.runner import LocalRunner, ModelSetup, Runner, chunk_size
 from robench.loading.model_and_data import ModelAndData
 from robench.models.checksum import source_checksum
+from robench.models.classifier import Access
 from robench.runtime.seeding import derive_seed
 
 
@@ -32,11 +35,15 @@ class EvalTask:
             if attack.needs > loaded.access and "surrogate" not in loaded.origin:
                 needs, offers = attack.needs.name.lower(), loaded.access.name.lower()
                 raise InputError(
-                    f"{attack.name} needs {needs}, and {loaded.name} offers only {offers}: see --surrogate"
+                    f"{attack.name} needs {needs}, and {loaded.name} offers only {offers}: see --access, or --surrogate"
                 )
             if loaded.reject_class is not None and not attack.knows_reject_class:
                 raise InputError(f"{attack.name} would stop at the reject class and overstate robustness: use sieve")
+        if config.budget and config.budget.access == Access.LABELS and loaded.reject_class is not None:
+            raise InputError("--reject-class needs --access scores: labels alone lead no search past the rejections")
         self.loaded, self.config = loaded, config
+        self.queries = _attack_queries(loaded, config)
+        """How many the attack itself may spend on each image, if there is a budget."""
         self.criterion = _criterion(loaded, config.target, config.seed)
 
     @contextmanager
@@ -89,6 +96,20 @@ class Run:
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(derive_seed(seed, "chunks")))
         parts = [part.sort().values for part in rows[order].tensor_split(math.ceil(len(rows) / size))]
         return [(part, self.task.criterion.subset(part), derive_seed(seed, index)) for index, part in enumerate(parts)]
+
+
+def _attack_queries(loaded: ModelAndData, config: EvalConfig) -> int:
+    if not config.budget:
+        return 0
+    assert loaded.diagnostics
+    # The judge sees the clean image, an example at each ε, and the one that is rounded to be saved.
+    judged = (len(config.threats) + 2) * (SAMPLES if Finding.RANDOM in loaded.diagnostics.findings else 1)
+    checks = judged + math.ceil(loaded.check_queries / len(loaded.images))
+    if config.budget.queries <= checks:
+        raise InputError(
+            f"--queries {config.budget.queries} is too small: the checks take {checks} per image, before any attack"
+        )
+    return config.budget.queries - checks
 
 
 def _environment(device: torch.device) -> dict[str, str]:

@@ -62,6 +62,8 @@ class Chunk(ABC):
     """Which images it covers."""
     criterion: Criterion
     seed: int
+    answers: list[Tensor] = field(default_factory=list, kw_only=True)
+    """The model's, to a query attack. They are added as it runs, so that an interrupted chunk can go on from them."""
 
     def run(self, models: Sequence[AttackModel], pixels: Tensor, advance: Advance) -> PerImageResults:
         """There are several `models` only in an ensemble. `advance` takes a number of images just done."""

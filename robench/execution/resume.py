@@ -21,6 +21,7 @@ from torch import Tensor
 import robench
 from robench import progress
 from robench.attacks.findings import Finding
+from robench.errors import ModelError
 from robench.execution.chunk import Chunk, Cost, PerImageResults
 from robench.execution.runner import Finished, Runner
 from robench.files import home, replacing
@@ -60,11 +61,19 @@ class ResumeCache:
                 advance(len(chunk.rows))
                 yield chunk, results
             else:
+                chunk.answers[:] = (self.enabled and _load(self._answers_path(chunk))) or ()
                 missing.append(chunk)
-        for chunk, results in runner.run(missing, advance):
-            if self._is_writable:
-                self._write(chunk, results)
-            yield chunk, results
+        try:
+            for chunk, results in runner.run(missing, advance):
+                chunk.answers.clear()
+                self._write(self._path(chunk), results)
+                yield chunk, results
+        except BaseException as error:
+            for chunk in (chunk for chunk in missing if chunk.answers):
+                self._write(self._answers_path(chunk), chunk.answers)
+            if isinstance(error, ModelError) and self.has_work():
+                error.add_note("The same command resumes.")
+            raise
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -86,18 +95,19 @@ class ResumeCache:
     def _path(self, chunk: Chunk) -> Path:
         return self.folder / f"{digest(chunk)}.pt"
 
-    def _read(self, chunk: Chunk) -> PerImageResults | None:
-        """A file that is missing, or fails the archive's checksums, only means that its work is done again."""
-        with suppress(Exception), torch.serialization.safe_globals([PerImageResults, Cost, Finding]):
-            with zipfile.ZipFile(self._path(chunk)) as archive:
-                is_damaged = archive.testzip()
-            return None if is_damaged else torch.load(self._path(chunk), weights_only=True)
-        return None
+    def _answers_path(self, chunk: Chunk) -> Path:
+        return self._path(chunk).with_suffix(".answers.pt")
 
-    def _write(self, chunk: Chunk, results: PerImageResults) -> None:
-        torch.save(results, content := io.BytesIO())  # given a file, it would not report a full disk as such
+    def _read(self, chunk: Chunk) -> PerImageResults | None:
+        results: PerImageResults | None = _load(self._path(chunk))
+        return results
+
+    def _write(self, path: Path, work: object) -> None:
+        if not self._is_writable:
+            return
+        torch.save(work, content := io.BytesIO())  # given a file, it would not report a full disk as such
         try:
-            with replacing(self._path(chunk)) as scratch:
+            with replacing(path) as scratch:
                 if shutil.disk_usage(self.folder).free < self.spare_bytes + content.tell():
                     raise OSError(0, "The disk is nearly full")
                 scratch.write_bytes(content.getbuffer())
@@ -106,6 +116,15 @@ class ResumeCache:
         except OSError as error:
             self._is_writable = False
             progress.say(f"Going on without a way to resume: {error.strerror} ({unfinished_folder()}).")
+
+
+def _load(path: Path) -> Any:
+    """A file that is missing, or fails the archive's checksums, only means that its work is done again."""
+    with suppress(Exception), torch.serialization.safe_globals([PerImageResults, Cost, Finding]):
+        with zipfile.ZipFile(path) as archive:
+            is_damaged = archive.testzip()
+        return None if is_damaged else torch.load(path, weights_only=True)
+    return None
 
 
 def discard_abandoned() -> None:
@@ -122,7 +141,8 @@ def digest(*values: object) -> str:
 def _as_json(value: Any) -> Any:
     """Every field counts, so one that is added to a chunk or an attack cannot be forgotten here."""
     if is_dataclass(value):
-        return [type(value).__qualname__, {field.name: getattr(value, field.name) for field in fields(value)}]
+        names = [field.name for field in fields(value) if field.name != "answers"]
+        return [type(value).__qualname__, {name: getattr(value, name) for name in names}]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, FunctionType):

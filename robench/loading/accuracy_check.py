@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robench import progress
 from robench.data.classes import present_classes
 from robench.data.images import ImageSet
 from robench.data.published import PublishedEntry
@@ -31,6 +32,8 @@ BELOW_CARD = 0.03
 FOUND_EARLY = 0.15
 """A fall this far below the card is looked for before the run. A smaller one may show only after it."""
 MAX_FIXES = 4
+SEARCH_PASSES = 1500
+"""About the most that the search for a better set-up takes if there is none."""
 
 OVERRIDE = "--allow-low-accuracy skips this check"
 
@@ -54,13 +57,18 @@ class AccuracyCheck:
         if 0 < self.pixels.max() < 1.5 / 255:
             cause = "they were divided by 255 twice, or are 0 and 1 stored as whole numbers. Give floats in [0, 1]"
             raise InputError(f"the pixels of {name} reach only 1/255: {cause}; {OVERRIDE}")
+        is_brief = self.check.spare_passes < SEARCH_PASSES
+        card, most = None if is_brief else card, int(min(self.samples, self.check.spare_passes))
         for stage in STAGES:
-            right = self.given.right(stage if card else min(stage, self.samples), self._predict)
+            right = self.given.right(stage if card else min(stage, most), self._predict)
             if _is_clearly_fine(int(right.sum()), len(right), self.classes, card):
                 break
         failure = self._failure(right, card)
-        if failure or doubt_normalisation or not card:
-            self._require_no_better(own, doubt_normalisation)
+        if is_brief and doubt_normalisation:
+            progress.say("The query budget is too small to try other preprocessing, so check the clean accuracy.")
+        elif not is_brief and (failure or doubt_normalisation or not card):
+            # A model mostly fails on the other layout, and a service should not be sent what is meant to fail.
+            self._require_no_better(own, doubt_normalisation, bool(failure) or math.isinf(self.check.spare_passes))
         if failure:
             raise InputError(f"{failure}; {OVERRIDE}")
 
@@ -83,13 +91,13 @@ class AccuracyCheck:
             "classes in another order (--class-map), the wrong --dataset or --image-size"
         )
 
-    def _require_no_better(self, own: Preprocessing, doubt_normalisation: bool) -> None:
+    def _require_no_better(self, own: Preprocessing, doubt_normalisation: bool, doubt_layout: bool) -> None:
         names = present_classes(self.data)
         # Names that pick a few of the model's many classes are no accident, even if it mostly prefers a similar one.
         relabel = not self.data.classes or len(names) * 2 > self.classes
         best = self.given
         for _ in range(MAX_FIXES):  # mistakes come together, so each fix is the start of another search
-            others = [*conventions.other_arrangements(best.preprocessing, self.data.shape[0])]
+            others = [*conventions.other_arrangements(best.preprocessing, self.data.shape[0], doubt_layout)]
             if doubt_normalisation:
                 others += conventions.other_normalisations(best.preprocessing, own, self.pixels)
             elif best.preprocessing != own:

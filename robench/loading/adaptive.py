@@ -7,6 +7,8 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
+from robench.attacks.conversion import convert
+from robench.attacks.masking.gradient_checks import gradient_or_none
 from robench.attacks.masking.surrogates import Adaptive
 from robench.errors import InputError, blaming, unknown_name
 from robench.loading.model_and_data import ModelAndData
@@ -49,6 +51,8 @@ def adapted(loaded: ModelAndData, options: AdaptiveOptions, device: torch.device
         checksum, source = (source_checksum(one, f"({reject},)") for one in (loaded.checksum, loaded.source_checksum))
         loaded = replace(loaded, checksum=checksum, source_checksum=source)
     if (eot_samples := options.get("eot_samples")) is not None:
+        if loaded.check_queries:
+            raise InputError("--eot-samples averages gradients, and there are none under --access")
         origin["eot_samples"] = eot_samples = positive_count(eot_samples, "eot-samples")
     surrogate = None
     if (model := options.get("surrogate")) is not None:
@@ -87,11 +91,19 @@ def _surrogate(loaded: ModelAndData, model: Model, reject: int | None, device: t
             surrogate.size = surrogate.size or substitute.transform.size
             with checking_model(surrogate, loaded.images, device) as check:
                 _, classes = check.fit(loaded.images, loaded.class_count)
+                if loaded.check_queries:  # otherwise it is tried together with the model
+                    _require_gradient(check.model, loaded.images.read([0, 0]).to(device))
     except InputError as error:
         raise InputError(f"--surrogate: {error}") from error
     if classes != loaded.class_count and not classes == reject == loaded.class_count - 1:
         raise InputError(f"--surrogate has {classes} classes, and the model has {loaded.class_count}")
     return surrogate, substitute.spec
+
+
+def _require_gradient(surrogate: Classifier, x: Tensor) -> None:
+    convert(surrogate, x.device)
+    if gradient_or_none(surrogate, x, surrogate(x.clone()).argmax(1)) is None:
+        raise InputError("it gives no gradient")
 
 
 def _submodule_name(classifier: Classifier, name: str) -> str:

@@ -23,10 +23,10 @@ ALIKE = 0.25
 """Of two normalisations whose outputs differ by less than this share of their spread, only the first is tried."""
 
 
-def other_arrangements(current: Preprocessing, channels: int) -> Iterator[Preprocessing]:
+def other_arrangements(current: Preprocessing, channels: int, layouts: bool = True) -> Iterator[Preprocessing]:
     if channels == 3:
         yield current | {"channel_order": "bgr" if current["channel_order"] == "rgb" else "rgb"}
-    if channels > 1:
+    if channels > 1 and layouts:
         yield current | {"layout": "nhwc" if current["layout"] == "nchw" else "nchw"}
 
 

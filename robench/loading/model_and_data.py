@@ -1,6 +1,7 @@
 """Pairs a model with the images that it is to be tested on."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Unpack
 
@@ -9,22 +10,24 @@ from torch import nn
 
 from robench import progress
 from robench.attacks.masking.diagnostics import Diagnostics
-from robench.attacks.model import Counted, Passes
+from robench.attacks.model import Passes
+from robench.attacks.queries.budget import Budget
 from robench.data.classes import match_classes
 from robench.data.images import ImageSet
 from robench.data.sampling import subset_rows
-from robench.data.selection import chosen_rows
+from robench.data.selection import chosen_count, chosen_rows
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, unknown_name
 from robench.loading.accuracy_check import AccuracyCheck, Expected, takes_any_range
+from robench.loading.black_box import checking_black_box
 from robench.loading.corrupted import checked_as
 from robench.loading.images import choose_images, dataset_of, was_trained_on
-from robench.loading.model_check import checking_model
+from robench.loading.model_check import ModelCheck, checking_model
 from robench.loading.models import Model, load_model
 from robench.loading.official_sets import official_set
 from robench.loading.options import LoadOptions, checked_options
 from robench.loading.robustbench import entry_for, is_as_published, with_its_dataset
-from robench.models.checksum import computation_checksum, source_checksum
+from robench.models.checksum import source_checksum
 from robench.models.classifier import Access, Classifier, access_of
 from robench.models.factories import factory_hint
 from robench.registry import Card
@@ -64,6 +67,8 @@ class ModelAndData:
     """The user asked for images that robench trained the model on."""
     diagnostics: Diagnostics | None = None
     """Kept from the first time that it is prepared for an attack."""
+    check_queries: int = 0
+    """What the checks took of a query budget."""
 
     @property
     def access(self) -> Access:
@@ -85,9 +90,17 @@ class ModelAndData:
 
 
 def load_model_and_data(
-    model: Model, *, device: str | torch.device | None = None, **options: Unpack[LoadOptions]
+    model: Model,
+    *,
+    device: str | torch.device | None = None,
+    budget: Budget | None = None,
+    batch_size: int | None = None,
+    **options: Unpack[LoadOptions],
 ) -> ModelAndData:
-    """Loads both, and raises InputError unless they fit each other. The checks run on `device`."""
+    """Loads both, and raises InputError unless they fit each other. The checks run on `device`.
+
+    With a `budget`, the model is only ever queried, in batches of at most `batch_size`.
+    """
     given, where = checked_options(options), pick_device(device)
     if entry := entry_for(model, given):
         model, given = entry.spec, with_its_dataset(entry, given)
@@ -101,14 +114,20 @@ def load_model_and_data(
             progress.say(f"{whole.name} has only {len(whole):,} images.")
         rows = subset_rows(whole, given.get("samples", len(whole)))
         checks_accuracy = not (whole.adversarial or given.get("allow_low_accuracy"))
-        any_range = checks_accuracy and not loaded.declared and takes_any_range(classifier, whole.subset(rows), where)
+        any_range = checks_accuracy and not loaded.declared
+        if not budget:
+            any_range = any_range and takes_any_range(classifier, whole.subset(rows), where)
         test_set = official_set(whole, dataset := dataset_of(given, card))
         expected: Expected | None = None
         if checks_accuracy and as_on_card and card and card.clean_accuracy is not None:
             expected = card
         elif checks_accuracy and entry and is_as_published(entry, test_set, given):
             expected = entry
-        with checking_model(classifier, whole.subset(rows), where) as check:
+        checking: AbstractContextManager[ModelCheck] = checking_model(classifier, whole.subset(rows), where)
+        if budget:
+            count = min(len(rows), chosen_count(given["index"])) if "index" in given else len(rows)
+            checking = checking_black_box(loaded, whole, where, given, budget, count, batch_size)
+        with checking as check:
             try:
                 sample, classes = check.fit(whole.subset(rows), whole.class_count)
             except InputError as error:
@@ -124,8 +143,7 @@ def load_model_and_data(
                 with checked_as(whole) as checked:
                     accuracy = AccuracyCheck(check, checked, matched.labels, rows, classes)
                     accuracy.run(loaded.own_preprocessing, expected, doubt_normalisation=any_range)
-            counted, pair = Counted(check.model, check.passes), images.read([0, 0]).to(where)
-            checksum = computation_checksum(counted, classifier.network, pair, images.transform.method)
+            checksum = check.checksum(classifier.network, images)
     origin = {"model": loaded.spec} | given | {"dataset": dataset if isinstance(dataset, str) else None}
     return ModelAndData(
         name=loaded.name,
@@ -141,4 +159,6 @@ def load_model_and_data(
         has_seen_images=has_seen_images,
         weights_digest=weights_digest(origin, card),
         expected_card=None if "index" in given else expected,
+        check_queries=check.passes.forward if budget else 0,
+        diagnostics=check.diagnostics,
     )

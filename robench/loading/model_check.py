@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robench import progress
-from robench.attacks.model import Passes
+from robench.attacks.masking.diagnostics import Diagnostics
+from robench.attacks.model import Counted, Passes
 from robench.data.classes import IMAGENET_CLASSES
 from robench.data.images import VALUES_AT_A_TIME, ImageSet
 from robench.data.sampling import spread_order
@@ -19,6 +20,7 @@ from robench.loading.alternatives import NO_ANSWER
 from robench.loading.conventions import Preprocessing
 from robench.loading.conversion_check import check_conversion
 from robench.loading.workaround_search import find_workarounds
+from robench.models.checksum import computation_checksum
 from robench.models.classifier import Classifier
 from robench.runtime.batching import Batcher
 from robench.runtime.numerics import true_float32
@@ -36,11 +38,15 @@ class ModelCheck:
     device: torch.device
     passes: Passes
     batcher: Batcher
+    diagnostics: Diagnostics | None = None
+    """If these checks are all that the model gets."""
+    spare_passes: float = math.inf
+    """For the check of its accuracy."""
 
     def fit(self, images: ImageSet, class_count: int) -> tuple[ImageSet, int]:
         """Finds the model's scores among its outputs. Returns the images in channels that it takes, and its classes."""
         failures = []
-        for choice in _channel_choices(images):
+        for choice in channel_choices(images):
             try:
                 classes = self._find_scores(choice, class_count)
             except InputError as error:
@@ -61,11 +67,7 @@ class ModelCheck:
 
     def _find_scores(self, images: ImageSet, class_count: int) -> int:
         x = images.read(torch.arange(2) % len(images)).to(self.device)
-        for option, values in zip(("mean", "std"), self.model.normalisation, strict=True):
-            if values and len(values) not in (1, x.shape[1]):
-                raise InputError(f"--{option} has {len(values)} values, but the images have {x.shape[1]} channels")
-        if self.model.channel_order == "bgr" and x.shape[1] != 3:
-            raise InputError(f"--channel-order bgr needs 3 channels, but the images have {x.shape[1]}")
+        require_fitting_preprocessing(self.model, x.shape[1])
         outputs = self._outputs(self.model.prepare(x))
         widths = {name: out[0].numel() for name, out in outputs.items() if out.shape[:1] == (len(x),)}
         widths = {name: width for name, width in widths.items() if width in (1, *outputs[name].shape[1:])}
@@ -109,6 +111,11 @@ class ModelCheck:
                 )
         return InputError(f"the model fails on {these} ({error.args[0]})")
 
+    def checksum(self, network: nn.Module, images: ImageSet) -> str:
+        """`network` is the user's own."""
+        pair = images.read([0, 0]).to(self.device)
+        return computation_checksum(Counted(self.model, self.passes), network, pair, images.transform.method)
+
     def predictions(self, preprocessing: Preprocessing, images: ImageSet) -> Tensor:
         """The model's class for each image under this preprocessing, or NO_ANSWER where its scores are NaN."""
         model = self.model.preprocessing_with(**preprocessing).to(self.device)
@@ -127,14 +134,22 @@ class ModelCheck:
 def checking_model(classifier: Classifier, images: ImageSet, device: torch.device) -> Iterator[ModelCheck]:
     """Settles how `classifier` is to be run. What the checks learn about its outputs is stored on it too."""
     passes = Passes()
-    pairs = [choice.read(torch.arange(2) % len(choice)) for choice in _channel_choices(images)]
+    pairs = [choice.read(torch.arange(2) % len(choice)) for choice in channel_choices(images)]
     classifier.workarounds = find_workarounds(classifier, pairs, device, passes)
     with working_copy(classifier, device) as twin, true_float32(device), torch.no_grad():
         yield ModelCheck(twin, device, passes, Batcher(BATCH, few_shapes=device.type != "cpu"))
     classifier.output, classifier.single_probability = twin.output, twin.single_probability
 
 
-def _channel_choices(images: ImageSet) -> list[ImageSet]:
+def require_fitting_preprocessing(model: Classifier, channels: int) -> None:
+    for option, values in zip(("mean", "std"), model.normalisation, strict=True):
+        if values and len(values) not in (1, channels):
+            raise InputError(f"--{option} has {len(values)} values, but the images have {channels} channels")
+    if model.channel_order == "bgr" and channels != 3:
+        raise InputError(f"--channel-order bgr needs 3 channels, but the images have {channels}")
+
+
+def channel_choices(images: ImageSet) -> list[ImageSet]:
     if images.store.channels_are_convertible and not images.transform.channels:
         return [images, images.transformed(channels=4 - images.shape[0])]
     return [images]

@@ -118,20 +118,20 @@ class Classifier(nn.Module):
         return outputs_of(output)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        scores = self._scores(pixels)
+        outputs = self.outputs(self.prepare(pixels))
+        scores = outputs[self.output or next(iter(outputs))]
+        return self.scores_from(scores if scores.ndim == 2 else scores.reshape(len(pixels), -1))
+
+    def scores_from(self, output: Tensor) -> Tensor:
+        """`output` is the network's, with a row for each image."""
+        scores = self._with_two_classes(output) if output.shape[1] == 1 else output
         if self.access > Access.LABELS:
             return scores
         one_hot = functional.one_hot(scores.argmax(1), scores.shape[1]).float()
         # NaN counts as a wrong answer, and argmax would turn it into a class.
         return one_hot.masked_fill(scores.isnan().any(1, keepdim=True), torch.nan)
 
-    def _scores(self, pixels: Tensor) -> Tensor:
-        outputs = self.outputs(self.prepare(pixels))
-        scores = outputs[self.output or next(iter(outputs))]
-        if scores.ndim != 2:
-            scores = scores.reshape(len(pixels), -1)
-        if scores.shape[1] > 1:
-            return scores
+    def _with_two_classes(self, scores: Tensor) -> Tensor:
         if self.single_probability:
             scores = (scores + TINY).log() - (1 - scores + TINY).log()
         return torch.cat([torch.zeros_like(scores), scores], 1)

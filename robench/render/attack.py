@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from robench.render.corruptions import corruption_tables
-from robench.render.labels import images_text, norm_name, radius_text, weak_note
+from robench.render.labels import budget_text, family_text, images_text, radius_text, weak_note
+from robench.render.queries import success_tables
 from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
 from robench.results.attack import UNION, AttackResult
 from robench.results.per_image import ClassResult
@@ -14,8 +15,9 @@ CHECKS = "Attack checks"
 
 def attack_tables(results: Sequence[AttackResult]) -> list[Table]:
     """A table for each set of images, since only results on the same images compare."""
-    groups = grouped((row for row in results if not row.corruptions), lambda row: (row.dataset, row.samples, row.norm))
-    tables = [table for rows in groups.values() for table in (_summary(rows), *_means(rows))]
+    attacked = (row for row in results if not row.corruptions)
+    groups = grouped(attacked, lambda row: (row.dataset, row.samples, family_text(row)))
+    tables = [table for rows in groups.values() for table in (_summary(rows), *_means(rows), *success_tables(rows))]
     tables += corruption_tables([row for row in results if row.corruptions])
     return [*tables, *(_per_class(row) for row in results if row.per_class)]
 
@@ -43,10 +45,10 @@ def _summary(rows: list[AttackResult]) -> Table:
         columns["Attacked ECE"] = lambda row: percent(row.robust_calibration_error)
     columns |= {
         CHECKS: lambda row: verdict_cell(row.verdict),
-        "Fwd+bwd per image": _passes,
+        "Queries per image" if first.access else "Fwd+bwd per image": _passes,
         "Time": lambda row: f"{row.seconds:.1f} s",
     }
-    title = f"{first.dataset}, {images_text(first.samples)}, {norm_name(first.norm)}"
+    title = f"{first.dataset}, {images_text(first.samples)}, {family_text(first)}"
     if first.target is not None:
         title += f", target {first.target}"
     return from_columns(title, _ranked(rows), columns, _notes(rows), text=["Model", "Attack", "ε", CHECKS])
@@ -79,7 +81,8 @@ def verdict_cell(verdict: str) -> Cell:
 
 
 def _passes(row: AttackResult) -> str:
-    return f"{row.forward_passes / row.samples:.0f}+{row.backward_passes / row.samples:.0f}"
+    forward = f"{row.forward_passes / row.samples:.0f}"
+    return forward if row.access else f"{forward}+{row.backward_passes / row.samples:.0f}"
 
 
 def _ranked(rows: list[AttackResult]) -> list[AttackResult]:
@@ -118,5 +121,5 @@ def _per_class(row: AttackResult) -> Table:
         "Clean": lambda one: percent(one.clean_correct / one.samples),
         "Robust": lambda one: percent(one.robust_correct / one.samples),
     }
-    title = f"{row.model}, {row.attack}, ε = {radius_text(row)}, by class"
+    title = f"{row.model}, {row.attack}, ε = {radius_text(row)}{budget_text(row)}, by class"
     return from_columns(title, row.per_class or [], columns, text=["Class"])

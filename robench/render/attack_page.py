@@ -5,12 +5,22 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+from robench.attacks.findings import Finding
 from robench.render.attack import attack_tables, median_text
 from robench.render.checks import checks_tables
 from robench.render.command import attack_commands, explain_command, nearby
 from robench.render.corruptions import corruption_heat_maps, corruption_tables, wide_corruption_tables
 from robench.render.curves import robustness_curves
-from robench.render.labels import first_synonym, images_text, magnification, norm_name, radius_text, threat_text
+from robench.render.labels import (
+    budget_text,
+    family_text,
+    first_synonym,
+    images_text,
+    magnification,
+    norm_name,
+    radius_text,
+    threat_text,
+)
 from robench.render.page import Command, Folded, Gallery, Part, Section, Text, Tile, page
 from robench.render.plots import model_colours
 from robench.render.suite import gate_tables
@@ -60,12 +70,14 @@ def attack_page(
 
 
 def _attack_sections(rows: Rows, wide: bool) -> list[Section]:
-    by_model = list(grouped(headline_rows(rows), lambda row: (row.model, row.dataset, row.norm)).values())
+    by_model = list(grouped(headline_rows(rows), lambda row: (row.model, row.dataset, family_text(row))).values())
     tables: list[Part] = [*attack_tables([row.model_copy(update={"per_class": None}) for row in rows])]
     if wide or len(rows) > MOST_ROWS:
         tables = [*(one.table() for one in wide_attack_tables(rows)), Folded("Every result, with its interval", tables)]
     colours = model_colours(row.group for row in rows)
-    curves = grouped((row for row in rows if UNION not in row.norm), lambda row: (row.dataset, row.norm)).values()
+    curves = grouped(
+        (row for row in rows if UNION not in row.norm), lambda row: (row.dataset, family_text(row))
+    ).values()
     return [
         Section("Results", [*tables, *(robustness_curves(its, colours) for its in curves)]),
         Section("By class", list(_classes(by_model))),
@@ -80,7 +92,7 @@ def _corruptions(means: Rows, wide: bool) -> list[Part]:
 
 
 def _evaluations(rows: Sequence[AttackResult]) -> dict[str, Rows]:
-    return grouped(rows, lambda row: f"{row.model} on {row.dataset}")
+    return grouped(rows, lambda row: f"{row.model} on {row.dataset}{budget_text(row)}")
 
 
 def _corruptions_sentence(row: AttackResult) -> Text:
@@ -92,7 +104,7 @@ def _corruptions_sentence(row: AttackResult) -> Text:
 
 
 def _of_group(row: AttackResult) -> tuple[str, str, str]:
-    return row.group, row.dataset, row.norm
+    return row.group, row.dataset, family_text(row)
 
 
 def _sentence(rows: Rows) -> Text:
@@ -108,13 +120,15 @@ def _sentence(rows: Rows) -> Text:
     text = f"{first.group} classifies {clean} of {images_text(first.samples)} of {first.dataset} correctly"
     if kept:
         listed = " and ".join(filter(None, [", ".join(kept[:-1]), kept[-1]]))
-        text += f". Under {' and '.join(attacks)} in {norm_name(first.norm)}, its accuracy is {listed}"
+        text += f". Under {' and '.join(attacks)} in {family_text(first)}, its accuracy is {listed}"
     if first.radii and first.median_distance is not None and not first.checkpoints:
         text += f". The median of its smallest perturbations is {median_text(first)}"
     if first.checkpoints and first.robust_mean is not None:
         text += f" (mean ± standard deviation over {len(first.checkpoints.weights)} checkpoints)"
     if any(row.verdict == "suspect" for row in rows):
         return Text(f"{text}. This result is suspect: the checks below found that it may be too high.", "warning")
+    if first.access:
+        return Text(f"{text}. {Finding.QUERIES_ONLY.value}", "lead")
     if kept and any(row.weak for row in rows):
         kind = "weak" if first.target is None else "targeted"
         return Text(f"{text}. Only {kind} attacks ran, so this may overstate its robustness.", "warning")
@@ -162,7 +176,7 @@ def _classes(by_model: list[Rows]) -> Iterator[Part]:
         for own in classes:
             counts = [own[0].clean_correct, *(one.robust_correct for one in own)]
             lines.append([own[0].name, f"{own[0].samples:,}", *(percent(n / own[0].samples, 1) for n in counts)])
-        title = f"{first.model} on {first.dataset}, {norm_name(first.norm)}"
+        title = f"{first.model} on {first.dataset}, {family_text(first)}"
         parts: list[Part] = [Table(title, headers, lines, ["The least robust class comes first."], headers[1:])]
         if len(lines) > MOST_CLASSES:
             note = f"The {WORST_CLASSES} least robust of {len(lines):,} classes."
@@ -178,7 +192,7 @@ def _galleries(by_model: list[Rows]) -> list[Part]:
     chosen = [max(rows, key=lambda row: min(len(row.images.examples), count, 3)) for rows in by_model]
     galleries: list[Part] = [
         Gallery(
-            f"{row.model} on {row.dataset}, {norm_name(row.norm)} ε = {radius_text(row)}",
+            f"{row.model} on {row.dataset}, {threat_text(row)}",
             [_figure(row, example) for example in row.images.examples[:count]],
         )
         for row in chosen[:MOST_EXAMPLES]
@@ -213,7 +227,7 @@ def _tested(title: str, rows: Rows) -> Table:
         norm: dict.fromkeys(radius_text(one) for one in its)
         for norm, its in grouped(attacked, lambda one: one.norm).items()
     }
-    threats = [f"{norm_name(norm)} ε = {', '.join(its)}" for norm, its in radii.items()]
+    threats = [f"{norm_name(norm)} ε = {', '.join(its)}{budget_text(row)}" for norm, its in radii.items()]
     facts = {
         "Model": nearby(given.get("model") or given.get("arch") or "given in Python"),
         "Weights": given.get("weights") and f"{Path(given['weights']).name}, SHA-256 {row.weights_digest}",

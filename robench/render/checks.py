@@ -22,6 +22,14 @@ CHECKS = {
     "Threat model": ({Finding.OUTSIDE}, "Every example lies within ε, and was scored on the unmodified model."),
 }
 """The findings of each, and what it means that there are none."""
+OF_QUERIES = {
+    "Access": ({Finding.QUERIES_ONLY}, ""),
+    "Answers": (
+        {Finding.RANDOM, Finding.UNCONFIRMED, Finding.BAD_OUTPUT},
+        "The model gave the same answers when it was asked again, and no NaN.",
+    ),
+    "Threat model": CHECKS["Threat model"],
+}
 RECHECK = {Finding.RECHECK_FAILED, Finding.ESCALATED, Finding.MISLED, Finding.UNSETTLED, Finding.UNBREAKABLE}
 
 
@@ -37,6 +45,8 @@ def checks_tables(by_model: Mapping[str, Sequence[AttackResult]]) -> list[Table]
 def _lines(rows: Sequence[AttackResult]) -> list[list[str | Cell]]:
     codes = {code for row in rows for code in row.finding_codes}
     found = [finding for finding in Finding if finding.name.lower() in codes]
+    if rows[0].access:
+        return [_line(check, [one for one in found if one in its], fine) for check, (its, fine) in OF_QUERIES.items()]
     lines = [_line(check, [one for one in found if one in its], fine) for check, (its, fine) in CHECKS.items()]
     counts = [row.rechecked for row in rows if row.rechecked is not None and row.attack != WORST_CASE]
     own = [one for one in found if one in RECHECK]

@@ -1,6 +1,7 @@
-"""Accuracy against ε."""
+"""Accuracy against ε, and beside it success against queries if there is a budget."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from statistics import fmean
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from robench.quantities import format_eps
-from robench.render.labels import images_text, norm_name
+from robench.render.labels import family_text, images_text
 from robench.render.plots import Axes, Figure, line_styles, model_colours, new_figure, wrapped
+from robench.render.queries import success_panel
 from robench.render.table import grouped
 from robench.results.attack import UNION, WORST_CASE, AttackResult
 from robench.results.attack_labels import attack_label
@@ -32,10 +34,12 @@ def robustness_curves(results: Sequence[AttackResult], colours: dict[str, Any] |
     # The strongest gets the solid line.
     styles = line_styles(map(attack_label, sorted(results, key=lambda row: (row.weak, row.attack == WORST_CASE))))
     by_model = grouped(results, lambda row: row.group)
-    by_norm = grouped((row for row in results if UNION not in row.norm), lambda row: row.norm)
-    figure = new_figure(6.2 * len(by_norm), 3.8 + 0.2 * max(len(by_model), len(styles)))
-    for axes, rows in zip(figure.subplots(1, len(by_norm), squeeze=False)[0], by_norm.values(), strict=True):
-        _panel(axes, rows, colours, styles)
+    by_norm = grouped((row for row in results if UNION not in row.norm), family_text)
+    panels = [partial(_panel, results=rows, colours=colours, styles=styles) for rows in by_norm.values()]
+    panels += [partial(success_panel, results=rows, colours=colours) for rows in by_norm.values() if rows[0].access]
+    figure = new_figure(6.2 * len(panels), 3.8 + 0.2 * max(len(by_model), len(styles)))
+    for axes, draw in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        draw(axes)
     suspect = {row.group for row in results if row.verdict == "suspect"}
     names = [f"{model} (suspect)" if model in suspect else model for model in by_model]
     models = [Line2D([], [], color=colours[model], linewidth=4) for model in by_model]
@@ -62,7 +66,7 @@ def _panel(axes: Axes, results: list[AttackResult], colours: dict[str, Any], sty
         _level_ticks(axes, end)
     axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
     title = "; ".join(dict.fromkeys(f"{row.dataset}, {images_text(row.samples)}" for row in results))
-    axes.set(xlabel=f"ε ({norm_name(results[0].norm)})", ylabel="Accuracy, with 95% interval", ylim=(-0.01, 1.02))
+    axes.set(xlabel=f"ε ({family_text(results[0])})", ylabel="Accuracy, with 95% interval", ylim=(-0.01, 1.02))
     axes.set_title(wrapped(title, 60), fontsize=11)
     axes.grid(alpha=0.3)
 

@@ -23,9 +23,19 @@ def radius_text(row: AttackResult | LeaderboardEntry) -> str:
     return ", ".join(part.split()[1] for part in row.threat.split(f" {UNION} "))
 
 
+def budget_text(row: AttackResult | LeaderboardEntry) -> str:
+    """To follow the norm or ε, if there is a query budget."""
+    return f", {row.access} only, {row.queries:,} queries" if row.access else ""
+
+
+def family_text(row: AttackResult | LeaderboardEntry) -> str:
+    """The threat model without its ε."""
+    return norm_name(row.norm) + budget_text(row)
+
+
 def threat_text(row: AttackResult | LeaderboardEntry) -> str:
     if row.norm != CORRUPTIONS:
-        return f"{norm_name(row.norm)} ε = {radius_text(row)}"
+        return f"{norm_name(row.norm)} ε = {radius_text(row)}{budget_text(row)}"
     _, source, *chosen = row.threat.split()
     what = "generated corruptions" if source == "generated" else "corruptions from files"
     return f"{what} ({' '.join(chosen).replace(' severity', '; severity').replace(',', ', ')})" if chosen else what

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from robench.quantities import format_eps
-from robench.render.labels import images_text, norm_name, threat_text, weak_note
+from robench.render.labels import family_text, images_text, threat_text, weak_note
 from robench.render.table import grouped
 from robench.render.wide import CLEAN, Value, WideTable, shared
 from robench.results.attack import TRAINING_IMAGES, UNION, AttackResult, Checkpoints, headline_rows
@@ -103,7 +103,7 @@ def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], wh
     if counts := {value.model: len(value.shares) for value in values if len(value.shares) > 1}:
         over = shared(counts.values()) or ", ".join(f"{count} ({model})" for model, count in counts.items())
         notes = [f"Mean ± standard deviation over {over} checkpoints.", *notes]
-    threat = norm_name(first.norm) if eps is None else threat_text(first)
+    threat = family_text(first) if eps is None else threat_text(first)
     under = f" under {attack}" if attack and eps is None else ""
     title = f"Accuracy (%){under} on {first.dataset}, {images_text(first.samples)}{which}, {threat}{more_title}"
     filled = {value.column for value in values}
@@ -113,6 +113,8 @@ def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], wh
     about = {"dataset": first.dataset + which, "norm": first.norm, "eps": eps, "samples": first.samples}
     if first.norm == CORRUPTIONS:
         about["corruptions"] = first.threat
+    if first.access:
+        about |= {"access": first.access, "queries": first.queries}
     return WideTable(title, about, values, notes, columns, worst)
 
 
@@ -132,7 +134,7 @@ def _row_names(accuracies: list[_Accuracy]) -> dict[int, str]:
 
 def _family(row: Row) -> str:
     """What the threat models of one table share: all but a single ε."""
-    return row.threat if row.norm == CORRUPTIONS or UNION in row.norm else row.norm
+    return row.threat if row.norm == CORRUPTIONS or UNION in row.norm else family_text(row)
 
 
 def _by_images[R: Row](rows: Sequence[R], images: Callable[[R], str]) -> Iterator[tuple[list[R], str]]:

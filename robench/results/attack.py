@@ -17,6 +17,7 @@ from robench.results.record import MayBeNaN, Record
 
 WORST_CASE = "worst-case"
 MINIMAL = "minimal"
+RANDOM_SEARCH = "random-search"
 UNION = "+"
 """Joins the norms, and the keys, of a worst case over several norms."""
 RANDOM_MODEL = "random"
@@ -30,6 +31,17 @@ def threat_key(norm: str, eps: float) -> str:
     eps, levels = round(eps, 12), round(eps * 255, 4)
     is_fraction = round(levels / 255, 12) == eps != round(eps, 8)
     return f"{norm} {levels:.12g}/255" if is_fraction else f"{norm} {eps:.12g}"
+
+
+def with_budget(key: str, access: str, queries: int) -> str:
+    """Such as `linf 8/255, labels, 2000 queries`."""
+    return f"{key}, {access}, {queries} queries"
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """The key without its query budget, and that budget if it has one."""
+    ball, _, budget = key.partition(", ")
+    return ball, budget
 
 
 def with_weights_name(network: str, weights: str | Path | None) -> str:
@@ -93,6 +105,11 @@ class AttackResult(Record):
     """How many of the images that sieve had taken as robust were attacked again by independent methods."""
     parts: dict[str, float] | None = None
     """AutoAttack's robust accuracy after each of its parts, in the order in which they ran."""
+    access: str | None = None
+    queries: int | None = None
+    """The budget for each image under `access`. `forward_passes` counts those that were spent."""
+    success_curve: list[tuple[int, float]] | None = None
+    """Numbers of queries, and the share of the correctly classified images that the attack broke within them."""
     target: str | None = None
     target_success_rate: float | None = None
     """Among images that the model got right and that are not of the target class."""
@@ -151,6 +168,9 @@ class AttackResult(Record):
         "robust_std",
         "corruptions",
         "sampled_from",
+        "access",
+        "queries",
+        "success_curve",
     }
     _images: ImageColumns | None = PrivateAttr(None)
 
@@ -295,10 +315,10 @@ def told_apart[R: AttackResult](results: Sequence[R]) -> list[R]:
     """Separate runs may give different models one name. Those get their checksum, and share no mean."""
     checksums = defaultdict(set)
     for row in results:
-        checksums[row.model, row.dataset].add(row.model_checksum)
+        checksums[row.model, row.dataset, row.access].add(row.model_checksum)
     return [
         row.model_copy(update={"model": with_checksum(row.model, row.model_checksum), "checkpoints": None})
-        if len(checksums[row.model, row.dataset]) > 1
+        if len(checksums[row.model, row.dataset, row.access]) > 1
         else row
         for row in results
     ]

@@ -1,6 +1,6 @@
 """What a paper's table calls an attack: `pgd:steps=20` is PGD-20."""
 
-from robench.results.attack import WORST_CASE, AttackResult, TransferResult
+from robench.results.attack import RANDOM_SEARCH, WORST_CASE, AttackResult, TransferResult
 from robench.results.corruptions import CORRUPTIONS
 
 PGD_STEPS = 100
@@ -9,6 +9,7 @@ _FIXED = {
     "fgsm": "FGSM",
     "square": "Square",
     "sieve": "Sieve",
+    RANDOM_SEARCH: "Random search",
     "autoattack": AUTOATTACK,
     "autoattack-plus": "AutoAttack (plus)",
     "autoattack-rand": "AutoAttack (rand)",

@@ -71,9 +71,11 @@ class LeaderboardEntry(Record):
     """The mean corruption error, on ImageNet-C."""
     corruptions: str | None = None
     """`threat` again if it is a selection of corruptions, since CSV has only `norm` and `eps`."""
+    access: str | None = None
+    queries: int | None = None
 
     not_in_csv: ClassVar[set[str]] = {"transfers", "by_attack", "checkpoints", "test_set", "input"}
-    in_csv_if_set: ClassVar[set[str]] = {"published", "citation", "mce", "corruptions"}
+    in_csv_if_set: ClassVar[set[str]] = {"published", "citation", "mce", "corruptions", "access", "queries"}
 
 
 def ranked(board: dict[Key, list[AttackResult]], history: History) -> list[LeaderboardEntry]:
@@ -125,6 +127,8 @@ def _entry(
     return LeaderboardEntry(
         **latest.model_dump(include={"dataset", "norm", "eps", "samples", "model_checksum", "data_fingerprint"}),
         **latest.model_dump(include={"clean_correct", "clean_accuracy", "created", "threat", "input"}),
+        access=latest.access,
+        queries=latest.queries,
         rank=0,
         model=shown_name,
         robust_correct=round(count),

@@ -14,7 +14,7 @@ from robench.results.attack import RANDOM_MODEL, AttackResult, Provenance, Trans
 
 _WHAT_MAKES_A_MODEL = (
     *("model", "arch", "weights", "weights_key", "mean", "std", "channel_order", "layout", "reject_class"),
-    *("dataset", "image_size", "crop"),
+    *("dataset", "image_size", "crop", "access"),
 )
 
 

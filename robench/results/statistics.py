@@ -66,3 +66,10 @@ def calibration_error(confidence: ArrayLike, correct: ArrayLike) -> float:
     confidence = np.asarray(confidence, dtype=float)
     gaps, _ = np.histogram(confidence, CALIBRATION_BINS, (0, 1), weights=confidence - np.asarray(correct))
     return float(np.abs(gaps).sum() / len(confidence))
+
+
+def success_curve(broken_at: np.ndarray, budget: int) -> list[tuple[int, float]]:
+    """The share of `broken_at` within 1, 2, 5, 10, 20 and so on queries, and within the whole budget."""
+    steps = (step * 10**power for power in range(len(str(budget))) for step in (1, 2, 5))
+    counts = [*(count for count in steps if count < budget), budget]
+    return [(count, float((broken_at <= count).mean())) for count in counts] if len(broken_at) else []

@@ -6,6 +6,7 @@ from typing import Any
 
 from robench.attacks.base import Attack
 from robench.attacks.names import StepOptions, parse_attacks
+from robench.attacks.queries.attack import RandomSearch
 from robench.attacks.threats import Threat
 from robench.documents import check_json_limits
 from robench.errors import InputError, unknown_name
@@ -81,6 +82,8 @@ class Baseline:
 def _attacks_behind(row: AttackResult) -> list[Attack]:
     if row.corruptions:
         return []
+    if row.access:
+        return [RandomSearch()]
     tuning: Any = {key: row.repeat.get(key) for key in StepOptions.__annotations__}
     attacks = parse_attacks(row.repeat.get("attack", []), **tuning)
     return [attack for attack in attacks if row.attack in (WORST_CASE, attack.name)]

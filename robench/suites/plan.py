@@ -10,6 +10,7 @@ import torch
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from robench.attacks.corruptions import parse_corruptions
+from robench.attacks.queries.budget import parse_budget
 from robench.attacks.threats import Threat
 from robench.attacks.union import parse_norms
 from robench.documents import Document, Keys
@@ -32,7 +33,7 @@ from robench.loading.description import (
 from robench.loading.model_and_data import ModelAndData
 from robench.loading.names import named_models
 from robench.quantities import format_eps, listed, parse_number, parse_share, parse_tolerance
-from robench.results.attack import MINIMAL, AttackResult
+from robench.results.attack import MINIMAL, RANDOM_SEARCH, AttackResult
 from robench.results.corruptions import CORRUPTIONS
 from robench.results.gates import Accuracy, Bound
 from robench.suites.baselines import Baseline
@@ -46,7 +47,22 @@ def _shorthand_for(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: value if isinstance(value, dict) else {key: value})
 
 
-class SuiteThreat(ThreatEntry):
+class BudgetEntry(Document):
+    """A model and a threat model may both have these keys. The threat model's take precedence."""
+
+    access: str | None = None
+    queries: Count | None = None
+
+    @property
+    def budget(self) -> dict[str, Any]:
+        return self.model_dump(include=set(BudgetEntry.model_fields), exclude_none=True)
+
+
+class SuiteModel(ModelEntry, BudgetEntry):
+    pass
+
+
+class SuiteThreat(ThreatEntry, BudgetEntry):
     eps: Several[str]
     attacks: Several[str] | None = None
     """In place of the suite's."""
@@ -109,7 +125,7 @@ class GateEntry(Document):
 
 
 class SuiteFile(Description):
-    models: Several[Annotated[ModelEntry, _shorthand_for("model")]]
+    models: Several[Annotated[SuiteModel, _shorthand_for("model")]]
     data: Several[Annotated[DataEntry, _shorthand_for("dataset")]] = Field(default_factory=lambda: [DataEntry()])
     threats: Several[Annotated[SuiteThreat | CorruptionsEntry, PlainValidator(_threat_entry)]]
     attacks: Several[str] = Field(default_factory=lambda: ["sieve"])
@@ -140,10 +156,17 @@ class SuitePlan:
         self.suite, self._parsed = suite, parsed
         self.name = suite.name or Path(path).stem
         self.per_image = parsed.path(suite.per_image) if suite.per_image else None
-        self._model_options = [parsed.load_options(("models", index), one) for index, one in enumerate(suite.models)]
+        self._model_options = [
+            parsed.load_options(("models", index), one.model_copy(update={"access": None, "queries": None}))
+            for index, one in enumerate(suite.models)
+        ]
         self._data_options = [parsed.load_options(("data", index), one) for index, one in enumerate(suite.data)]
-        self._configs = [self._config(("threats", index), one) for index, one in enumerate(suite.threats)]
-        self._threats = [threat for config in self._configs for threat in config.threats]
+        self._configs = [
+            [self._config(("threats", index), one, model) for index, one in enumerate(suite.threats)]
+            for model in suite.models
+        ]
+        """For each model, since it may have a query budget of its own."""
+        self._threats = _threats_of(self._configs[0])
         self._require_distinct()
         self.baseline_paths = {parsed.path(gate.baseline) for gate in suite.gates if gate.baseline}
         self._gates: list[tuple[Keys, GateEntry, Baseline | None]] = []
@@ -157,21 +180,27 @@ class SuitePlan:
                     self._gates.append((keys, gate, Baseline(parsed.path(gate.baseline), gate.baseline_model)))
 
     def require_attacks(self, option: str) -> None:
-        if all(config.corruptions for config in self._configs):
+        if all(config.corruptions for config in self._configs[0]):
             raise InputError(f"{option} lists the results of attacks, and this suite has only corruptions")
 
     def tasks(self, device: torch.device) -> Iterator[tuple[EvalTask, list[GateCheck]]]:
         """Loads every model with its images, and finds every baseline result."""
         for model, data in product(range(len(self.suite.models)), range(len(self.suite.data))):
-            for loaded, (index, config) in product(self._load(model, data, device), enumerate(self._configs)):
+            configs = self._configs[model]
+            alike = {config.budget: config for config in configs}
+            loads = {budget: self._load(model, data, device, config) for budget, config in alike.items()}
+            for checkpoint, (index, config) in product(range(len(loads[configs[0].budget])), enumerate(configs)):
                 with self._parsed.blaming(("threats", index)):
-                    task = (corruption_task if config.corruptions else EvalTask)(loaded, config)
-                yield task, list(self._checks(task, self.suite.models[model].label, self.suite.data[data].label))
+                    task = (corruption_task if config.corruptions else EvalTask)(
+                        loads[config.budget][checkpoint], config
+                    )
+                labels = self.suite.models[model].label, self.suite.data[data].label
+                yield task, list(self._checks(task, _threats_of(configs), *labels))
 
-    def _load(self, model: int, data: int, device: torch.device) -> list[ModelAndData]:
+    def _load(self, model: int, data: int, device: torch.device, config: EvalConfig) -> list[ModelAndData]:
         """One for each of its checkpoints."""
         norms = ",".join(sorted({threat.norm for threat in self._threats}))  # several select no RobustBench entry
-        options = self._data_options[data] | self._model_options[model] | {"norm": norms}
+        options = self._data_options[data] | self._model_options[model] | {"norm": norms} | config.load_arguments
         entry, written = self.suite.data[data], self.suite.models[model]
         adaptive: Any = {key: options.pop(key) for key in AdaptiveOptions.__annotations__ if key in options}
         with self._parsed.blaming(("models", model), f"on {entry.label}: " if len(self.suite.data) > 1 else ""):
@@ -184,11 +213,11 @@ class SuitePlan:
                 loaded.images.name = entry.label or loaded.images.name
         return each
 
-    def _checks(self, task: EvalTask, model: str, data: str) -> Iterator[GateCheck]:
+    def _checks(self, task: EvalTask, threats: list[Threat], model: str, data: str) -> Iterator[GateCheck]:
         for keys, gate, baseline in self._gates:
             if not (_admits(gate.model, model) and _admits(gate.data, data)):
                 continue
-            covered = self._covered_by(gate)
+            covered = _covered_by(gate, threats)
             # Clean accuracy is the same under every threat model, so it is judged once.
             for threat in task.config.threats:
                 if threat in (covered[:1] if gate.accuracy == "clean" else covered):
@@ -199,9 +228,6 @@ class SuitePlan:
                         stored = baseline.result_for(task, model, threat, gate.accuracy) if baseline else None
                     yield GateCheck(gate, threat, stored)
 
-    def _covered_by(self, gate: GateEntry) -> list[Threat]:
-        return [one for one in self._threats if _admits(gate.norm, one.norm) and _admits(gate.eps, one.eps)]
-
     def _require_something_to_judge(self, keys: Keys, gate: GateEntry) -> None:
         choices = {
             "model": [entry.label for entry in self.suite.models],
@@ -210,7 +236,7 @@ class SuitePlan:
         }
         for key, known in choices.items():
             self._parsed.require_known((*keys, key), f"{key} in this suite", getattr(gate, key), known)
-        if missing := set(gate.eps or ()) - {threat.eps for threat in self._covered_by(gate)}:
+        if missing := set(gate.eps or ()) - {threat.eps for threat in _covered_by(gate, self._threats)}:
             problem = f"no threat model that this gate covers has ε = {format_eps(min(missing))}"
             raise self._parsed.mistake((*keys, "eps"), problem)
 
@@ -221,27 +247,40 @@ class SuitePlan:
             for index, label in enumerate(labels):
                 if label in labels[:index]:
                     raise self._parsed.mistake((section, index), f"another entry is called {label!r}: give each a name")
-        seen: set[Threat] = set()
-        for index, config in enumerate(self._configs):
-            if repeated := [one.key for one in config.threats if one in seen]:
-                raise self._parsed.mistake(("threats", index), f"{repeated[0]} is listed already")
-            seen.update(config.threats)
+        for configs in self._configs:
+            for index, config in enumerate(configs):
+                if repeated := [one.key for one in config.threats if one in _threats_of(configs[:index])]:
+                    raise self._parsed.mistake(("threats", index), f"{repeated[0]} is listed already")
 
-    def _config(self, keys: Keys, entry: SuiteThreat | CorruptionsEntry) -> EvalConfig:
+    def _config(self, keys: Keys, entry: SuiteThreat | CorruptionsEntry, model: SuiteModel) -> EvalConfig:
         if isinstance(entry, CorruptionsEntry):
             with self._parsed.blaming(keys):
+                if model.budget:
+                    raise InputError(f"corruptions keep to no query budget, and {model.label} has one")
                 chosen = parse_corruptions(entry.corruption, entry.severity)
                 return EvalConfig([chosen], [], batch_size=self.suite.batch_size, seed=self.suite.seed)
         suite, attacks = self.suite, [MINIMAL] if entry.minimal else entry.attacks or self.suite.attacks
         with self._parsed.blaming((*keys, "eps")):
             threats = parse_norms(entry.norm or "linf", entry.radii())
+        with self._parsed.blaming(keys if entry.budget else ("models", suite.models.index(model))):
+            budget = parse_budget(**model.budget | entry.budget)
+        if budget and not (entry.attacks or entry.minimal):
+            attacks = [RANDOM_SEARCH]  # the suite's attacks are for its white-box threat models
         listed_at = (*keys, "attacks") if entry.attacks or "attacks" not in suite.model_fields_set else ("attacks",)
         for place, spec in enumerate(attacks):
             with self._parsed.blaming((*listed_at, place)):
-                EvalConfig(threats, [spec])
+                EvalConfig(threats, [spec], budget=budget)
         options = suite.model_dump(include={"per_class", "calibration", "batch_size", "seed"})
         with self._parsed.blaming(keys):
-            return EvalConfig(threats, attacks, entry.tuning, **options)
+            return EvalConfig(threats, attacks, entry.tuning, budget=budget, **options)
+
+
+def _threats_of(configs: list[EvalConfig]) -> list[Threat]:
+    return [threat for config in configs for threat in config.threats]
+
+
+def _covered_by(gate: GateEntry, threats: list[Threat]) -> list[Threat]:
+    return [one for one in threats if _admits(gate.norm, one.norm) and _admits(gate.eps, one.eps)]
 
 
 def _admits(wanted: Sequence[object] | None, value: object) -> bool:
