@@ -8,24 +8,26 @@ import argparse
 import time
 from bisect import bisect_left
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
 import robench
-from robench.evaluation.early_stop import stages
+from robench.evaluation.early_stop import FIRST_SAMPLE, LEAST_GROWTH
 from robench.results.gates import EARLY_STOP_RISK
 from robench.results.sequential import reaches, total_bounds
 from robench.results.statistics import paired_p_value
 
 IMAGES, RUNS = 10_000, 200_000
-ENDS = np.array([end for _, end in stages(IMAGES)])
+ENDS = np.unique((FIRST_SAMPLE * LEAST_GROWTH ** np.arange(30)).round().clip(max=IMAGES).astype(int))
+"""The most often that a run looks."""
 GENERATOR = np.random.default_rng(0)
 
 
 def floors(needed, total):
     """The share of wrong decisions, and the mean number of images."""
     hits, decided, wrong, used = np.zeros(RUNS, int), np.zeros(RUNS, bool), 0, 0
-    for start, end in stages(IMAGES):
+    for start, end in pairwise([0, *ENDS.tolist()]):
         hits += GENERATOR.hypergeometric(total - hits, IMAGES - start - total + hits, end - start)
 
         def side(count, end=end):

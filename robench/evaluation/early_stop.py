@@ -1,7 +1,7 @@
 """`--early-stop`: attacks a growing random sample of the images, until it settles every gate."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -19,7 +19,9 @@ from robench.results.sequential import total_bounds
 from robench.results.statistics import CHANCE
 from robench.runtime.seeding import derive_seed
 
-FIRST_SAMPLE, GROWTH = 250, 1.15
+FIRST_SAMPLE, LEAST_GROWTH, MOST_GROWTH = 250, 1.2, 2.0
+EVIDENCE = 7.5
+"""Roughly the log likelihood ratio that settles a floor."""
 Judge = Callable[[list[AttackResult]], Sequence[GateResult]]
 
 
@@ -33,7 +35,8 @@ def evaluate_until_settled(task: EvalTask, executor: Executor, gates_of: Judge) 
     order = torch.randperm(count, generator=torch.Generator().manual_seed(derive_seed(config.seed, "early stop")))
     with task.started(executor) as run:
         attacks = [AttackRun(run, attack, config.threats) for attack in config.attacks]
-        for start, end in stages(count):
+        start, end = 0, min(FIRST_SAMPLE, count)
+        while True:
             for attack in attacks:
                 attack.add(order[start:end].sort().values, end)
             if end == count:
@@ -46,17 +49,20 @@ def evaluate_until_settled(task: EvalTask, executor: Executor, gates_of: Judge) 
             )
             if may_stop and all(gate.settled for gate in gates) and RANDOM_MODEL not in rows[-1].finding_codes:
                 return rows
+            start, end = end, _next_size(end, count, gates)
     rows = records_of(run, [attack.results() for attack in attacks])
     executor.store_results("attack", rows)
     return rows
 
 
-def stages(count: int) -> Iterator[tuple[int, int]]:
-    start, end = 0, FIRST_SAMPLE
-    while end * GROWTH < count:
-        yield start, end
-        start, end = end, max(round(end * GROWTH), end + FIRST_SAMPLE // 4)
-    yield start, count
+def _next_size(size: int, count: int, gates: Sequence[GateResult]) -> int:
+    """About where the gates would settle if their estimates held. Few stages keep sieve's batches full."""
+    wanted = [
+        2 * EVIDENCE * gate.reference * (1 - gate.reference) / max((gate.measured - gate.reference) ** 2, 1e-12)
+        for gate in gates
+        if not gate.settled
+    ]
+    return min(round(min(max([LEAST_GROWTH * size, *wanted]), MOST_GROWTH * size)), count)
 
 
 def _of_sample(run: Run, attacks: list[AttackRun], places: Tensor) -> list[AttackResult]:

@@ -9,7 +9,6 @@ import yaml
 from victims import linear, lowest_linear_margins, wrapped
 
 import robench
-from robench.evaluation.early_stop import stages
 from robench.results.sequential import reaches, total_bounds
 
 MODEL, DATA = linear(2, (1, 4, 4), count=4000)
@@ -52,11 +51,6 @@ def test_the_interval_ever_misses_less_often_than_the_risk(total):
     assert 0 < chance_of_ever(misses, total, 60) <= 0.05
 
 
-def test_the_stages_cover_every_image_once():
-    for count in (1, 250, 300, 10_000):
-        assert [row for start, end in stages(count) for row in range(start, end)] == list(range(count))
-
-
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -71,7 +65,7 @@ def test_a_distant_floor_is_settled_by_a_sample(cli, project, offset, status, sh
     run = "attack", "--model", "nets.py:build", "--dataset", "data.npz", "--eps", 0.05, "--early-stop"
     ran = cli(*run, "--fail-under", f"{SHARE + offset:.1%}", "--format", "json", "--per-image", "images.csv")
     (row,) = ran.rows
-    assert (ran.status, row["sampled_from"], row["verdict"]) == (status, 4000, "ok") and row["samples"] < 500
+    assert (ran.status, row["sampled_from"], row["verdict"]) == (status, 4000, "ok") and row["samples"] <= 500
     assert row["interval"][0] < SHARE < row["interval"][1] and row["rechecked"] > 50
     index, robust = np.loadtxt("images.csv", int, delimiter=",", skiprows=1, usecols=(0, 5)).T
     assert len(index) == row["samples"] and robust.tolist() == project[index].tolist()
@@ -109,9 +103,9 @@ def test_a_baseline_is_settled_as_the_full_run_would(project):
 
     assert run(0, "0%", update_baselines=True)[0] == run(0, "0%")[0] == 4000
     samples, gate = run(0, "3%")
-    assert samples < 1000 and gate.outcome == "passed"
+    assert samples <= 1000 and gate.outcome == "passed"
     samples, gate = run(3, "3%")
-    assert samples < 2000 and gate.outcome == "failed" and project[[one.index for one in gate.lost]].all()
+    assert samples <= 2000 and gate.outcome == "failed" and project[[one.index for one in gate.lost]].all()
 
 
 @pytest.mark.parametrize(("more", "cause"), [("", "needs --fail-under"), ("--save-adversarial a.npz", "not go with")])
