@@ -17,11 +17,11 @@ def small(classes=2, count=20):
 @pytest.mark.parametrize("access", ["scores", "labels"])
 def test_it_finds_the_known_answer(access, norm):
     model, data = small()
-    row = attack(model, data, EPS[norm], norm=norm, access=access, queries=300)
+    row = attack(model, data, EPS[norm], norm=norm, access=access, queries=200)
     assert torch.equal(standing(row), lowest_linear_margins(model, data, EPS[norm], norm) > 0)
     assert 3 < row.robust_correct < 17
     assert (row.verdict, row.weak, row.backward_passes) == ("ok", False, 0)
-    assert row.success_curve[-1] == (300, pytest.approx(1 - row.robust_accuracy))
+    assert row.success_curve[-1] == (200, pytest.approx(1 - row.robust_accuracy))
 
 
 @pytest.mark.parametrize("norm", EPS)
@@ -41,16 +41,16 @@ def test_a_surrogate_finds_in_a_few_queries_what_the_search_alone_does_not(acces
 def test_several_radii_share_one_budget(access):
     model, data = small()
     rows = robench.attack(
-        model, dataset=data, eps=[0.02, 0.04, 0.3], access=access, queries=300, device="cpu", store=False
+        model, dataset=data, eps=[0.02, 0.04, 0.3], access=access, queries=200, device="cpu", store=False
     )
     for row in rows:
         assert torch.equal(standing(row), lowest_linear_margins(model, data, row.eps) > 0)
-    assert sum(row.forward_passes for row in rows) <= 20 * 300
+    assert sum(row.forward_passes for row in rows) <= 20 * 200
 
 
 def test_scores_that_never_move_are_attacked_as_labels():
     model, data = small()
-    row = attack(lambda x: (1e6 * model(x)).softmax(1).round(), data, EPS["linf"], access="scores", queries=300)
+    row = attack(lambda x: (1e6 * model(x)).softmax(1).round(), data, EPS["linf"], access="scores", queries=200)
     assert torch.equal(standing(row), lowest_linear_margins(model, data, EPS["linf"]) > 0)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-CHANNEL_SHARE = 0.4
+CHANNEL_SHARE = 0.15
 """Under L∞ one channel changes, and each of the others with this probability."""
 HALF_WAVES = 2.0
 """The most that fit across an L2 patch."""
