@@ -118,6 +118,8 @@ def parse_options(
     Without `eps`, the radii are `usual` times the norm's usual ε. `settings` are further fields of EvalConfig.
     """
     rest = {key: value for key, value in options.items() if value is not None}
+    if "budget" in rest:  # loading would take it for the parsed one
+        raise InputError("unknown option 'budget': did you mean 'queries'?")
     norms = listed(rest.pop("norm", "linf"))
     if len(norms) > 1 and settings.get("full_strength"):
         raise InputError("several norms are only for `robench attack`")

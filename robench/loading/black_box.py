@@ -86,9 +86,11 @@ class BlackBoxCheck(ModelCheck):
         if [*failures] == [""]:
             raise failures[""]
         causes = {error.args[0]: name for name, error in reversed(failures.items()) if name}
+        fails = f"the model fails on the {'×'.join(map(str, images.shape))} images of {images.name}"
+        if len(causes) == 1:
+            raise InputError(f"{fails} ({next(iter(causes))})")
         found = "; ".join(f"given {name}, {cause}" for cause, name in reversed(causes.items()))
-        these = f"the {'×'.join(map(str, images.shape))} images of {images.name}"
-        raise InputError(f"the model fails on {these} ({found if len(causes) > 1 else next(iter(causes))})")
+        raise InputError(f"{fails} ({found}): check --layout, --image-size and --batch-size")
 
     def _least_classes(self, images: ImageSet, in_data: int, highest: int) -> int:
         if self.model.classes:

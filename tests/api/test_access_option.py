@@ -79,6 +79,19 @@ def test_a_scikit_learn_model_may_answer_with_names():
     assert row.robust_correct < row.clean_correct == (model.predict(x.flatten(1).numpy()) == names[y]).sum()
 
 
+def test_a_model_that_changes_its_answer_for_the_judge_is_suspect():
+    seen = set()
+
+    def wary(x):
+        is_new = torch.tensor([image.numpy().tobytes() not in seen for image in x])
+        seen.update(image.numpy().tobytes() for image in x)
+        return is_new & ((x.mean((1, 2, 3)) - 0.95).abs() > 0.01) & (x.amin((1, 2, 3)) > 0.9)
+
+    row = attack(wary, (torch.full((1, 1, 4, 4), 0.95), [0]), EPS, access="labels", queries=30)
+    assert (row.robust_correct, row.verdict) == (1, "suspect")
+    assert "unconfirmed" in row.finding_codes
+
+
 def test_a_class_that_the_data_lacks_is_a_wrong_answer():
     x = torch.full((4, 1, 4, 4), 0.1)
     row = attack(lambda x: 7 * (x.mean((1, 2, 3)) < 0.09), (x, [0] * 4), EPS, access="labels", queries=30)
@@ -125,6 +138,7 @@ def test_a_budget_too_small_for_the_checks_is_not_exceeded(samples, queries):
     ("model", "options", "message"),
     [
         (MODEL, {"queries": 10}, "--queries needs --access"),
+        (MODEL, {"access": "labels", "budget": 10}, "did you mean 'queries'"),
         (MODEL, {"access": "logits"}, "--access must be"),
         (MODEL, {"access": "scores", "queries": 0}, "--queries"),
         (MODEL, {"access": "scores", "norm": "dct"}, "not under dct"),
