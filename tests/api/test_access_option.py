@@ -85,9 +85,10 @@ def test_a_model_that_changes_its_answer_for_the_judge_is_suspect():
     def wary(x):
         is_new = torch.tensor([image.numpy().tobytes() not in seen for image in x])
         seen.update(image.numpy().tobytes() for image in x)
-        return is_new & ((x.mean((1, 2, 3)) - 0.95).abs() > 0.01) & (x.amin((1, 2, 3)) > 0.9)
+        distance = (x - DATA[0][0]).abs().amax((1, 2, 3))
+        return is_new & (distance > 0) & (distance < 2 * EPS)
 
-    row = attack(wary, (torch.full((1, 1, 4, 4), 0.95), [0]), EPS, access="labels", queries=30)
+    row = attack(wary, (DATA[0][:1], [0]), EPS, access="labels", queries=30)
     assert (row.robust_correct, row.verdict) == (1, "suspect")
     assert "unconfirmed" in row.finding_codes
 
