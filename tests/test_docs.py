@@ -46,7 +46,7 @@ def shared(tmp_path_factory):
     (folder / "project").mkdir()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROBENCH_HOME", str(folder))
-        shrink_zoo("small-cnn", "resnet18", "sf-resnet18")
+        shrink_zoo("small-cnn", "resnet18", "sf-resnet18", "tiny-cnn", "tiny-resnet", "tiny-resnet-at")
         furnish(folder / "project")
     return folder
 

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from robench import progress
 from robench.api.models import list_models
-from robench.attacks.pgd import FullStrength
+from robench.attacks.transfer.attack import FullStrength
 from robench.errors import InputError
 from robench.evaluation.config import EvalOptions, Models, Names, Radii, parse_options, take_models
 from robench.evaluation.transfer import transfer_cells
@@ -13,7 +13,9 @@ from robench.quantities import listed
 from robench.registry.card import IN_MEMORY, LAST
 from robench.results.attack import TransferResult
 
-QUICK_ENTRIES = ["small-cnn", "resnet18", "sf-resnet18"]
+DEMO_MODELS = ["tiny-cnn@digits", "tiny-resnet@digits", "tiny-resnet-at@digits"]
+DEMO_EPS_FACTOR = 4
+"""The digits are nearly black and white, so at the usual ε hardly any example transfers."""
 
 
 def transfer_matrix(
@@ -22,7 +24,7 @@ def transfer_matrix(
     sources: Models = None,
     targets: Models = None,
     eps: Radii = None,
-    attack: Names = "pgd",
+    attack: Names = "affine",
     ensemble: bool = False,
     **options: Unpack[EvalOptions],
 ) -> list[TransferResult]:
@@ -30,11 +32,12 @@ def transfer_matrix(
 
     Arguments have the names and meanings of the options of `robench transfer-matrix`.
     """
-    config, executor, loading = parse_options(attack, eps, options, usual=[1], full_strength=True)
     models, sources, targets = listed(models), listed(sources), listed(targets)
     if models and sources and targets:
         raise InputError("--sources and --targets leave nothing for --models to say: leave it out")
-    default = models or sources or targets or ([None] if "arch" in loading else _usual_models(loading.get("dataset")))
+    default = models or sources or targets or ([None] if options.get("arch") else _usual_models(options.get("dataset")))
+    usual = [DEMO_EPS_FACTOR if default is DEMO_MODELS else 1]
+    config, executor, loading = parse_options(attack, eps, options, usual=usual, full_strength=True)
     sources, targets = (list(dict.fromkeys(part or default)) for part in (sources, targets))
     everyone = take_models(list(dict.fromkeys([*sources, *targets])), loading)
     rows, columns = (
@@ -45,7 +48,7 @@ def transfer_matrix(
         if len(rows) < 2:
             raise InputError("--ensemble needs at least two sources")
         if others := [one.name for one in config.attacks if not isinstance(one, FullStrength)]:
-            raise InputError(f"{others[0]} attacks one model at a time: leave out --ensemble, or use pgd or mi-fgsm")
+            raise InputError(f"{others[0]} attacks one model at a time: leave out --ensemble, or use affine or pgd")
         attacked.append(rows)
     with executor:
         group = ModelGroup(everyone, executor.device, loading)
@@ -64,7 +67,7 @@ def transfer_matrix(
 
 
 def _usual_models(dataset: Any) -> list[Any]:
-    """The largest group of the user's entries that are tested on the same images, or else quick ones on digits."""
+    """The largest group of the user's entries that are tested on the same images, or else the demonstration's."""
     groups: dict[tuple[object, ...], list[str]] = {}
     cards = [card for card in list_models(dataset) if card.source == "user" and card.dataset != IN_MEMORY]
     # A training run's last checkpoint is no second model.
@@ -77,6 +80,6 @@ def _usual_models(dataset: Any) -> list[Any]:
     if len(chosen) < 2:
         if dataset not in (None, "digits"):
             raise InputError("fewer than two of your models are registered for this data set: name some with --models")
-        chosen = [f"{name}@digits" for name in QUICK_ENTRIES]
+        chosen = DEMO_MODELS
     progress.say(f"Comparing {', '.join(chosen)}. --models chooses others.")
     return chosen

@@ -10,8 +10,10 @@ from robench.attacks.adapters.custom import CustomAttack
 from robench.attacks.base import Attack
 from robench.attacks.carlini_wagner import CarliniWagner
 from robench.attacks.minimal.attack import Minimal
-from robench.attacks.pgd import FullStrength, Pgd
+from robench.attacks.pgd import Pgd
 from robench.attacks.sieve.attack import Sieve
+from robench.attacks.transfer.attack import FullStrength, ManyCopies, VarianceTuning
+from robench.attacks.transfer.transformations import affine, block_operators, block_shuffle, operator_chain
 from robench.errors import InputError, unknown_name
 from robench.models.factories import is_own_code, parse_arguments
 from robench.quantities import parse_number, positive_count, require_positive
@@ -27,6 +29,11 @@ ATTACKS: dict[str, Attack] = {
         FullStrength("di-fgsm", random_start=False, diverse=True),
         FullStrength("ti-fgsm", random_start=False, blurred=True),
         FullStrength("mi-di-ti-fgsm", random_start=False, momentum=1.0, diverse=True, blurred=True),
+        VarianceTuning("vmi-fgsm"),
+        ManyCopies("sia", transformation=block_operators),
+        ManyCopies("bsr", transformation=block_shuffle),
+        ManyCopies("ops", transformation=operator_chain, with_original=True),
+        ManyCopies("affine", transformation=affine, with_original=True, copies=8),
         CarliniWagner(),
         Minimal(),
         AutoAttack(),

@@ -17,7 +17,10 @@ MODEL_FORMS = (
     "A registered name, file.py:factory, package.module:factory, timm:NAME, hf:REPO, torchvision:NAME, "
     "robustbench:NAME, or a TorchScript, torch.export or ONNX file"
 )
-ATTACKS = "fgsm, pgd, cw, mi-fgsm, di-fgsm, ti-fgsm, mi-di-ti-fgsm, torchattacks:NAME or file.py:function"
+ATTACKS = (
+    "fgsm, pgd, cw, mi-fgsm, di-fgsm, ti-fgsm, mi-di-ti-fgsm, vmi-fgsm, sia, bsr, ops, affine, "
+    "torchattacks:NAME or file.py:function"
+)
 
 
 @dataclass(frozen=True)
@@ -154,7 +157,9 @@ NAMING = group(
 """After LOADING, in commands that evaluate several models."""
 STEPS = group(
     "Attack",
-    Option("--steps", "N", "Attack steps. Default: 20 (100 for pgd and cw under `attack`). Sieve sets its own.", int),
+    Option(
+        "--steps", "N", "Attack steps. Default: 10 or 20 (100 for pgd and cw under `attack`). Sieve sets its own.", int
+    ),
     Option("--step-size", "SIZE", "Step size, in the units of --eps. Default: eps/4."),
     Option("--random-start/--no-random-start", None, "Start at a random point. Default: pgd and cw do.", bool),
 )

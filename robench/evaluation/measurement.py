@@ -12,8 +12,8 @@ from robench.analysis.spool import Spool
 from robench.attacks.base import Attack, AttackLog, Problem
 from robench.attacks.findings import Finding
 from robench.attacks.model import AttackModel
-from robench.attacks.pgd import FullStrength
 from robench.attacks.threats import Threat
+from robench.attacks.transfer.attack import FullStrength
 from robench.errors import InputError
 from robench.evaluation import judge
 from robench.evaluation.config import EvalConfig

@@ -13,6 +13,7 @@ from robench.attacks.base import Attack
 from robench.attacks.findings import SUSPECT, Finding, codes, sentences
 from robench.attacks.pgd import Pgd
 from robench.attacks.threats import Threat
+from robench.attacks.transfer.attack import ManyCopies
 from robench.evaluation.config import EvalConfig
 from robench.evaluation.measurement import Measured, analysis_fields, measure, pixels, scores
 from robench.evaluation.records import accuracy_fields
@@ -25,7 +26,7 @@ from robench.results.attack import Provenance, TransferResult
 from robench.results.statistics import CHANCE, paired_p_value
 
 CONTROL = Pgd(steps=50)
-"""The white-box attack on a target that is not a source."""
+"""The white-box attack on a target that is not a source, or whose own examples were not made to break it."""
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,13 @@ class _Target:
     def cells(self, made: list[_Examples], repeat: dict[str, Any]) -> list[TransferResult]:
         scored = [(examples, self._score(examples)) for examples in made]
         scored[0][1].cost += self.clean.cost
+        # Attacks on many copies are weaker on their source, so an honest model's own can lose to a transfer.
         white_box = {
             (examples.attack.name, its.threat): its.columns["correct"] > 0.5
             for examples, its in scored
-            if len(examples.sources) == 1 and self._is_white_box(examples)
+            if len(examples.sources) == 1
+            and self._is_white_box(examples)
+            and not isinstance(examples.attack, ManyCopies)
         }
         wins = [
             not self._is_white_box(examples)
@@ -117,7 +121,7 @@ class _Target:
         return measured
 
     def _beats_white_box(self, transfer: Measured, robust: Tensor | None) -> bool:
-        """`robust` is under the target's own examples, if it is a source."""
+        """`robust` is under the target's own examples, or None to compare with the control attack."""
         correct = self.clean.columns["correct"] > 0.5
         broken = correct & (transfer.columns["correct"] <= 0.5)
         if robust is None:

@@ -15,7 +15,8 @@ _FIXED = {
     CORRUPTIONS: "Corruptions",
     WORST_CASE: WORST,
 }
-_ITERATIVE = ("pgd", "cw", "cw-l2", "mi-fgsm", "di-fgsm", "ti-fgsm", "mi-di-ti-fgsm", "apgd", "apgd-t", "fab")
+_FOR_TRANSFER = ("mi-fgsm", "di-fgsm", "ti-fgsm", "mi-di-ti-fgsm", "vmi-fgsm", "sia", "bsr", "ops", "affine")
+_ITERATIVE = ("pgd", "cw", "cw-l2", *_FOR_TRANSFER, "apgd", "apgd-t", "fab")
 
 
 def attack_label(row: AttackResult) -> str:
