@@ -7,6 +7,7 @@ import pytest
 import torch
 import torchattacks
 from linear import Linear, Misleading, Rounding, as_dataset, mid_grey, right, saved, worst_examples
+from tiny import shrink_zoo
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -14,8 +15,9 @@ import robench
 from robench.attacks.base import Problem
 from robench.attacks.criterion import Criterion
 from robench.attacks.model import AttackModel
-from robench.attacks.names import parse_attacks
+from robench.attacks.names import FULL_STRENGTH, parse_attacks
 from robench.attacks.threats import L2, Dct, Linf
+from robench.attacks.transfer.attack import ManyCopies
 from robench.execution.chunk import Chunk
 from robench.execution.runner import CHUNK_IMAGES
 from robench.loading import group
@@ -35,7 +37,7 @@ def three(): return nn.Sequential(a(), nn.ConstantPad1d((0, 1), -9))
 
 
 def matrix(*models, **options):
-    return robench.transfer_matrix(list(models), **{"dataset": DATA, "eps": EPS, "steps": 8} | options)
+    return robench.transfer_matrix(list(models), **{"dataset": DATA, "eps": EPS, "attack": "pgd", "steps": 8} | options)
 
 
 def crafted(spec, models, threat, batch_size=None, images=24):
@@ -139,6 +141,39 @@ def test_a_transfer_that_beats_white_box_is_a_sign_of_masking(is_a_source):
     assert "gradient masking" in cells[1].findings[-1]
 
 
+def test_the_default_costs_at_most_five_times_pgd_and_works_on_an_ensemble():
+    models = [Linear(1), Linear(2)]
+    default, pgd = (
+        robench.transfer_matrix(models, dataset=DATA, eps=EPS, ensemble=True, samples=60, **given)
+        for given in ({}, {"attack": "pgd"})
+    )
+    assert sum(cell.backward_passes for cell in default) <= 5 * sum(cell.backward_passes for cell in pgd)
+    assert default[0].repeat["attack"] == ["affine"] and {cell.verdict for cell in default} == {"ok"}
+    assert default[0].success_rate > default[2].success_rate > 0
+
+
+def test_the_default_shows_masking():
+    cells = matrix(Linear(1), Misleading(2), attack="affine", steps=4)
+    assert [cell.beats_white_box for cell in cells] == [False, True, False, False]
+
+
+def test_an_honest_model_is_not_accused_because_its_own_transformed_examples_are_weak(monkeypatch):
+    """Through a flip, the mirror image of a model gives its worst examples, and the model itself does not."""
+    monkeypatch.setitem(FULL_STRENGTH, "bsr", ManyCopies(copies=1, transformation=lambda x, *_: x.flip(3)))
+    model, mirrored = Linear(1), Linear(1)
+    mirrored.weight.data = mirrored.weight.data.view(3, 8, 8).flip(2).flatten()
+    own, transferred = matrix(sources=[model, mirrored], targets=[model], attack="bsr")
+    assert own.robust_correct > transferred.robust_correct + 20
+    assert (transferred.beats_white_box, transferred.verdict) == (False, "ok")
+
+
+def test_only_the_demonstration_has_a_larger_eps():
+    shrink_zoo("tiny-cnn", "tiny-resnet", "tiny-resnet-at")
+    quick = {"attack": "fgsm", "samples": 10}
+    assert {(cell.dataset, cell.eps) for cell in robench.transfer_matrix(**quick)} == {("digits", 32 / 255)}
+    assert robench.transfer_matrix("tiny-cnn", **quick)[0].eps == 8 / 255
+
+
 def test_an_honest_target_that_is_no_source_is_not_accused():
     (cell,) = matrix(sources=[Linear(1)], targets=[Linear(2)])
     assert cell.success_rate > 0 and cell.verdict == "ok"
@@ -158,7 +193,7 @@ def test_models_of_other_sizes_meet_in_one_pixel_space(tmp_path, monkeypatch):
     robench.add_model("small", f"{tmp_path}/sizes.py:f", dataset=data)
     robench.add_model("large", f"{tmp_path}/sizes.py:g", dataset=data, image_size=16)
     monkeypatch.setattr(group, "KEPT_BYTES", 0)
-    cells = {(cell.source, cell.model): cell for cell in robench.transfer_matrix(eps=EPS)}
+    cells = {(cell.source, cell.model): cell for cell in robench.transfer_matrix(eps=EPS, attack="pgd")}
     large = nn.Sequential(nn.Upsample(16, mode="bilinear"), Linear(2, (3, 16, 16)))
     robust = right(large, X, Y) & right(large, worst_examples(Linear(1), X, Y, EPS), Y)
     assert len(cells) == 4 and {cell.pixel_space for cell in cells.values()} == {(3, 8, 8)}
@@ -195,6 +230,7 @@ def test_the_caller_sees_no_change_and_the_record_repeats_the_run(nets, tmp_path
 
 def test_the_command(cli, nets, tmp_path):
     common = "transfer-matrix", "--models", f"{nets}:a,{nets}:b", "--dataset", saved(tmp_path, X, Y), "--steps", 8
+    common += "--attack", "pgd"
     rows = cli(*common, "--eps", "0,0.03", "--format", "json", "--plot", tmp_path / "map.svg").rows
     assert len(rows) == 8 and rows[0].keys() > {*AttackResult.model_fields, "source"}
     assert all((row["robust_correct"] == row["clean_correct"]) == (row["eps"] == 0) for row in rows)
