@@ -20,7 +20,7 @@ ENSEMBLE = "(ensemble)"
 LABEL_WIDTH = 30
 MARKS = {
     "*": "* white-box, and left out of the means.",
-    "!": "! beats the target's own white-box attack.",
+    "!": "! beats a white-box attack on the target.",
     "?": "? suspect.",
 }
 

@@ -89,8 +89,7 @@ def _warped(x: Tensor, degrees: float, zoom: float = 1, across: float = 0, down:
     aspect = x.shape[2] / x.shape[3]
     matrix = x.new_tensor([[[cos, -sin * aspect, across], [sin / aspect, cos, down]]])
     grid = functional.affine_grid(matrix, [1, *x.shape[1:]], align_corners=False)
-    # As channels of one image, the batch shares the work of finding each pixel's neighbours.
-    return functional.grid_sample(x.flatten(0, 1)[None], grid, align_corners=False).view(x.shape)
+    return functional.grid_sample(x, grid.expand(len(x), -1, -1, -1), align_corners=False)
 
 
 def _shrunk(x: Tensor, random: Random, most: float) -> Tensor:
