@@ -12,7 +12,8 @@ CODES = """
 probabilities odd_scale ensemble still_gaining cut_short random batch_dependent stateful rounding threshold argmax
 quantised inner_gradient detached untraced branches shattered saturated zero_gradient bad_gradient no_gradient
 bad_output bpda user_gradient transfer_only unbreakable recheck_failed escalated misled unsettled few_classes outside
-idle blinded underused transfer_won training_images not_converted conversion_differs
+idle blinded underused transfer_won training_images not_converted conversion_differs queries_only
+unconfirmed
 """
 
 
