@@ -75,27 +75,33 @@ def descend(
     momentum: float = 0.0,
     batcher: Batcher | None = None,
     unfinished: Callable[[Tensor], Tensor] | None = None,
+    jitter: float = 0.0,
 ) -> Tensor:
     """Takes one step of each of `sizes` (in units of ε) from `start`, and returns where each row ended.
 
     After each step, `unfinished` says which of the rows go on. They all step together, so that batches stay full.
+    With `jitter`, a step weights each pixel at random: the weights' logarithm has a deviation of `jitter` × its size.
     """
     x = start.clone()
     velocity = torch.zeros_like(x) if momentum else None
     active = torch.arange(len(x), device=x.device)
     batcher = batcher or Batcher(max(len(x), 1))
 
-    def advance(size: float, part: slice) -> None:
+    def advance(size: float, weights: Tensor | None, part: slice) -> None:
         rows = active[part]
         here = x.index_select(0, rows)
         _, gradient = grad_fn(here, rows)
         gradient = gradient.contiguous().nan_to_num_(0, 0, 0)
         if velocity is not None:
             gradient = accelerated(velocity, rows, gradient, momentum)
+        if weights is not None:
+            gradient *= weights[part]
         x.index_copy_(0, rows, threat.step(here, gradient, size, x_clean.index_select(0, rows)))
 
     for size in sizes:
-        batcher.run(len(active), partial(advance, size))
+        # Drawn for all rows at once, so that they do not depend on the batch size.
+        weights = x.new_empty(len(active), 1, *x.shape[2:]).normal_(0, jitter * size).exp_() if jitter else None
+        batcher.run(len(active), partial(advance, size, weights))
         if unfinished and not len(active := unfinished(active)):
             break
     return x

@@ -10,7 +10,7 @@ from robench.attacks.base import Problem
 from robench.attacks.criterion import spread
 from robench.attacks.descent import GradientMonitor, Loss, descend
 from robench.attacks.findings import Finding
-from robench.attacks.threats import searchable
+from robench.attacks.threats import Sparse, searchable
 
 NEAREST_CLASSES = 9
 MAX_RELATIVE_GAP = 10.0
@@ -30,6 +30,7 @@ class StepSchedule:
     """For each of the first steps, how much the activations are softened."""
     unscored: bool = False
     """The last point is returned without a forward pass, since the judge will score it."""
+    jitter: float = 0.0
 
 
 class AttackState:
@@ -38,7 +39,7 @@ class AttackState:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.model = problem, problem.model
         self.x_clean, self.criterion = problem.x_clean, problem.criterion
-        self.threat = searchable(problem.threat)
+        self.threat = problem.threat if isinstance(problem.threat, Sparse) else searchable(problem.threat)
         self.all_images = torch.arange(len(problem.x_clean), device=problem.x_clean.device)
         logits = problem.clean_scores if self.model.keeps_scores else self.model.logits(problem.x_clean)
         # An example must be wrong by more than rounding, or another batch size would undo it.
@@ -155,7 +156,7 @@ class CandidateBatch:
 
         monitor = GradientMonitor(grad_fn, self.x_clean)
         sizes, momentum = schedule.sizes, schedule.momentum
-        last = descend(monitor, threat, self.x_clean, start, sizes, momentum, model.batcher, unfinished)
+        last = descend(monitor, threat, self.x_clean, start, sizes, momentum, model.batcher, unfinished, schedule.jitter)
         rows = self.candidates[~state.broken[self.images]]
         if schedule.unscored:
             self.points[rows], self.values[rows] = last[rows], -torch.inf

@@ -65,6 +65,10 @@ class Ball(Threat):
 
     reach: ClassVar[float] = 1.0
     """The step, in units of ε, that takes a search most of the way to a new optimum."""
+    restart_reach: ClassVar[float] = 2.0
+    """The same from a random point."""
+    jitter: ClassVar[float] = 0.0
+    """How much noise a search from a random point needs in its steps: see `descend`."""
 
     @abstractmethod
     def direction(self, gradient: Tensor) -> Tensor:
@@ -87,6 +91,10 @@ class Ball(Threat):
     def step(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor) -> Tensor:
         """Moves `size`·ε against the gradient and stays inside."""
         return self.project(torch.add(x, self.direction(gradient), alpha=-size * self.eps), x_clean)
+
+    def step_within(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radii: Tensor) -> Tensor:
+        """A step with each image's own radius in place of ε. `x` may lie beyond it."""
+        return self.project_within(x - self.direction(gradient) * per_image(size * radii), x_clean, radii)
 
 
 class Linf(Ball):
@@ -169,7 +177,41 @@ class Dct(Ball):
         return inverse_block_dct(block_dct(x_clean).uniform_(-limit, limit))
 
 
-class L1(Threat):
+class Sparse(Ball):
+    """A ball whose best points change few pixels. A step heads for one of them, where a projected one would stall."""
+
+    restart_reach = 1.0
+    jitter = 0.4
+
+    @abstractmethod
+    def vertex(self, gradient: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
+        """The image within `radius` at which a linear loss with this gradient is lowest."""
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        corner = (gradient > 0).to(gradient.dtype)
+        return corner - self.vertex(gradient, corner, 1)
+
+    def noise(self, x_clean: Tensor) -> Tensor:
+        return self.sample(x_clean).sub_(x_clean)
+
+    def sample(self, x_clean: Tensor) -> Tensor:
+        return self.vertex(torch.randn_like(x_clean), x_clean, self.eps)
+
+
+def _corner(gradient: Tensor, x_clean: Tensor) -> Tensor:
+    """Every value moved against its gradient, to 0 or 1."""
+    return (x_clean - gradient.sign()).clamp_(0, 1)
+
+
+def _column(radius: Radius) -> Radius:
+    return radius[:, None] if isinstance(radius, Tensor) else radius
+
+
+def _widest(radius: Radius) -> float:
+    return float(radius.max()) if isinstance(radius, Tensor) else radius
+
+
+class L1(Sparse):
     norm = "l1"
     usual_eps = 12.0
     rounding = 1e-4
@@ -191,8 +233,33 @@ class L1(Threat):
             0, 1
         )
 
+    def vertex(self, gradient: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
+        """The steepest values go to 0 or 1 in turn, until the budget is spent."""
+        moves = _corner(gradient, x_clean).sub_(x_clean).flatten(1)
+        slopes = moves.sign().mul_(gradient.flatten(1)).neg_()
+        # Sorting all values would cost as much as a small model's gradient.
+        count = int(3 * _widest(radius)) + 16
+        while True:
+            steepest = slopes.topk(min(count, slopes.shape[1])).indices
+            chosen = moves.gather(1, steepest)
+            room = chosen.abs()
+            left = _column(radius) - room.cumsum(1)
+            if count >= slopes.shape[1] or ((left[:, -1] <= 0) | (room[:, -1] == 0)).all():
+                break
+            count *= 4
+        chosen = (left + room).clamp_min_(0).minimum(room).copysign_(chosen)
+        return moves.zero_().scatter_(1, steepest, chosen).view_as(x_clean).add_(x_clean).clamp_(0, 1)
 
-class L0(Threat):
+    def step(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor) -> Tensor:
+        """Frank–Wolfe: `size` is the share of the way to the vertex, so no projection is needed."""
+        return x.lerp(self.vertex(gradient, x_clean, self.eps), min(size, 1)).clamp_(0, 1)
+
+    def step_within(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radii: Tensor) -> Tensor:
+        x = x_clean.lerp(x, per_image(radii / self.distance(x, x_clean).clamp_min(radii)))
+        return x.lerp_(self.vertex(gradient, x_clean, radii), min(size, 1)).clamp_(0, 1)
+
+
+class L0(Sparse):
     """ε counts pixels. Any of a pixel's channels may take any value."""
 
     norm = "l0"
@@ -203,6 +270,31 @@ class L0(Threat):
 
     def contains(self, x: Tensor, x_clean: Tensor) -> Tensor:
         return super().contains(x, x_clean) & (self.distance(x, x_clean) <= self.eps)
+
+    def project_within(self, x: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
+        """The nearest image in [0, 1] that is within `radius`."""
+        clipped = x.clamp(0, 1)
+        return _best_pixels((x - x_clean) ** 2 - (x - clipped) ** 2, clipped, x_clean, radius)
+
+    def vertex(self, gradient: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
+        corner = _corner(gradient, x_clean)
+        return _best_pixels((x_clean - corner).mul_(gradient), corner, x_clean, radius)
+
+    def step(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor) -> Tensor:
+        """Points between two vertices lie outside, so every step goes all the way. Only momentum shortens it."""
+        return self.vertex(gradient, x_clean, self.eps)
+
+    def step_within(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radii: Tensor) -> Tensor:
+        return self.vertex(gradient, x_clean, radii)
+
+
+def _best_pixels(gains: Tensor, x: Tensor, x_clean: Tensor, count: Radius) -> Tensor:
+    """`x_clean`, with those `count` pixels of `x` whose channels gain most together."""
+    gains = gains.sum(1).flatten(1)
+    best = gains.topk(int(min(_widest(count), gains.shape[1]))).indices
+    allowed = torch.arange(1, best.shape[1] + 1, device=x.device) <= _column(count)
+    taken = torch.zeros_like(gains, dtype=torch.bool).scatter_(1, best, allowed.expand_as(best))
+    return torch.where(taken.view(len(x), 1, *x.shape[2:]), x, x_clean)
 
 
 NORMS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "dct": Dct, "l1": L1, "l0": L0}
@@ -231,6 +323,7 @@ def parse_threats(norm: str, eps: str | float | Sequence[str | float]) -> list[T
 
 
 def searchable(threat: Threat) -> Ball:
-    if not isinstance(threat, Ball):
-        raise InputError(f"--norm {threat.norm} is only for `robench attack`: use --attack autoattack there")
+    """For attacks and commands that take steps of a fixed length, which find little in a sparse ball."""
+    if not isinstance(threat, Ball) or isinstance(threat, Sparse):
+        raise InputError(f"--norm {threat.norm} is only for `robench attack`: use its default attack, sieve")
     return threat

@@ -12,6 +12,7 @@ from robench.attacks.sieve.escalation import descend_again, search_all
 from robench.attacks.sieve.recheck import RECHECKS, recheck, survives_unbounded_attack
 from robench.attacks.sieve.rounds import WIDENING, GradientRound, Rounds
 from robench.attacks.state import AttackState
+from robench.attacks.threats import Sparse, Threat
 from robench.models.classifier import Access
 
 GRADIENT_ROUNDS = (
@@ -44,6 +45,10 @@ class Sieve(Attack):
     knows_reject_class = True
     needs = Access.SCORES
     columns = ("out_of_reach",)
+
+    def check(self, threat: Threat, targeted: bool) -> None:
+        if not isinstance(threat, Sparse):
+            super().check(threat, targeted)
 
     def run(self, problem: Problem) -> Tensor:
         state, log = AttackState(problem), problem.log

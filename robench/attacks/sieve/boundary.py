@@ -89,8 +89,8 @@ class _BoundaryBatch(CandidateBatch):
             self.closest[some[closer]], self.distances[some[closer]] = here[closer], distances[closer]
             growth = (shrink_rate[some] * torch.where(wrong, -size, size / 2)).exp()
             radii[some] = (radii[some] * growth).clamp_min(threat.eps)
-            direction = threat.direction(accelerated(velocity, some, gradient.nan_to_num(0, 0, 0), MOMENTUM))
-            x[some] = threat.project_within(here - direction * per_image(size * radii[some]), x_clean, radii[some])
+            gradient = accelerated(velocity, some, gradient.nan_to_num(0, 0, 0), MOMENTUM)
+            x[some] = threat.step_within(here, gradient, size, x_clean, radii[some])
 
         for size in cosine_sizes(steps, 1):
             if not len(rows):

@@ -1,16 +1,19 @@
-"""Gradient-free random search over square patches, after Andriushchenko et al.'s Square attack."""
+"""Gradient-free random search over square patches or single pixels, after the Square attack and Sparse-RS."""
 
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from robench.attacks.state import CandidateBatch
-from robench.attacks.threats import TINY, Ball, Linf, per_image
+from robench.attacks.threats import TINY, Ball, Linf, Sparse, per_image
 
 WAVE_NORM = 0.6
 """The L2 norm of a sine-wave patch that covers the whole image, in units of ε."""
+NEARBY_SHARE, NEARBY_PIXELS = 0.7, 2
+"""In a sparse ball, this share of the queries tries only pixels this close to a changed one."""
 BATCH_WANTED = 96
 MAX_PATCHES_AT_ONCE = 4
 """When few images remain, each tries several patches at a time: a tiny batch costs nearly as much as a larger one."""
@@ -23,7 +26,7 @@ class SearchRound:
     queries: int
     cutoff: float
     patch_sides: tuple[float, float]
-    """At the first and the last query, as shares of the image's side."""
+    """At the first and the last query, as shares of the image's side, or in a sparse ball of the changed pixels."""
     from_stripes: bool = False
     """Otherwise it goes on from the image's best point."""
 
@@ -32,7 +35,9 @@ class SearchRound:
 def search(batch: CandidateBatch, round_: SearchRound) -> None:
     state, threat, rows = batch.state, batch.state.threat, batch.candidates
     widest, narrowest = round_.patch_sides
-    if round_.from_stripes:  # as Square does, since convolutional networks are sensitive to vertical stripes
+    if round_.from_stripes and isinstance(threat, Sparse):
+        start = threat.sample(batch.x_clean)
+    elif round_.from_stripes:  # as Square does, since convolutional networks are sensitive to vertical stripes
         signs = torch.randn_like(batch.x_clean[:, :, :1]).sign_().expand_as(batch.x_clean)
         start = threat.step(batch.x_clean, signs, 1, batch.x_clean)
     else:
@@ -54,6 +59,8 @@ def search(batch: CandidateBatch, round_: SearchRound) -> None:
 
 
 def _patched(threat: Ball, x: Tensor, x_clean: Tensor, side: float) -> Tensor:
+    if isinstance(threat, Sparse):
+        return _swapped(threat, x, x_clean, side)
     count, channels, height, width = x.shape
     (down, row), (across, column) = _window(x, height, side), _window(x, width, side)
     signs = torch.randn(count, channels, device=x.device).sign_()
@@ -66,6 +73,18 @@ def _patched(threat: Ball, x: Tensor, x_clean: Tensor, side: float) -> Tensor:
     patch = _outer(signs, _waves(down), _waves(across))
     strength = WAVE_NORM * math.sqrt(side) * threat.eps / threat.distance(patch + x_clean, x_clean).clamp_min(TINY)
     return threat.project(x.addcmul_(patch, per_image(strength)), x_clean)
+
+
+def _swapped(threat: Sparse, x: Tensor, x_clean: Tensor, share: float) -> Tensor:
+    """Restores about `share` of the changed pixels, at least one, and spends what that frees on random others."""
+    changed = (x != x_clean).any(1, keepdim=True).float()
+    lots = torch.rand_like(changed).mul_(changed)
+    restored = lots >= lots.amax((2, 3), keepdim=True).clamp_max(1 - share)
+    x = torch.where(restored, x_clean, x)
+    nearby = functional.max_pool2d(changed, 2 * NEARBY_PIXELS + 1, 1, NEARBY_PIXELS)
+    anywhere = torch.rand(len(x), device=x.device) > NEARBY_SHARE
+    free = nearby.add_(per_image(anywhere)).clamp_max_(1).sub_(changed * ~restored)
+    return threat.vertex(torch.randn_like(x).mul_(free), x, (threat.eps - threat.distance(x, x_clean)).clamp_min(0))
 
 
 def _outer(channels: Tensor, down: Tensor, across: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class GradientRound:
     precise: bool = False
     softness: tuple[float, float] = (0.5, 0.1)
     """At the first and the last of the soft steps."""
+    momentum: float = MOMENTUM
 
 
 EXTENSION = GradientRound(steps=60, cutoff=0, precise=True)
@@ -109,13 +110,13 @@ class Rounds:
         candidates = list(zip(images.tolist(), columns.tolist(), strict=True))
         before = state.lowest_gaps[images, columns]
         if round_.restarts:
-            start, first_size = threat.sample(batch.x_clean), 2.0
+            start, first_size, jitter = threat.sample(batch.x_clean), threat.restart_reach, threat.jitter
         else:
             start = torch.stack([self._points.get(candidate, state.best[candidate[0]]) for candidate in candidates])
-            first_size = threat.reach
+            first_size, jitter = threat.reach, 0
         sizes = cosine_sizes(round_.steps, first_size)
         softness = np.geomspace(*round_.softness, round_.soft_steps).tolist()
-        batch.descend(start, StepSchedule(sizes, MOMENTUM, round_.precise, softness))
+        batch.descend(start, StepSchedule(sizes, round_.momentum, round_.precise, softness, jitter=jitter))
         # Compared by value, not by `lowest_gaps`, where one lucky 16-bit score would block better points.
         for candidate, point, value in zip(candidates, batch.points, batch.values.tolist(), strict=True):
             if not round_.restarts or value <= self._values.get(candidate, value):
