@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -75,19 +76,21 @@ def descend(
     momentum: float = 0.0,
     batcher: Batcher | None = None,
     unfinished: Callable[[Tensor], Tensor] | None = None,
+    radii: Sequence[float] = (),
     jitter: float = 0.0,
 ) -> Tensor:
     """Takes one step of each of `sizes` (in units of ε) from `start`, and returns where each row ended.
 
     After each step, `unfinished` says which of the rows go on. They all step together, so that batches stay full.
-    With `jitter`, a step weights each pixel at random: the weights' logarithm has a deviation of `jitter` × its size.
+    The first steps stay within `radii` (in units of ε). With `jitter`, each step weights the pixels at random, by
+    factors whose logarithm has a standard deviation of `jitter` times the step's size.
     """
     x = start.clone()
     velocity = torch.zeros_like(x) if momentum else None
     active = torch.arange(len(x), device=x.device)
     batcher = batcher or Batcher(max(len(x), 1))
 
-    def advance(size: float, weights: Tensor | None, part: slice) -> None:
+    def advance(ball: Ball, size: float, weights: Tensor | None, part: slice) -> None:
         rows = active[part]
         here = x.index_select(0, rows)
         _, gradient = grad_fn(here, rows)
@@ -96,12 +99,13 @@ def descend(
             gradient = accelerated(velocity, rows, gradient, momentum)
         if weights is not None:
             gradient *= weights[part]
-        x.index_copy_(0, rows, threat.step(here, gradient, size, x_clean.index_select(0, rows)))
+        x.index_copy_(0, rows, ball.step(here, gradient, size, x_clean.index_select(0, rows)))
 
-    for size in sizes:
+    for step, size in enumerate(sizes):
+        ball = replace(threat, eps=threat.eps * radii[step]) if step < len(radii) else threat
         # Drawn for all rows at once, so that they do not depend on the batch size.
         weights = x.new_empty(len(active), 1, *x.shape[2:]).normal_(0, jitter * size).exp_() if jitter else None
-        batcher.run(len(active), partial(advance, size, weights))
+        batcher.run(len(active), partial(advance, ball, size, weights))
         if unfinished and not len(active := unfinished(active)):
             break
     return x

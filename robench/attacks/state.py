@@ -30,6 +30,8 @@ class StepSchedule:
     """For each of the first steps, how much the activations are softened."""
     unscored: bool = False
     """The last point is returned without a forward pass, since the judge will score it."""
+    radii: Sequence[float] = ()
+    """For each of the first steps, the wider ball that it stays in, in units of ε."""
     jitter: float = 0.0
 
 
@@ -72,11 +74,12 @@ class AttackState:
         """Each image's nearest wrong classes, nearest first: the relative gap to each, and their columns.
 
         A relative gap is the gap divided by the image's gain. That takes out the logits' scale and offset, and does not
-        prune a close class merely because the steps so far were aimed at another.
+        prune a close class merely because the steps so far were aimed at another. It is in units of the threat
+        model's roughness, so that one cutoff suits every norm.
         """
         gaps, columns = self._nearest()
         relative = (gaps - self.margin_tolerance[:, None]) / self.gains()[:, None].clamp_min(1e-30)
-        relative.clamp_max_(MAX_RELATIVE_GAP)
+        relative.div_(self.threat.roughness).clamp_max_(MAX_RELATIVE_GAP)
         return relative.masked_fill_(self.broken[:, None] | (gaps == torch.inf), torch.inf), columns
 
 
@@ -150,13 +153,14 @@ class CandidateBatch:
             step = len(self.history)
             softness = schedule.softness[step] if step < len(schedule.softness) else 0
             scores, gradient = model.grad_fn(of_rows, threat, precise=precise, softness=softness)(x, rows)
-            if not model.is_random:
+            is_outside = 0 < step <= len(schedule.radii)
+            if not model.is_random and not is_outside:
                 self.see(rows, x, scores)
             return scores, gradient
 
         monitor = GradientMonitor(grad_fn, self.x_clean)
-        sizes, momentum = schedule.sizes, schedule.momentum
-        last = descend(monitor, threat, self.x_clean, start, sizes, momentum, model.batcher, unfinished, schedule.jitter)
+        sizes, momentum, radii, jitter = schedule.sizes, schedule.momentum, schedule.radii, schedule.jitter
+        last = descend(monitor, threat, self.x_clean, start, sizes, momentum, model.batcher, unfinished, radii, jitter)
         rows = self.candidates[~state.broken[self.images]]
         if schedule.unscored:
             self.points[rows], self.values[rows] = last[rows], -torch.inf

@@ -65,10 +65,10 @@ class Ball(Threat):
 
     reach: ClassVar[float] = 1.0
     """The step, in units of ε, that takes a search most of the way to a new optimum."""
-    restart_reach: ClassVar[float] = 2.0
-    """The same from a random point."""
-    jitter: ClassVar[float] = 0.0
-    """How much noise a search from a random point needs in its steps: see `descend`."""
+    momentum: ClassVar[float] = 0.5
+    """What suits a long search."""
+    roughness: ClassVar[float] = 1.0
+    """How much further a short search falls behind a long one than it does in L∞."""
 
     @abstractmethod
     def direction(self, gradient: Tensor) -> Tensor:
@@ -92,9 +92,10 @@ class Ball(Threat):
         """Moves `size`·ε against the gradient and stays inside."""
         return self.project(torch.add(x, self.direction(gradient), alpha=-size * self.eps), x_clean)
 
-    def step_within(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radii: Tensor) -> Tensor:
-        """A step with each image's own radius in place of ε. `x` may lie beyond it."""
-        return self.project_within(x - self.direction(gradient) * per_image(size * radii), x_clean, radii)
+    def step_within(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radius: Radius) -> Tensor:
+        """A step with `radius` in place of ε. `x` may lie beyond it."""
+        stride = per_image(size * radius) if isinstance(radius, Tensor) else size * radius
+        return self.project_within(x - self.direction(gradient) * stride, x_clean, radius)
 
 
 class Linf(Ball):
@@ -180,9 +181,6 @@ class Dct(Ball):
 class Sparse(Ball):
     """A ball whose best points change few pixels. A step heads for one of them, where a projected one would stall."""
 
-    restart_reach = 1.0
-    jitter = 0.4
-
     @abstractmethod
     def vertex(self, gradient: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
         """The image within `radius` at which a linear loss with this gradient is lowest."""
@@ -196,6 +194,9 @@ class Sparse(Ball):
 
     def sample(self, x_clean: Tensor) -> Tensor:
         return self.vertex(torch.randn_like(x_clean), x_clean, self.eps)
+
+    def step(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor) -> Tensor:
+        return self.step_within(x, gradient, size, x_clean, self.eps)
 
 
 def _corner(gradient: Tensor, x_clean: Tensor) -> Tensor:
@@ -215,6 +216,8 @@ class L1(Sparse):
     norm = "l1"
     usual_eps = 12.0
     rounding = 1e-4
+    momentum = 0.7
+    roughness = 2.0
 
     def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
         return length(x - x_clean, 1)
@@ -250,13 +253,10 @@ class L1(Sparse):
         chosen = (left + room).clamp_min_(0).minimum(room).copysign_(chosen)
         return moves.zero_().scatter_(1, steepest, chosen).view_as(x_clean).add_(x_clean).clamp_(0, 1)
 
-    def step(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor) -> Tensor:
+    def step_within(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radius: Radius) -> Tensor:
         """Frank–Wolfe: `size` is the share of the way to the vertex, so no projection is needed."""
-        return x.lerp(self.vertex(gradient, x_clean, self.eps), min(size, 1)).clamp_(0, 1)
-
-    def step_within(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radii: Tensor) -> Tensor:
-        x = x_clean.lerp(x, per_image(radii / self.distance(x, x_clean).clamp_min(radii)))
-        return x.lerp_(self.vertex(gradient, x_clean, radii), min(size, 1)).clamp_(0, 1)
+        x = x_clean.lerp(x, per_image((radius / self.distance(x, x_clean).clamp_min(TINY)).clamp_max(1)))
+        return x.lerp_(self.vertex(gradient, x_clean, radius), min(size, 1)).clamp_(0, 1)
 
 
 class L0(Sparse):
@@ -264,6 +264,8 @@ class L0(Sparse):
 
     norm = "l0"
     usual_eps = 5.0
+    momentum = 0.85
+    roughness = 3.0
 
     def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
         return (x != x_clean).any(1).flatten(1).sum(1).float()
@@ -280,12 +282,9 @@ class L0(Sparse):
         corner = _corner(gradient, x_clean)
         return _best_pixels((x_clean - corner).mul_(gradient), corner, x_clean, radius)
 
-    def step(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor) -> Tensor:
+    def step_within(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radius: Radius) -> Tensor:
         """Points between two vertices lie outside, so every step goes all the way. Only momentum shortens it."""
-        return self.vertex(gradient, x_clean, self.eps)
-
-    def step_within(self, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radii: Tensor) -> Tensor:
-        return self.vertex(gradient, x_clean, radii)
+        return self.vertex(gradient, x_clean, radius)
 
 
 def _best_pixels(gains: Tensor, x: Tensor, x_clean: Tensor, count: Radius) -> Tensor:

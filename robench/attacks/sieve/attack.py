@@ -25,6 +25,16 @@ GRADIENT_ROUNDS = (
     GradientRound(steps=80, cutoff=0.035, restarts=1, soft_steps=60, precise=True, softness=(4, 0.03)),
     GradientRound(steps=40, cutoff=0.006, restarts=4, precise=True),
 )
+SPARSE_ROUNDS = (
+    GradientRound(steps=3, cutoff=1.0, soft_steps=3, softness=(0.7, 0.3)),
+    GradientRound(steps=10, cutoff=0.3, soft_steps=8, softness=(1, 0.1)),
+    GradientRound(steps=20, cutoff=0.14, restarts=1, soft_steps=16, softness=(3, 0.05)),
+    GradientRound(steps=30, cutoff=0.07, restarts=1, soft_steps=15, precise=True, softness=(1, 0.05)),
+    GradientRound(steps=80, cutoff=0.035, restarts=1, soft_steps=60, precise=True, softness=(3, 0.05)),
+    GradientRound(steps=50, cutoff=0.025, restarts=1, precise=True),
+    GradientRound(steps=40, cutoff=0.015, restarts=4, soft_steps=25, precise=True, softness=(1, 0.05)),
+)
+"""A few pixels move far and switch units on, which only softened activations foresee."""
 EOT_ROUNDS = (
     GradientRound(steps=3, cutoff=0.8),
     GradientRound(steps=10, cutoff=0.2),
@@ -52,7 +62,8 @@ class Sieve(Attack):
 
     def run(self, problem: Problem) -> Tensor:
         state, log = AttackState(problem), problem.log
-        plan = EOT_ROUNDS if problem.model.is_random else GRADIENT_ROUNDS
+        plan: Sequence[GradientRound] = SPARSE_ROUNDS if isinstance(problem.threat, Sparse) else GRADIENT_ROUNDS
+        plan = EOT_ROUNDS if problem.model.is_random else plan
         relative_gaps = torch.full_like(state.margin_tolerance, torch.inf)
         for survivors, images in _per_surrogate(state):
             gaps = _run_rounds(survivors, plan, progress_share=0.9 if survivors is state else 0)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from robench.attacks.descent import GradFn, accelerated, cosine_sizes
-from robench.attacks.sieve.rounds import MOMENTUM
 from robench.attacks.state import AttackState, CandidateBatch
 from robench.attacks.threats import per_image
 
@@ -89,7 +88,7 @@ class _BoundaryBatch(CandidateBatch):
             self.closest[some[closer]], self.distances[some[closer]] = here[closer], distances[closer]
             growth = (shrink_rate[some] * torch.where(wrong, -size, size / 2)).exp()
             radii[some] = (radii[some] * growth).clamp_min(threat.eps)
-            gradient = accelerated(velocity, some, gradient.nan_to_num(0, 0, 0), MOMENTUM)
+            gradient = accelerated(velocity, some, gradient.nan_to_num(0, 0, 0), threat.momentum)
             x[some] = threat.step_within(here, gradient, size, x_clean, radii[some])
 
         for size in cosine_sizes(steps, 1):

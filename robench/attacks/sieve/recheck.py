@@ -11,7 +11,7 @@ from robench.attacks.criterion import Criterion
 from robench.attacks.descent import cosine_sizes
 from robench.attacks.sieve.boundary import attack_from_boundary
 from robench.attacks.sieve.random_search import SearchRound
-from robench.attacks.sieve.rounds import MOMENTUM, Rounds
+from robench.attacks.sieve.rounds import Rounds
 from robench.attacks.state import AttackState, CandidateBatch, StepSchedule
 from robench.attacks.threats import Linf
 
@@ -91,6 +91,6 @@ def survives_unbounded_attack(problem: Problem) -> bool:
     )
     for start, softness in ((x, ()), (torch.full_like(x, 0.5), (0.5,) * 20)):
         batch = CandidateBatch(state, state.survivors())
-        schedule = StepSchedule(cosine_sizes(40, 0.1), MOMENTUM, precise=True, softness=softness)
+        schedule = StepSchedule(cosine_sizes(40, 0.1), state.threat.momentum, precise=True, softness=softness)
         batch.descend(start[batch.images], schedule)
     return 2 * len(state.survivors()) > len(x)

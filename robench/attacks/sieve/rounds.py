@@ -11,9 +11,10 @@ from robench.attacks.descent import cosine_sizes
 from robench.attacks.findings import Finding
 from robench.attacks.sieve.random_search import SearchRound, search
 from robench.attacks.state import MAX_RELATIVE_GAP, AttackState, CandidateBatch, StepSchedule
+from robench.attacks.threats import Ball, Sparse
 
 WARM_UP_STEPS = 4
-MOMENTUM = 0.5
+WIDEST_RADIUS, JITTER = 3, 0.4
 WIDENING = 1.5
 MIN_CANDIDATES_AT_ONCE = 64
 
@@ -31,7 +32,18 @@ class GradientRound:
     precise: bool = False
     softness: tuple[float, float] = (0.5, 0.1)
     """At the first and the last of the soft steps."""
-    momentum: float = MOMENTUM
+
+    def schedule(self, threat: Ball) -> StepSchedule:
+        softness = np.geomspace(*self.softness, self.soft_steps).tolist()
+        if not isinstance(threat, Sparse):
+            sizes = cosine_sizes(self.steps, 2.0 if self.restarts else threat.reach)
+            return StepSchedule(sizes, threat.momentum, self.precise, softness)
+        # A pixel that is in use looks better than one that is not. So more are tried than will fit, as in L1 APGD.
+        radii = np.geomspace(WIDEST_RADIUS, 1, (self.steps - 2) // 2, endpoint=False).tolist()
+        jitter = JITTER if self.restarts else 0
+        return StepSchedule(
+            cosine_sizes(self.steps, 1), threat.momentum, self.precise, softness, radii=radii, jitter=jitter
+        )
 
 
 EXTENSION = GradientRound(steps=60, cutoff=0, precise=True)
@@ -49,7 +61,7 @@ class Rounds:
         """A few untargeted steps, which break most of what will break and rank the wrong classes of the rest."""
         state = self.state
         batch = CandidateBatch(state, state.survivors())
-        schedule = StepSchedule(cosine_sizes(WARM_UP_STEPS, state.threat.reach), MOMENTUM)
+        schedule = StepSchedule(cosine_sizes(WARM_UP_STEPS, state.threat.reach), state.threat.momentum)
         batch.descend(batch.x_clean, schedule, partial(state.criterion.cross_entropy, standardised=True))
 
     def run(self, round_: GradientRound | SearchRound) -> None:
@@ -110,13 +122,10 @@ class Rounds:
         candidates = list(zip(images.tolist(), columns.tolist(), strict=True))
         before = state.lowest_gaps[images, columns]
         if round_.restarts:
-            start, first_size, jitter = threat.sample(batch.x_clean), threat.restart_reach, threat.jitter
+            start = threat.sample(batch.x_clean)
         else:
             start = torch.stack([self._points.get(candidate, state.best[candidate[0]]) for candidate in candidates])
-            first_size, jitter = threat.reach, 0
-        sizes = cosine_sizes(round_.steps, first_size)
-        softness = np.geomspace(*round_.softness, round_.soft_steps).tolist()
-        batch.descend(start, StepSchedule(sizes, round_.momentum, round_.precise, softness, jitter=jitter))
+        batch.descend(start, round_.schedule(threat))
         # Compared by value, not by `lowest_gaps`, where one lucky 16-bit score would block better points.
         for candidate, point, value in zip(candidates, batch.points, batch.values.tolist(), strict=True):
             if not round_.restarts or value <= self._values.get(candidate, value):
