@@ -223,7 +223,7 @@ class L1(Sparse):
         return length(x - x_clean, 1)
 
     def project_within(self, x: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:
-        """The nearest image in [0, 1] that is within `radius`: every change shrinks by one amount, found by bisection."""
+        """The nearest image in [0, 1] that is within `radius`. All changes shrink by one amount, found by bisection."""
         delta = x - x_clean
         size, room = delta.abs(), torch.where(delta > 0, 1 - x_clean, x_clean)
         high = size.flatten(1).amax(1) * (length(size.minimum(room), 1) > radius)
@@ -324,5 +324,6 @@ def parse_threats(norm: str, eps: str | float | Sequence[str | float]) -> list[T
 def searchable(threat: Threat) -> Ball:
     """For attacks and commands that take steps of a fixed length, which find little in a sparse ball."""
     if not isinstance(threat, Ball) or isinstance(threat, Sparse):
-        raise InputError(f"--norm {threat.norm} is only for `robench attack`: use its default attack, sieve")
+        attacks = "sieve or autoattack" if isinstance(threat, L1) else "sieve"
+        raise InputError(f"--norm {threat.norm} is only for `robench attack` with --attack {attacks}")
     return threat

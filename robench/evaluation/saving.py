@@ -9,7 +9,7 @@ from torch import Tensor
 from robench import progress
 from robench.attacks.base import Problem
 from robench.attacks.descent import cosine_sizes, descend
-from robench.attacks.threats import Ball, Linf, Threat, per_image
+from robench.attacks.threats import Ball, Linf, Sparse, Threat, per_image
 from robench.data.images import ImageSet
 from robench.data.saving import Writer, adversarial_writer
 from robench.errors import InputError
@@ -68,6 +68,9 @@ def to_eight_bits(threat: Threat, x: Tensor, x_clean: Tensor) -> Tensor:
         low, high = ((x_clean - threat.eps) * 255 - slack).ceil(), ((x_clean + threat.eps) * 255 + slack).floor()
         return (x * 255).round().clamp(torch.minimum(low, nearest), torch.maximum(high, nearest)) / 255
     rounded = nearest / 255
+    if isinstance(threat, Sparse):
+        # If the clean image is not in 8 bits, no rounding of it is inside. The example is then within ε of the nearest.
+        x, x_clean = (x - x_clean + rounded).clamp(0, 1), rounded
     for share in (1 - torch.linspace(0.97, 0, 40) ** 3).tolist():
         candidate = (torch.lerp(x_clean, x, share) * 255).round() / 255
         rounded = torch.where(per_image(threat.contains(candidate, x_clean)), candidate, rounded)

@@ -13,7 +13,6 @@ from torch import nn
 from victims import attack, digits_net, linear, lowest_linear_margins, standing
 
 import robench
-from robench import InputError
 from robench.attacks.findings import Finding
 from robench.attacks.threats import Dct
 from robench.models.dct import block_dct
@@ -134,8 +133,7 @@ def test_l1_goes_through_the_reference(short_reference):
     row = attack(model, data, 1.0, norm="l1", attack="autoattack")
     assert 0 < row.robust_correct < 20
     assert row.median_distance <= 1.001 and not row.findings
-    with pytest.raises(InputError, match="use --attack autoattack"):
-        attack(model, data, 1.0, norm="l1")
+    assert not (standing(attack(model, data, 1.0, norm="l1")) & ~standing(row)).any()
 
 
 def test_torchattacks_take_their_parameters():

@@ -58,7 +58,7 @@ class AutoAttack(Attack):
 
     def check(self, threat: Threat, targeted: bool) -> None:
         if threat.norm not in NORMS:
-            raise InputError(f"{self.name} has no --norm {threat.norm}: use sieve or pgd")
+            raise InputError(f"{self.name} has no --norm {threat.norm}: use sieve")
         if targeted:
             raise InputError(f"{self.name} is untargeted: leave out --target, or use sieve")
 

@@ -67,7 +67,7 @@ _TABLE = {
     "EADL1": Entry(("l1",), radius=None, masks_with_zero=True),
 }
 _REASONS = {
-    "JSMA OnePixel Pixle SparseFool": "is an L0 attack, and robench has no L0 threat model",
+    "JSMA OnePixel Pixle SparseFool": "is an L0 attack, and robench runs none of the package's",
     "VANILA": "returns the clean images",
     "GN": "adds Gaussian noise, which obeys no radius",
     "MultiAttack": "only wraps other attacks, which --attack takes as a list",
@@ -77,7 +77,7 @@ ENTRIES = {kind: entry for kinds, entry in _TABLE.items() for kind in kinds.spli
 REFUSED = {kind: reason for kinds, reason in _REASONS.items() for kind in kinds.split()}
 
 _NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1"}
-_INSTEAD = {"linf": f"{PREFIX}PGD", "l2": f"{PREFIX}PGDL2", "l1": "autoattack", "dct": "pgd"}
+_INSTEAD = {"linf": f"{PREFIX}PGD", "l2": f"{PREFIX}PGDL2", "dct": "pgd"}
 _SET_BY_OPTION = {"model": "model", "eps": "eps", "max_epsilon": "eps"}
 _MUST_EXCEED = {"n_classes": 1} | dict.fromkeys(
     (

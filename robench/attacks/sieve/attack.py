@@ -9,10 +9,11 @@ from torch import Tensor
 from robench.attacks.base import Attack, Problem
 from robench.attacks.findings import ESCALATING, MISLEADING, Finding
 from robench.attacks.sieve.escalation import descend_again, search_all
+from robench.attacks.sieve.random_search import SearchRound
 from robench.attacks.sieve.recheck import RECHECKS, recheck, survives_unbounded_attack
 from robench.attacks.sieve.rounds import WIDENING, GradientRound, Rounds
 from robench.attacks.state import AttackState
-from robench.attacks.threats import Sparse, Threat
+from robench.attacks.threats import L0, Sparse, Threat
 from robench.models.classifier import Access
 
 GRADIENT_ROUNDS = (
@@ -29,12 +30,14 @@ SPARSE_ROUNDS = (
     GradientRound(steps=3, cutoff=1.0, soft_steps=3, softness=(0.7, 0.3)),
     GradientRound(steps=10, cutoff=0.3, soft_steps=8, softness=(1, 0.1)),
     GradientRound(steps=20, cutoff=0.14, restarts=1, soft_steps=16, softness=(3, 0.05)),
-    GradientRound(steps=30, cutoff=0.07, restarts=1, soft_steps=15, precise=True, softness=(1, 0.05)),
-    GradientRound(steps=80, cutoff=0.035, restarts=1, soft_steps=60, precise=True, softness=(3, 0.05)),
-    GradientRound(steps=50, cutoff=0.025, restarts=1, precise=True),
-    GradientRound(steps=40, cutoff=0.015, restarts=4, soft_steps=25, precise=True, softness=(1, 0.05)),
+    GradientRound(steps=40, cutoff=0.07, restarts=1, precise=True),
+    GradientRound(steps=80, cutoff=0.04, restarts=1, precise=True),
+    GradientRound(steps=80, cutoff=0.025, restarts=1, soft_steps=60, precise=True, softness=(3, 0.05)),
+    GradientRound(steps=80, cutoff=0.012, restarts=3, precise=True),
 )
-"""A few pixels move far and switch units on, which only softened activations foresee."""
+"""For L1 and L0. A few pixels move far and switch units on, which only softened activations foresee."""
+SWAPS = SearchRound(queries=300, cutoff=0.015, patch_sides=(0.2, 0.02))
+"""A gradient only estimates what a whole pixel does, so the near misses in L0 also try pixels one by one."""
 EOT_ROUNDS = (
     GradientRound(steps=3, cutoff=0.8),
     GradientRound(steps=10, cutoff=0.2),
@@ -108,6 +111,8 @@ def _run_rounds(state: AttackState, plan: Sequence[GradientRound], progress_shar
     if relative_gaps is None:
         return torch.zeros_like(state.margin_tolerance)
     rounds.extend()
+    if isinstance(state.threat, L0):
+        rounds.run(SWAPS)
     return relative_gaps
 
 

@@ -119,7 +119,7 @@ def test_every_other_norm_is_refused():
     [
         ("PGD", "l2", False, "is an L∞ attack: use --norm linf, or torchattacks:PGDL2$"),
         ("PGDL2", "linf", False, "is an L2 attack: use --norm l2, or torchattacks:PGD$"),
-        ("FAB", "l1", False, "is an L∞ or L2 attack: use --norm linf or l2, or autoattack$"),
+        ("FAB", "l1", False, "is an L∞ or L2 attack: use --norm linf or l2, or sieve$"),
         ("OnePixel", "linf", False, "L0"),
         ("GN", "l2", False, "obeys no radius"),
         ("APGD:norm=L2", "linf", False, "contradicts --norm linf"),
