@@ -217,7 +217,7 @@ class L1(Sparse):
     usual_eps = 12.0
     rounding = 1e-4
     momentum = 0.7
-    roughness = 2.0
+    roughness = 3.0
 
     def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
         return length(x - x_clean, 1)
@@ -265,7 +265,7 @@ class L0(Sparse):
     norm = "l0"
     usual_eps = 5.0
     momentum = 0.85
-    roughness = 3.0
+    roughness = 5.0
 
     def distance(self, x: Tensor, x_clean: Tensor) -> Tensor:
         return (x != x_clean).any(1).flatten(1).sum(1).float()

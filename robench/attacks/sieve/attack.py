@@ -27,16 +27,16 @@ GRADIENT_ROUNDS = (
     GradientRound(steps=40, cutoff=0.006, restarts=4, precise=True),
 )
 SPARSE_ROUNDS = (
-    GradientRound(steps=3, cutoff=1.0, soft_steps=3, softness=(0.7, 0.3)),
-    GradientRound(steps=10, cutoff=0.3, soft_steps=8, softness=(1, 0.1)),
-    GradientRound(steps=20, cutoff=0.14, restarts=1, soft_steps=16, softness=(3, 0.05)),
-    GradientRound(steps=40, cutoff=0.07, restarts=1, precise=True),
-    GradientRound(steps=80, cutoff=0.04, restarts=1, precise=True),
-    GradientRound(steps=80, cutoff=0.025, restarts=1, soft_steps=60, precise=True, softness=(3, 0.05)),
-    GradientRound(steps=80, cutoff=0.012, restarts=3, precise=True),
+    GradientRound(steps=3, cutoff=0.6, soft_steps=3, softness=(0.7, 0.3)),
+    GradientRound(steps=10, cutoff=0.22, soft_steps=8, softness=(1, 0.1)),
+    GradientRound(steps=20, cutoff=0.1, restarts=1, soft_steps=16, softness=(3, 0.05)),
+    GradientRound(steps=40, cutoff=0.055, restarts=1, soft_steps=24, precise=True, softness=(2, 0.2)),
+    GradientRound(steps=80, cutoff=0.03, restarts=1, precise=True),
+    GradientRound(steps=80, cutoff=0.012, restarts=1, soft_steps=60, precise=True, softness=(3, 0.05)),
+    GradientRound(steps=80, cutoff=0.006, restarts=3, precise=True),
 )
 """For L1 and L0. A few pixels move far and switch units on, which only softened activations foresee."""
-SWAPS = SearchRound(queries=300, cutoff=0.015, patch_sides=(0.2, 0.02))
+SWAPS = SearchRound(queries=200, cutoff=0.05, patch_sides=(0.4, 0.05))
 """A gradient only estimates what a whole pixel does, so the near misses in L0 also try pixels one by one."""
 EOT_ROUNDS = (
     GradientRound(steps=3, cutoff=0.8),

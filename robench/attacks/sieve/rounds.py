@@ -1,6 +1,6 @@
 """Sieve's rounds: each gives more effort to fewer candidates (an image and one wrong class)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,8 @@ from robench.attacks.state import MAX_RELATIVE_GAP, AttackState, CandidateBatch,
 from robench.attacks.threats import Ball, Sparse
 
 WARM_UP_STEPS = 4
-WIDEST_RADIUS, JITTER = 3, 0.4
+WARM_UP_SOFTNESS = (1.5, 1.0, 0.5, 0.3)
+WIDEST_RADIUS, JITTER = 4, 0.4
 WIDENING = 1.5
 MIN_CANDIDATES_AT_ONCE = 64
 
@@ -60,9 +61,13 @@ class Rounds:
     def warm_up(self) -> None:
         """A few untargeted steps, which break most of what will break and rank the wrong classes of the rest."""
         state = self.state
-        batch = CandidateBatch(state, state.survivors())
-        schedule = StepSchedule(cosine_sizes(WARM_UP_STEPS, state.threat.reach), state.threat.momentum)
-        batch.descend(batch.x_clean, schedule, partial(state.criterion.cross_entropy, standardised=True))
+        schedules = [StepSchedule(cosine_sizes(WARM_UP_STEPS, state.threat.reach), state.threat.momentum)]
+        if isinstance(state.threat, Sparse):
+            # Training in L∞ can flatten the gradient at every pixel, though a whole one has a large effect.
+            schedules.append(replace(schedules[0], softness=WARM_UP_SOFTNESS))
+        for schedule in schedules:
+            batch = CandidateBatch(state, state.survivors())
+            batch.descend(batch.x_clean, schedule, partial(state.criterion.cross_entropy, standardised=True))
 
     def run(self, round_: GradientRound | SearchRound) -> None:
         """The cutoff is a guess about the model, so it widens for as long as candidates near it still break."""
