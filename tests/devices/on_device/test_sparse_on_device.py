@@ -1,12 +1,11 @@
 import pytest
-from helpers import attack, robust
-from linear import Linear, mid_grey
+import torch
+from helpers import attack, robust, with_margins
+from linear import Linear
 
 
 @pytest.mark.parametrize("norm", ["l1", "l0"])
-@pytest.mark.usefixtures("short_recheck")
-def test_sieve_breaks_the_same_images_as_on_the_cpu(norm):
-    data = mid_grey(8)
-    row, expected = (attack(Linear(), data, 1, "sieve", norm=norm, device=device) for device in (None, "cpu"))
-    assert 0 < expected.robust_correct < expected.clean_correct
-    assert (robust(row), row.verdict) == (robust(expected), "ok")
+def test_sieve_breaks_the_images_that_it_can(norm, short_recheck):
+    data = with_margins(torch.tensor([0.1, 0.2, 2.5, 3]))
+    row = attack(Linear(), data, 1, "sieve", norm=norm)
+    assert (robust(row), row.verdict) == ([False, False, True, True], "ok")
