@@ -75,11 +75,11 @@ class AttackState:
 
         A relative gap is the gap divided by the image's gain. That takes out the logits' scale and offset, and does not
         prune a close class merely because the steps so far were aimed at another. It is in units of the threat
-        model's roughness, so that one cutoff suits every norm.
+        model's roughness and breadth, so that one cutoff suits every norm.
         """
         gaps, columns = self._nearest()
         relative = (gaps - self.margin_tolerance[:, None]) / self.gains()[:, None].clamp_min(1e-30)
-        relative.div_(self.threat.roughness).clamp_max_(MAX_RELATIVE_GAP)
+        relative.div_(self.threat.roughness * self.threat.breadth(self.x_clean)).clamp_max_(MAX_RELATIVE_GAP)
         return relative.masked_fill_(self.broken[:, None] | (gaps == torch.inf), torch.inf), columns
 
 

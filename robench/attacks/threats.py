@@ -81,6 +81,10 @@ class Ball(Threat):
     def project(self, x: Tensor, x_clean: Tensor) -> Tensor:
         return self.project_within(x, x_clean, self.eps)
 
+    def breadth(self, x_clean: Tensor) -> float:
+        """How much harder images of this size are to search than those of 32×32 pixels."""
+        return 1.0
+
     def noise(self, x_clean: Tensor) -> Tensor:
         """A random offset of length at most ε."""
         return self.direction(torch.randn_like(x_clean)).mul_(self.eps)
@@ -188,6 +192,10 @@ class Sparse(Ball):
     def direction(self, gradient: Tensor) -> Tensor:
         corner = (gradient > 0).to(gradient.dtype)
         return corner - self.vertex(gradient, corner, 1)
+
+    def breadth(self, x_clean: Tensor) -> float:
+        """There are more pixels to choose from. The exponent is measured."""
+        return max(x_clean.shape[2] * x_clean.shape[3] / 32**2, 1) ** 0.25
 
     def noise(self, x_clean: Tensor) -> Tensor:
         return self.sample(x_clean).sub_(x_clean)

@@ -34,17 +34,17 @@ class GradientRound:
     softness: tuple[float, float] = (0.5, 0.1)
     """At the first and the last of the soft steps."""
 
-    def schedule(self, threat: Ball) -> StepSchedule:
+    def schedule(self, threat: Ball, x_clean: Tensor) -> StepSchedule:
         softness = np.geomspace(*self.softness, self.soft_steps).tolist()
         if not isinstance(threat, Sparse):
             sizes = cosine_sizes(self.steps, 2.0 if self.restarts else threat.reach)
             return StepSchedule(sizes, threat.momentum, self.precise, softness)
+        # The first step reaches a vertex. Among many pixels, the others must be short and average many gradients.
+        breadth = threat.breadth(x_clean)
+        sizes, momentum = [1, *cosine_sizes(self.steps, 1 / breadth)[1:]], 1 - (1 - threat.momentum) / breadth
         # A pixel that is in use looks better than one that is not. So more are tried than will fit, as in L1 APGD.
-        radii = np.geomspace(WIDEST_RADIUS, 1, (self.steps - 2) // 2, endpoint=False).tolist()
-        jitter = JITTER if self.restarts else 0
-        return StepSchedule(
-            cosine_sizes(self.steps, 1), threat.momentum, self.precise, softness, radii=radii, jitter=jitter
-        )
+        radii = np.geomspace(WIDEST_RADIUS * breadth, 1, (self.steps - 2) // 2, endpoint=False).tolist()
+        return StepSchedule(sizes, momentum, self.precise, softness, radii=radii, jitter=JITTER if self.restarts else 0)
 
 
 EXTENSION = GradientRound(steps=60, cutoff=0, precise=True)
@@ -130,7 +130,7 @@ class Rounds:
             start = threat.sample(batch.x_clean)
         else:
             start = torch.stack([self._points.get(candidate, state.best[candidate[0]]) for candidate in candidates])
-        batch.descend(start, round_.schedule(threat))
+        batch.descend(start, round_.schedule(threat, batch.x_clean))
         # Compared by value, not by `lowest_gaps`, where one lucky 16-bit score would block better points.
         for candidate, point, value in zip(candidates, batch.points, batch.values.tolist(), strict=True):
             if not round_.restarts or value <= self._values.get(candidate, value):
