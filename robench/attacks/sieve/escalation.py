@@ -5,8 +5,9 @@ from dataclasses import replace
 from robench.attacks.findings import Finding
 from robench.attacks.sieve.boundary import attack_from_boundary
 from robench.attacks.sieve.random_search import SearchRound
-from robench.attacks.sieve.rounds import GradientRound, Rounds
+from robench.attacks.sieve.rounds import SPARSE_EXTENSION, GradientRound, Rounds
 from robench.attacks.state import MAX_RELATIVE_GAP, AttackState
+from robench.attacks.threats import Sparse
 
 FROM_BOUNDARY = ((1, 20), (1 / 2, 50), (1 / 8, 100))
 SOFTNESS = (2.0, 0.3, 1.0)
@@ -16,6 +17,7 @@ GRADIENT_ROUNDS = (
     GradientRound(steps=20, cutoff=0.5, restarts=1, soft_steps=14),
     GradientRound(steps=40, cutoff=0.15, restarts=2, soft_steps=25),
 )
+SPARSE_CUTOFF = 0.25
 SEARCH_ROUNDS = (
     SearchRound(queries=80, cutoff=MAX_RELATIVE_GAP, patch_sides=(0.8, 0.25), from_stripes=True),
     SearchRound(queries=300, cutoff=0.4, patch_sides=(0.4, 0.1)),
@@ -33,6 +35,9 @@ def descend_again(state: AttackState, attempt: int) -> None:
     rounds = Rounds(state)
     for round_ in GRADIENT_ROUNDS:
         rounds.run(replace(round_, softness=(softness, softness / 5)))
+    if isinstance(state.threat, Sparse):
+        rounds.run(replace(SPARSE_EXTENSION, cutoff=SPARSE_CUTOFF))
+        rounds.extend()
 
 
 def search_all(state: AttackState) -> None:

@@ -33,6 +33,8 @@ class GradientRound:
     precise: bool = False
     softness: tuple[float, float] = (0.5, 0.1)
     """At the first and the last of the soft steps."""
+    least_breadth: float = 1.0
+    """In a sparse ball, a deep network is as hard to search as a large image is."""
 
     def schedule(self, threat: Ball, x_clean: Tensor) -> StepSchedule:
         softness = np.geomspace(*self.softness, self.soft_steps).tolist()
@@ -40,7 +42,7 @@ class GradientRound:
             sizes = cosine_sizes(self.steps, 2.0 if self.restarts else threat.reach)
             return StepSchedule(sizes, threat.momentum, self.precise, softness)
         # The first step reaches a vertex. Among many pixels, the others must be short and average many gradients.
-        breadth = threat.breadth(x_clean)
+        breadth = max(threat.breadth(x_clean), self.least_breadth)
         sizes, momentum = [1, *cosine_sizes(self.steps, 1 / breadth)[1:]], 1 - (1 - threat.momentum) / breadth
         # A pixel that is in use looks better than one that is not. So more are tried than will fit, as in L1 APGD.
         radii = np.geomspace(WIDEST_RADIUS * breadth, 1, (self.steps - 2) // 2, endpoint=False).tolist()
@@ -48,6 +50,7 @@ class GradientRound:
 
 
 EXTENSION = GradientRound(steps=60, cutoff=0, precise=True)
+SPARSE_EXTENSION = replace(EXTENSION, steps=80, soft_steps=60, softness=(0.3, 0.05), least_breadth=2.5)
 MAX_EXTENSIONS = 4
 
 
@@ -102,7 +105,7 @@ class Rounds:
             images, columns = ((self._late_gain > state.lowest_gaps.abs()) & ~state.broken[:, None]).nonzero().unbind(1)
             if not len(images):
                 return
-            self.run_on(EXTENSION, images, columns)
+            self.run_on(SPARSE_EXTENSION if isinstance(state.threat, Sparse) else EXTENSION, images, columns)
             if state.broken[images].any():
                 state.problem.log.findings.add(Finding.STILL_GAINING)
 
@@ -136,4 +139,7 @@ class Rounds:
             if not round_.restarts or value <= self._values.get(candidate, value):
                 self._points[candidate], self._values[candidate] = point, value
         if round_.steps >= 10:
-            self._late_gain[images, columns] = before - state.lowest_gaps[images, columns]
+            gain = before - state.lowest_gaps[images, columns]
+            if isinstance(threat, Sparse):  # where a deep network goes on yielding for much longer
+                gain = 2 * gain + self._late_gain[images, columns] / 4
+            self._late_gain[images, columns] = gain

@@ -16,7 +16,7 @@ from victims import attack, linear, standing, wrapped
 import robench
 from robench.attacks.findings import Finding
 from robench.attacks.sieve import attack as sieve
-from robench.attacks.sieve import escalation
+from robench.attacks.sieve import escalation, rounds
 from robench.attacks.threats import L0, L1
 from robench.evaluation.saving import to_eight_bits
 from robench.runtime.seeding import seeded
@@ -31,6 +31,8 @@ def short_rounds(monkeypatch, short_recheck, short_escalation):
     monkeypatch.setattr(sieve, "SPARSE_ROUNDS", sieve.SPARSE_ROUNDS[:3])
     monkeypatch.setattr(sieve, "SWAPS", replace(sieve.SWAPS, queries=10))
     monkeypatch.setattr(escalation, "GRADIENT_ROUNDS", escalation.GRADIENT_ROUNDS[:1])
+    for module in (escalation, rounds):
+        monkeypatch.setattr(module, "SPARSE_EXTENSION", replace(rounds.SPARSE_EXTENSION, steps=10))
 
 
 def largest_drop(slopes, x, eps, norm):
