@@ -40,7 +40,7 @@ def broken(found, model=MODEL, x=X):
 
 def check(spec, norm="linf", targeted=False):
     (chosen,) = parse_attacks([f"torchattacks:{spec}"])
-    chosen.check(parse_threat(norm, 0.1), targeted)
+    chosen.check(parse_threat(norm, 0), targeted)
 
 
 def test_every_class_is_either_in_the_table_or_refused():
