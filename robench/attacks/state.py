@@ -10,7 +10,7 @@ from robench.attacks.base import Problem
 from robench.attacks.criterion import spread
 from robench.attacks.descent import GradientMonitor, Loss, descend
 from robench.attacks.findings import Finding
-from robench.attacks.threats import searchable
+from robench.attacks.threats import Sparse, searchable
 
 NEAREST_CLASSES = 9
 MAX_RELATIVE_GAP = 10.0
@@ -30,6 +30,9 @@ class StepSchedule:
     """For each of the first steps, how much the activations are softened."""
     unscored: bool = False
     """The last point is returned without a forward pass, since the judge will score it."""
+    radii: Sequence[float] = ()
+    """For each of the first steps, the wider ball that it stays in, in units of ε."""
+    jitter: float = 0.0
 
 
 class AttackState:
@@ -38,7 +41,7 @@ class AttackState:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.model = problem, problem.model
         self.x_clean, self.criterion = problem.x_clean, problem.criterion
-        self.threat = searchable(problem.threat)
+        self.threat = problem.threat if isinstance(problem.threat, Sparse) else searchable(problem.threat)
         self.all_images = torch.arange(len(problem.x_clean), device=problem.x_clean.device)
         logits = problem.clean_scores if self.model.keeps_scores else self.model.logits(problem.x_clean)
         # An example must be wrong by more than rounding, or another batch size would undo it.
@@ -71,11 +74,12 @@ class AttackState:
         """Each image's nearest wrong classes, nearest first: the relative gap to each, and their columns.
 
         A relative gap is the gap divided by the image's gain. That takes out the logits' scale and offset, and does not
-        prune a close class merely because the steps so far were aimed at another.
+        prune a close class merely because the steps so far were aimed at another. It is in units of the threat
+        model's roughness and breadth, so that one cutoff suits every norm.
         """
         gaps, columns = self._nearest()
         relative = (gaps - self.margin_tolerance[:, None]) / self.gains()[:, None].clamp_min(1e-30)
-        relative.clamp_max_(MAX_RELATIVE_GAP)
+        relative.div_(self.threat.roughness * self.threat.breadth(self.x_clean)).clamp_max_(MAX_RELATIVE_GAP)
         return relative.masked_fill_(self.broken[:, None] | (gaps == torch.inf), torch.inf), columns
 
 
@@ -149,13 +153,14 @@ class CandidateBatch:
             step = len(self.history)
             softness = schedule.softness[step] if step < len(schedule.softness) else 0
             scores, gradient = model.grad_fn(of_rows, threat, precise=precise, softness=softness)(x, rows)
-            if not model.is_random:
+            is_outside = 0 < step <= len(schedule.radii)
+            if not model.is_random and not is_outside:
                 self.see(rows, x, scores)
             return scores, gradient
 
         monitor = GradientMonitor(grad_fn, self.x_clean)
-        sizes, momentum = schedule.sizes, schedule.momentum
-        last = descend(monitor, threat, self.x_clean, start, sizes, momentum, model.batcher, unfinished)
+        sizes, momentum, radii, jitter = schedule.sizes, schedule.momentum, schedule.radii, schedule.jitter
+        last = descend(monitor, threat, self.x_clean, start, sizes, momentum, model.batcher, unfinished, radii, jitter)
         rows = self.candidates[~state.broken[self.images]]
         if schedule.unscored:
             self.points[rows], self.values[rows] = last[rows], -torch.inf

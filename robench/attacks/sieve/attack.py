@@ -9,9 +9,11 @@ from torch import Tensor
 from robench.attacks.base import Attack, Problem
 from robench.attacks.findings import ESCALATING, MISLEADING, Finding
 from robench.attacks.sieve.escalation import descend_again, search_all
+from robench.attacks.sieve.random_search import SearchRound
 from robench.attacks.sieve.recheck import RECHECKS, recheck, survives_unbounded_attack
 from robench.attacks.sieve.rounds import WIDENING, GradientRound, Rounds
 from robench.attacks.state import AttackState
+from robench.attacks.threats import L0, Sparse, Threat
 from robench.models.classifier import Access
 
 GRADIENT_ROUNDS = (
@@ -24,6 +26,18 @@ GRADIENT_ROUNDS = (
     GradientRound(steps=80, cutoff=0.035, restarts=1, soft_steps=60, precise=True, softness=(4, 0.03)),
     GradientRound(steps=40, cutoff=0.006, restarts=4, precise=True),
 )
+SPARSE_ROUNDS = (
+    GradientRound(steps=3, cutoff=0.6, soft_steps=3, softness=(0.7, 0.3)),
+    GradientRound(steps=10, cutoff=0.22, soft_steps=8, softness=(1, 0.1)),
+    GradientRound(steps=20, cutoff=0.1, restarts=1, soft_steps=16, softness=(3, 0.05)),
+    GradientRound(steps=40, cutoff=0.055, restarts=1, soft_steps=24, precise=True, softness=(2, 0.2)),
+    GradientRound(steps=80, cutoff=0.03, restarts=1, precise=True),
+    GradientRound(steps=80, cutoff=0.012, restarts=1, soft_steps=60, precise=True, softness=(3, 0.05)),
+    GradientRound(steps=80, cutoff=0.006, restarts=3, precise=True),
+)
+"""For L1 and L0. A few pixels move far and switch units on, which only softened activations foresee."""
+SWAPS = SearchRound(queries=200, cutoff=0.05, patch_sides=(0.4, 0.05))
+"""A gradient only estimates what a whole pixel does, so the near misses in L0 also try pixels one by one."""
 EOT_ROUNDS = (
     GradientRound(steps=3, cutoff=0.8),
     GradientRound(steps=10, cutoff=0.2),
@@ -45,9 +59,14 @@ class Sieve(Attack):
     needs = Access.SCORES
     columns = ("out_of_reach",)
 
+    def check(self, threat: Threat, targeted: bool) -> None:
+        if not isinstance(threat, Sparse):
+            super().check(threat, targeted)
+
     def run(self, problem: Problem) -> Tensor:
         state, log = AttackState(problem), problem.log
-        plan = EOT_ROUNDS if problem.model.is_random else GRADIENT_ROUNDS
+        plan: Sequence[GradientRound] = SPARSE_ROUNDS if isinstance(problem.threat, Sparse) else GRADIENT_ROUNDS
+        plan = EOT_ROUNDS if problem.model.is_random else plan
         relative_gaps = torch.full_like(state.margin_tolerance, torch.inf)
         for survivors, images in _per_surrogate(state):
             gaps = _run_rounds(survivors, plan, progress_share=0.9 if survivors is state else 0)
@@ -92,6 +111,8 @@ def _run_rounds(state: AttackState, plan: Sequence[GradientRound], progress_shar
     if relative_gaps is None:
         return torch.zeros_like(state.margin_tolerance)
     rounds.extend()
+    if isinstance(state.threat, L0):
+        rounds.run(SWAPS)
     return relative_gaps
 
 
