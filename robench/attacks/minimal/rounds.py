@@ -1,0 +1,59 @@
+"""Rounds of descent, each on fewer of an image's wrong classes, and repeated on the images that they bring nearer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from robench.attacks.base import Problem
+from robench.attacks.minimal.search import Descent, Search
+from robench.attacks.sieve.rounds import MIN_CANDIDATES_AT_ONCE
+from robench.attacks.threats import L0
+
+
+@dataclass(frozen=True)
+class Round:
+    descent: Descent
+    classes: int
+    """The most candidates per image."""
+    cutoff: float
+    """A class takes part if its estimate is at most this share beyond the nearest example. The lowest always does."""
+    repeat_above: float = 1.0
+    """The round is repeated on the images whose distance it cuts by more than this share."""
+
+
+WARM_UP = Descent(steps=6)
+ROUNDS = (
+    Round(Descent(4), classes=9, cutoff=0.8),
+    Round(Descent(15, softness=0.5, restart=True), classes=3, cutoff=0.2, repeat_above=0.05),
+    Round(Descent(30, softness=2, restart=True), classes=2, cutoff=0.04, repeat_above=0.02),
+    Round(Descent(25, first_size=0.5), classes=2, cutoff=0.01, repeat_above=0.01),
+)
+MAX_RUNS = 4
+
+
+def run_rounds(problem: Problem, nearest: Tensor) -> Tensor:
+    """Examples at least as near as those in `nearest`, which holds the clean image where there is none yet."""
+    search = Search(problem, nearest)
+    search.descend(WARM_UP, search.state.all_images)
+    for round_ in ROUNDS:
+        wanted = torch.ones_like(search.distances, dtype=torch.bool)
+        for _ in range(MAX_RUNS):
+            before = search.distances.clone()
+            _run(search, round_, wanted)
+            wanted &= (search.distances < before * (1 - round_.repeat_above)) | search.distances.isinf()
+        problem.advance(1 / len(ROUNDS))
+    return search.nearest
+
+
+def _run(search: Search, round_: Round, wanted: Tensor) -> None:
+    if isinstance(search.threat, L0):
+        wanted = wanted & (search.distances > 1)
+    estimates, columns = search.estimates.topk(min(round_.classes, search.estimates.shape[1]), largest=False)
+    limit = (search.distances * (1 + round_.cutoff)).maximum(estimates[:, 0])
+    images, ranks = ((estimates <= limit[:, None]) & estimates.isfinite() & wanted[:, None]).nonzero().unbind(1)
+    # Memory is bounded by a multiple of the images' own.
+    most = max(2 * len(wanted), MIN_CANDIDATES_AT_ONCE)
+    for start in range(0, len(images), most):
+        some = slice(start, start + most)
+        search.descend(round_.descent, images[some], columns[images[some], ranks[some]])
