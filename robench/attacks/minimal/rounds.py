@@ -1,6 +1,6 @@
 """Rounds of descent, each on fewer of an image's wrong classes, and repeated on the images that they bring nearer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -41,6 +41,7 @@ def run_rounds(problem: Problem, nearest: Tensor) -> Tensor:
         for _ in range(MAX_RUNS):
             before = search.distances.clone()
             _run(search, round_, wanted)
+            round_ = replace(round_, classes=1)
             wanted &= (search.distances < before * (1 - round_.repeat_above)) | search.distances.isinf()
         problem.advance(1 / len(ROUNDS))
     return search.nearest

@@ -10,19 +10,22 @@ from torch import Tensor
 from robench.attacks.base import Problem
 from robench.attacks.descent import GradientMonitor, accelerated, cosine_sizes
 from robench.attacks.findings import Finding
+from robench.attacks.minimal.steps import projected_step
+from robench.attacks.sieve.rounds import MOMENTUM
 from robench.attacks.state import AttackState
 from robench.attacks.threats import L0, TINY, Sparse, per_image
 
-MOMENTUM, SPARSE_MOMENTUM = 0.5, 0.8
-MIN_STEP = 0.01
+MIN_PACE = 0.015
+"""The pace of a descent falls from 1 to this. It scales the steps, and the changes of radius."""
 SOFT_SHARE, LAST_SOFTNESS = 0.6, 0.05
 MAX_RESIZE = 0.6
 """The most that one step changes the logarithm of a radius."""
 OVERSHOOT, OVERSHOOT_UNTIL_FOUND = 0.03, 0.1
 """How far beyond the boundary a step aims, as a share of the radius, so that its point is often an example."""
+UNDERCUT = 0.002
+"""How far a radius stays below the nearest example, so that any example that is found is a nearer one."""
 STRETCHES = (1, 1.001, 1.03)
 """Of a perturbation, until the unmodified model confirms it."""
-POW, REACH, JIT, CAP = 1, 1, 1, 0.002
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Search:
         state, model, threat = self.state, self.model, self.threat
         criterion, x_clean = state.criterion, self.x_clean[images]
         confirmed = self.nearest.clone(), self.distances.clone()
-        rows, is_sparse = torch.arange(len(images), device=images.device), isinstance(threat, Sparse)
+        rows = torch.arange(len(images), device=images.device)
 
         def loss(scores: Tensor, rows: Tensor) -> Tensor:
             if columns is None and step:
@@ -70,9 +73,11 @@ class Search:
         soft_steps = int(SOFT_SHARE * descent.steps)
         softness = np.geomspace(descent.softness, LAST_SOFTNESS, soft_steps).tolist() if descent.softness else []
         radii = torch.where(self.distances.isfinite(), self.distances, self.estimates.amin(1))[images]
-        x = self._random_point(x_clean, radii) if descent.restart else self.nearest[images]
+        x = self.nearest[images]
+        if descent.restart:
+            x = threat.step_within(x_clean, torch.randn_like(x), 1, x_clean, radii)
         monitor, velocity = GradientMonitor(grad_fn, x_clean), torch.zeros_like(x)
-        for step, pace in enumerate(cosine_sizes(descent.steps, 1)):
+        for step, pace in enumerate(max(size, MIN_PACE) for size in cosine_sizes(descent.steps, 1)):
             scores, gradient = monitor(x, rows)
             gradient.nan_to_num_(0, 0, 0)
             gaps, lengths = self._see(images, x, scores)
@@ -84,13 +89,10 @@ class Search:
             radii = self._resized(images, radii, gap, gain, pace)
             if columns is None and not step:
                 radii = torch.where(lengths > 0, radii, self._linear_radii(x_clean, gap, gradient))
-            if not isinstance(threat, L0):
-                x = x_clean.lerp(x, per_image((radii / lengths.clamp_min(TINY)).clamp(1, 2)))
-            gradient = accelerated(velocity, rows, gradient, SPARSE_MOMENTUM if is_sparse else MOMENTUM)
+            gradient = accelerated(velocity, rows, gradient, MOMENTUM)
             if descent.restart and threat.jitter:
-                gradient *= torch.randn_like(x[:, :1]).mul_(JIT * threat.jitter * pace).exp_()
-            size = REACH * descent.first_size * max(pace**POW, MIN_STEP)
-            x = threat.step_within(x, gradient, size, x_clean, self._whole(radii))
+                gradient *= torch.randn_like(x[:, :1]).mul_(threat.jitter * pace).exp_()
+            x = projected_step(threat, x, gradient, descent.first_size * pace, x_clean, radii)
         self._see(images, x, model.scorer(threat, precise=True)(x))
         self._confirm(*confirmed)
         if monitor.any_not_finite:
@@ -116,25 +118,22 @@ class Search:
 
     def _resized(self, images: Tensor, radii: Tensor, gap: Tensor, gain: Tensor, pace: float) -> Tensor:
         """A secant step towards the radius at which `gap` closes. It stays below the image's nearest example."""
-        distances, limit = self.distances[images], max(MAX_RESIZE * pace, MIN_STEP)
+        distances = self.distances[images]
+        limit = MAX_RESIZE * torch.where(distances.isinf(), 1, pace)
         change = ((gap + 2 * self.state.margin_tolerance[images]) / gain.clamp_min(TINY)).nan_to_num_(-1)
-        change = (change + OVERSHOOT * max(pace, MIN_STEP)).clamp_(-limit, limit)
+        if isinstance(self.threat, Sparse):  # the last pixel gains far less than the mean one
+            change *= 2
+        change = (change + OVERSHOOT * pace).clamp_(-limit, limit)
         radii = (radii * (change + OVERSHOOT_UNTIL_FOUND * distances.isinf()).exp()).clamp_max(self.threat.eps)
         if isinstance(self.threat, L0):
             return radii.minimum(distances - 1).clamp_min(1)
-        return radii.minimum(distances * (1 - CAP * max(pace, 0.05)))
+        return radii.minimum(distances * (1 - UNDERCUT * pace))
 
     def _linear_radii(self, x_clean: Tensor, gap: Tensor, gradient: Tensor) -> Tensor:
         """Where a linear model would close `gap`."""
         usual = torch.full_like(gap, self.threat.usual_eps)
         gain = ((x_clean - self.threat.step_within(x_clean, gradient, 1, x_clean, usual)) * gradient).sum((1, 2, 3))
         return (usual * gap / gain).nan_to_num_(torch.inf).clamp(self.threat.rounding, self.threat.eps / 4)
-
-    def _random_point(self, x_clean: Tensor, radii: Tensor) -> Tensor:
-        return self.threat.step_within(x_clean, torch.randn_like(x_clean), 1, x_clean, self._whole(radii))
-
-    def _whole(self, radii: Tensor) -> Tensor:
-        return radii.round().clamp_min(1) if isinstance(self.threat, L0) else radii
 
     def _confirm(self, earlier: Tensor, earlier_distances: Tensor) -> None:
         """The steps ran on a faster copy of the model. What the real one does not confirm gives way to `earlier`."""

@@ -1,0 +1,30 @@
+"""One projected step, with each image in a ball of its own radius."""
+
+import torch
+from torch import Tensor
+
+from robench.attacks.threats import L0, L1, TINY, Ball, Sparse, length, per_image
+
+REACH = {"linf": 1.5, "l2": 1.5, "dct": 1.5, "l1": 4.0, "l0": 2.5}
+"""A step of size 1: in radii, or in a sparse ball how far the steepest value moves, in typical changes of a value."""
+
+
+def projected_step(threat: Ball, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radii: Tensor) -> Tensor:
+    """In a sparse ball it swaps only some of the changed pixels. Sieve's step swaps all, which suits only few."""
+    size *= REACH[threat.norm]
+    if not isinstance(threat, L0):  # a short step would not reach the edge of a ball that has grown
+        x = x_clean.lerp(x, per_image((radii / threat.distance(x, x_clean).clamp_min(TINY)).clamp(1, 2)))
+    if not isinstance(threat, Sparse):
+        return threat.step_within(x, gradient, size, x_clean, radii)
+    gradient = gradient / per_image(length(gradient, torch.inf).clamp_min(TINY))
+    if not isinstance(threat, L1):
+        return threat.project_within(x.sub(gradient, alpha=size), x_clean, radii.round())
+    delta = x - x_clean
+    typical = (length(delta) ** 2 / length(delta, 1)).nan_to_num_(1).minimum(radii)
+    x = x.addcmul_(gradient, per_image(typical), value=-size)
+    # Projecting all values would cost as much as the gradient, and only the largest changes can outlast it.
+    count = int(2 * delta.flatten(1).count_nonzero(1).max() + 4 * radii.max()) + 64
+    changes = (x - x_clean).abs_().mul_(x.clamp(0, 1) != x_clean).flatten(1)
+    largest = changes.topk(min(count, changes.shape[1]), sorted=False).indices
+    few, few_clean = (one.flatten(1).gather(1, largest)[:, None, None] for one in (x, x_clean))
+    return x_clean.flatten(1).scatter(1, largest, threat.project_within(few, few_clean, radii).flatten(1)).view_as(x)
