@@ -1,4 +1,4 @@
-"""The attack behind `--minimal`: its own rounds, then sieve's recheck of their result, and sieve itself if that fails."""
+"""The attack behind `--minimal`: its rounds, sieve's recheck of their result, and sieve itself if that fails."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from torch import Tensor
 from robench.attacks.base import Attack, AttackLog, Problem
 from robench.attacks.findings import ESCALATING, Finding
 from robench.attacks.minimal.rounds import run_rounds
-from robench.attacks.minimal.search import distances_of
+from robench.attacks.minimal.search import Search, distances_of
 from robench.attacks.sieve.attack import Sieve
 from robench.attacks.sieve.recheck import recheck
 from robench.attacks.sieve.rounds import Rounds
@@ -38,19 +38,21 @@ class Minimal(Attack):
 
     def run(self, problem: Problem) -> Tensor:
         if problem.model.is_random:
-            raise InputError("the model's output is random, so no perturbation is the smallest that fools it: use --eps without --minimal")
-        findings = problem.log.findings
-        nearest = problem.x_clean.clone()
+            raise InputError("the model's output is random, so it has no smallest perturbation: leave out --minimal")
+        if not problem.model.has_gradients:
+            raise InputError("--minimal needs a gradient, and the model gives none: give --surrogate, or use sieve")
+        findings, nearest = problem.log.findings, problem.x_clean.clone()
         _improve(problem, nearest, torch.arange(len(nearest), device=nearest.device), progress_share=0.9)
         before = distances_of(problem, nearest)
-        if before.isinf().any() or (not findings & ESCALATING and _recheck_fails(problem, nearest)):
+        if not findings & ESCALATING and _recheck_fails(problem, nearest):
             findings.add(Finding.RECHECK_FAILED)
-        if findings & ESCALATING:
+        if findings & ESCALATING or before.isinf().any():
             findings.add(Finding.ESCALATED)
             for quantile in ESCALATION_QUANTILES:
                 _escalate(problem, nearest, quantile)
         after = distances_of(problem, nearest)
-        if (before > MISLED_FACTOR * after + isinstance(problem.threat, L0)).sum() > MISLED_SHARE * len(after):
+        one_pixel = int(isinstance(problem.threat, L0))
+        if (before > MISLED_FACTOR * after + one_pixel).sum() > MISLED_SHARE * len(after):
             findings.add(Finding.MISLED)
         if after.isinf().any():
             findings.add(Finding.UNBREAKABLE)
@@ -59,45 +61,58 @@ class Minimal(Attack):
 
 def _improve(problem: Problem, nearest: Tensor, images: Tensor, progress_share: float = 0) -> None:
     """Runs the rounds on `images` once for each surrogate, and updates `nearest`."""
-    if not len(images):
-        return
     model = problem.model
-    models = [model.with_surrogate(one) for one in (*model.surrogates, *model.further_surrogates(problem.log.findings))]
-    part = replace(problem.subset(images), advance=lambda share: problem.advance(progress_share * share / len(models)))
+    surrogates = [*model.surrogates, *model.further_surrogates(problem.log.findings)]
+    weight = progress_share / len(surrogates)
+    part = replace(problem.subset(images), advance=lambda share: problem.advance(weight * share))
     # TF32 rounds a pixel by about as much as the nearest example of an undefended model moves it.
     with true_float32(model.device):
-        for one in models:
-            nearest[images] = run_rounds(replace(part, model=one), nearest[images])
+        for surrogate in surrogates:
+            nearest[images] = run_rounds(replace(part, model=model.with_surrogate(surrogate)), nearest[images])
 
 
-def _just_within(problem: Problem, nearest: Tensor, quantile: float) -> tuple[Problem, Tensor]:
-    """The images whose distance is at least that quantile, as a problem with an ε just below it, and their indices."""
+def _adopt(problem: Problem, nearest: Tensor, images: Tensor, x: Tensor) -> None:
+    """Takes those of `x` that are nearer examples of `images`, and runs the rounds from there."""
+    search = Search(problem.subset(images), nearest[images])
+    before = search.distances.clone()
+    search.confirm(x)
+    nearest[images] = search.nearest
+    if len(improved := images[search.distances < before]):
+        _improve(problem, nearest, improved)
+
+
+def _just_below(problem: Problem, nearest: Tensor, quantile: float) -> tuple[Problem, Tensor]:
+    """The problem at an ε just below that quantile of the distances, and the images that are at least that far."""
     distances = distances_of(problem, nearest).clamp_max(problem.threat.eps)
     distance = float(distances.sort().values[int(quantile * (len(distances) - 1))])
     eps = math.floor(NEARER * distance) if isinstance(problem.threat, L0) else NEARER * distance
     images = ((distances >= distance) & (eps > 0)).nonzero()[:, 0]
-    log = AttackLog(problem.log.findings)
-    return replace(problem.subset(images), threat=replace(problem.threat, eps=eps), log=log, advance=lambda _: None), images
+    return replace(problem, threat=replace(problem.threat, eps=eps), advance=lambda share: None), images
 
 
 def _recheck_fails(problem: Problem, nearest: Tensor) -> bool:
-    part, images = _just_within(problem, nearest, 0.5)
-    sample = torch.randperm(len(images), device=images.device)[: problem.log.rechecks]
-    if not len(sample):
+    """Misleading scores push an image's distance up, so the sample comes from the far half."""
+    bounded, images = _just_below(problem, nearest, 0.5)
+    images = images[torch.randperm(len(images), device=images.device)[: problem.log.rechecks]]
+    if not len(images):
         return False
-    state, images = AttackState(part.subset(sample)), images[sample]
-    problem.log.rechecked = torch.zeros(len(nearest), dtype=torch.bool, device=images.device).index_fill_(0, images, True)
+    problem.log.rechecked = images.bincount(minlength=len(nearest)) > 0
+    state = AttackState(bounded.subset(images))
     Rounds(state).warm_up()
     recheck(state, len(images), rank=0)
-    nearest[images[state.broken]] = state.best[state.broken]
-    _improve(problem, nearest, images[state.broken])
-    return bool(state.broken.any())
+    if not state.broken.any():
+        return False
+    _adopt(problem, nearest, images[state.broken], state.best[state.broken])
+    return True
 
 
 def _escalate(problem: Problem, nearest: Tensor, quantile: float) -> None:
-    part, images = _just_within(problem, nearest, quantile)
-    if len(images):
-        x = Sieve().run(part)
-        broken = part.criterion.is_reached(problem.model.exact(x).argmax(1))
-        nearest[images[broken]] = x[broken]
-        _improve(problem, nearest, images[broken])
+    bounded, images = _just_below(problem, nearest, quantile)
+    if not len(images):
+        return
+    # Sieve's own recheck decides whether it needs more than its rounds.
+    rechecks = max(problem.log.rechecks, math.ceil(len(images) / 8))
+    log = AttackLog(problem.log.findings - {Finding.RECHECK_FAILED}, rechecks)
+    x = Sieve().run(replace(bounded, log=log).subset(images))
+    problem.log.findings |= log.findings
+    _adopt(problem, nearest, images, x)

@@ -19,15 +19,16 @@ class Round:
     cutoff: float
     """A class takes part if its estimate is at most this share beyond the nearest example. The lowest always does."""
     repeat_above: float = 1.0
-    """The round is repeated on the images whose distance it cuts by more than this share."""
+    """It is repeated, on one class, for the images whose distance it cuts by more than this share."""
 
 
 WARM_UP = Descent(steps=6)
 ROUNDS = (
-    Round(Descent(4), classes=9, cutoff=0.8),
-    Round(Descent(15, softness=0.5, restart=True), classes=3, cutoff=0.2, repeat_above=0.05),
-    Round(Descent(30, softness=2, restart=True), classes=2, cutoff=0.04, repeat_above=0.02),
-    Round(Descent(25, first_size=0.5), classes=2, cutoff=0.01, repeat_above=0.01),
+    Round(Descent(4, softness=0.5), classes=9, cutoff=0.8),
+    Round(Descent(12, softness=2, restart=True), classes=3, cutoff=0.2, repeat_above=0.05),
+    Round(Descent(30, softness=3, restart=True), classes=2, cutoff=0.04, repeat_above=0.02),
+    Round(Descent(20, softness=0.5, restart=True), classes=1, cutoff=0, repeat_above=0.02),
+    Round(Descent(20, first_size=0.5), classes=2, cutoff=0.01, repeat_above=0.01),
 )
 MAX_RUNS = 4
 

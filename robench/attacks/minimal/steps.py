@@ -7,10 +7,12 @@ from robench.attacks.threats import L0, L1, TINY, Ball, Sparse, length, per_imag
 
 REACH = {"linf": 1.5, "l2": 1.5, "dct": 1.5, "l1": 4.0, "l0": 2.5}
 """A step of size 1: in radii, or in a sparse ball how far the steepest value moves, in typical changes of a value."""
+FEW_PIXELS = 6
+"""In an L0 ball of this radius the steps are twice as long: there they must swap every pixel to get anywhere."""
 
 
 def projected_step(threat: Ball, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radii: Tensor) -> Tensor:
-    """In a sparse ball it swaps only some of the changed pixels. Sieve's step swaps all, which suits only few."""
+    """A sparse ball's own step heads for a vertex, which falls behind this one when many pixels change."""
     size *= REACH[threat.norm]
     if not isinstance(threat, L0):  # a short step would not reach the edge of a ball that has grown
         x = x_clean.lerp(x, per_image((radii / threat.distance(x, x_clean).clamp_min(TINY)).clamp(1, 2)))
@@ -18,7 +20,8 @@ def projected_step(threat: Ball, x: Tensor, gradient: Tensor, size: float, x_cle
         return threat.step_within(x, gradient, size, x_clean, radii)
     gradient = gradient / per_image(length(gradient, torch.inf).clamp_min(TINY))
     if not isinstance(threat, L1):
-        return threat.project_within(x.sub(gradient, alpha=size), x_clean, radii.round())
+        stride = per_image(size * (1 + FEW_PIXELS / radii))
+        return threat.project_within(x - stride * gradient, x_clean, radii.round())
     delta = x - x_clean
     typical = (length(delta) ** 2 / length(delta, 1)).nan_to_num_(1).minimum(radii)
     x = x.addcmul_(gradient, per_image(typical), value=-size)
