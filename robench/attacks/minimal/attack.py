@@ -86,7 +86,7 @@ def _just_below(problem: Problem, nearest: Tensor, quantile: float) -> tuple[Pro
     distances = distances_of(problem, nearest).clamp_max(problem.threat.eps)
     distance = float(distances.sort().values[int(quantile * (len(distances) - 1))])
     eps = math.floor(NEARER * distance) if isinstance(problem.threat, L0) else NEARER * distance
-    images = ((distances >= distance) & (eps > 0)).nonzero()[:, 0]
+    images = (distances >= (distance if eps else math.inf)).nonzero()[:, 0]
     return replace(problem, threat=replace(problem.threat, eps=eps), advance=lambda share: None), images
 
 
