@@ -62,7 +62,9 @@ def measure(attack, problem):
 
 
 def show(name, result, summary):
-    print(f"  {name:16} {summary}, {result['passes']} passes, {result['seconds']:.1f} CPU s", *result["found"], flush=True)
+    print(
+        f"  {name:16} {summary}, {result['passes']} passes, {result['seconds']:.1f} CPU s", *result["found"], flush=True
+    )
 
 
 def main():
@@ -92,7 +94,9 @@ def main():
         show("minimal", ours, f"median {np.median(distances):.4g}")
         for threat in parse_threats(norm, radii) if radii else [everything]:
             key = json.dumps([options, threat.key])
-            other = known[key] = known.get(key) or measure(Sieve().run if radii else peer, replace(problem, threat=threat))
+            other = known[key] = known.get(key) or measure(
+                Sieve().run if radii else peer, replace(problem, threat=threat)
+            )
             if cache:
                 cache.write_text(json.dumps(known))
             theirs = np.array(other["distances"])
