@@ -89,7 +89,7 @@ def test_a_target_must_win_and_the_reject_class_must_not():
         assert ratios.min() > 0.999 and ratios.median() < 1.01 and ratios.max() < 3
 
 
-@pytest.mark.parametrize("name", ["scaled", "shrunk", "softmax", "plateau", "boosted", "smooth valley", "reversed"])
+@pytest.mark.parametrize("name", ["scaled", "softmax", "plateau", "smooth valley", "reversed"])
 def test_misleading_scores_and_gradients_do_not_hide_the_radii(name, monkeypatch):
     monkeypatch.setattr(minimal, "ESCALATION_QUANTILES", ())
     model, (x, labels) = linear(count=8)

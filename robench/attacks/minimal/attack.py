@@ -28,7 +28,6 @@ MISLED_FACTOR, MISLED_SHARE = 1.5, 0.05
 @dataclass(frozen=True)
 class Minimal(Attack):
     name: str = "minimal"
-    weak = False
     minimises = True
     escalates = True
     knows_reject_class = True

@@ -25,6 +25,8 @@ UNDERCUT = 0.002
 JITTER = 0.4
 """A restart in a sparse ball weights the pixels at random, or it would soon change the same ones as before."""
 GROWTH_UNTIL_FOUND = 0.1
+L0_MOMENTUM = 0.5
+"""Less than sieve's, since a projected step remembers the changed pixels by itself."""
 SOFT_SHARE, LAST_SOFTNESS = 0.6, 0.05
 STRETCHES = (1, 1.001, 1.03)
 """Of a perturbation, until the unmodified model confirms it."""
@@ -93,7 +95,7 @@ class Search:
             radii = self._resized(images, radii, gap, gain, pace)
             if columns is None and step == 0:
                 radii = torch.where(self.distances[images].isinf(), self._linear_radii(x_clean, gap, gradient), radii)
-            gradient = accelerated(velocity, rows, gradient, threat.momentum)
+            gradient = accelerated(velocity, rows, gradient, L0_MOMENTUM if isinstance(threat, L0) else threat.momentum)
             if descent.restart and isinstance(threat, Sparse):
                 gradient *= torch.randn_like(x[:, :1]).mul_(JITTER * pace).exp_()
             x = projected_step(threat, x, gradient, descent.first_size * pace, x_clean, radii)
