@@ -1,6 +1,6 @@
 """What a paper's table calls an attack: `pgd:steps=20` is PGD-20."""
 
-from robench.results.attack import WORST_CASE, AttackResult, TransferResult
+from robench.results.attack import RANDOM_SEARCH, WORST_CASE, AttackResult, TransferResult
 from robench.results.corruptions import CORRUPTIONS
 
 PGD_STEPS = 100
@@ -9,13 +9,15 @@ _FIXED = {
     "fgsm": "FGSM",
     "square": "Square",
     "sieve": "Sieve",
+    RANDOM_SEARCH: "Random search",
     "autoattack": AUTOATTACK,
     "autoattack-plus": "AutoAttack (plus)",
     "autoattack-rand": "AutoAttack (rand)",
     CORRUPTIONS: "Corruptions",
     WORST_CASE: WORST,
 }
-_ITERATIVE = ("pgd", "cw", "cw-l2", "mi-fgsm", "di-fgsm", "ti-fgsm", "mi-di-ti-fgsm", "apgd", "apgd-t", "fab")
+_FOR_TRANSFER = ("mi-fgsm", "di-fgsm", "ti-fgsm", "mi-di-ti-fgsm", "vmi-fgsm", "sia", "bsr", "ops", "affine")
+_ITERATIVE = ("pgd", "cw", "cw-l2", *_FOR_TRANSFER, "apgd", "apgd-t", "fab")
 
 
 def attack_label(row: AttackResult) -> str:
