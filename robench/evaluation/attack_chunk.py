@@ -108,6 +108,9 @@ class _Sweep:
                 for at, threat in enumerate(threats):
                     if (within := found["distance"] <= threat.eps).any():
                         self._keep([at], images[within], {name: values[within] for name, values in found.items()})
+                if (rechecked := self.problem.log.rechecked) is not None:
+                    for kept in self.results.attacked:
+                        kept["rechecked"][images[rechecked]] = 1
                 if self.chunk.keep_examples:
                     self.results.attacked[-1]["example"][images] = found["example"]
         for kept in self.results.attacked:

@@ -96,7 +96,7 @@ def _notes(rows: list[AttackResult]) -> list[str]:
     notes = [f"{row.model}: {finding}" for row in rows for finding in row.findings]
     for row in rows:
         where = row.model if len({one.eps for one in rows}) == 1 else f"{row.model} at ε = {radius_text(row)}"
-        if row.rechecked:
+        if row.rechecked and not row.radii:
             notes.append(f"{where}: independent attacks rechecked {row.rechecked:,} of the images that sieve pruned.")
         if row.parts:
             accuracies = ", ".join(f"{percent(accuracy)} after {part}" for part, accuracy in row.parts.items())

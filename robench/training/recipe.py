@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
-from robench.attacks.threats import Ball, parse_threat, searchable
+from robench.attacks.threats import Ball, Sparse, parse_threat, searchable
 from robench.data.transform import parse_size
 from robench.documents import Document, Parsed, parse_document
 from robench.errors import InputError, unknown_name
@@ -91,7 +91,7 @@ class Recipe(Document):
     @field_validator("norm")
     @classmethod
     def _trainable_norm(cls, norm: str) -> str:
-        if not isinstance(threat := parse_threat(norm, 0), Ball):
+        if isinstance(threat := parse_threat(norm, 0), Sparse):
             raise ValueError(f"training takes linf, l2 or dct, not {norm}")
         return threat.norm
 
