@@ -57,7 +57,9 @@ def attack(
     settings: dict[str, Any] = {"target": target, "per_class": per_class, "calibration": calibration}
     settings["budget"] = parse_budget(access, queries)
     if minimal and listed(attack) not in (["sieve"], [MINIMAL]):
-        raise InputError(f"--minimal has its own attack: leave out --attack, or list it there as {MINIMAL}")
+        raise InputError(
+            f"--minimal runs only its own attack: leave it out, and list {MINIMAL} under --attack"
+        )
     attack = MINIMAL if minimal else attack
     usual = [1] if listed(attack) == [MINIMAL] else []
     config, executor, loading = parse_options(attack, eps, options, usual, **settings)
@@ -71,7 +73,7 @@ def attack(
         raise InputError("--early-stop needs --fail-under" if early_stop else "fail_under is only for early_stop")
     if early_stop and (save_adversarial or submission or not can_stop_early(config)):
         raise InputError("--early-stop does not go with --save-adversarial, --format robustbench or several norms")
-    evaluation = partial(evaluate, save_to=save_adversarial)
+    evaluation = partial(evaluate, save_to=save_adversarial, beyond_eps=eps is None)
     if fail_under is not None:
         gate = Gate("--fail-under", risk=EARLY_STOP_RISK / (len(models) * len(config.threats)))
         floor = parse_share(fail_under, "--fail-under")

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from robench.attacks.projected_step import projected_step
 from robench.attacks.threats import TINY, Ball, per_image
 from robench.runtime.batching import Batcher
 
@@ -78,12 +79,14 @@ def descend(
     unfinished: Callable[[Tensor], Tensor] | None = None,
     radii: Sequence[float] = (),
     jitter: float = 0.0,
+    projected: bool = False,
 ) -> Tensor:
     """Takes one step of each of `sizes` (in units of ε) from `start`, and returns where each row ended.
 
     After each step, `unfinished` says which of the rows go on. They all step together, so that batches stay full.
     The first steps stay within `radii` (in units of ε). With `jitter`, each step weights the pixels at random, by
-    factors whose logarithm has a standard deviation of `jitter` times the step's size.
+    factors whose logarithm has a standard deviation of `jitter` times the step's size. With `projected`, the steps
+    are those of `projected_step`, not the ball's own.
     """
     x = start.clone()
     velocity = torch.zeros_like(x) if momentum else None
@@ -99,7 +102,12 @@ def descend(
             gradient = accelerated(velocity, rows, gradient, momentum)
         if weights is not None:
             gradient *= weights[part]
-        x.index_copy_(0, rows, ball.step(here, gradient, size, x_clean.index_select(0, rows)))
+        clean = x_clean.index_select(0, rows)
+        if projected:
+            moved = projected_step(ball, here, gradient, size, clean, x.new_full((len(rows),), ball.eps))
+        else:
+            moved = ball.step(here, gradient, size, clean)
+        x.index_copy_(0, rows, moved)
 
     for step, size in enumerate(sizes):
         ball = replace(threat, eps=threat.eps * radii[step]) if step < len(radii) else threat

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,6 +34,7 @@ class StepSchedule:
     radii: Sequence[float] = ()
     """For each of the first steps, the wider ball that it stays in, in units of ε."""
     jitter: float = 0.0
+    projected: bool = False
 
 
 class AttackState:
@@ -159,8 +161,8 @@ class CandidateBatch:
             return scores, gradient
 
         monitor = GradientMonitor(grad_fn, self.x_clean)
-        sizes, momentum, radii, jitter = schedule.sizes, schedule.momentum, schedule.radii, schedule.jitter
-        last = descend(monitor, threat, self.x_clean, start, sizes, momentum, model.batcher, unfinished, radii, jitter)
+        steps = partial(descend, radii=schedule.radii, jitter=schedule.jitter, projected=schedule.projected)
+        last = steps(monitor, threat, self.x_clean, start, schedule.sizes, schedule.momentum, model.batcher, unfinished)
         rows = self.candidates[~state.broken[self.images]]
         if schedule.unscored:
             self.points[rows], self.values[rows] = last[rows], -torch.inf

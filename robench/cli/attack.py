@@ -68,8 +68,10 @@ def attack(
     **given: Any,
 ) -> None:
     """Measure clean and robust accuracy."""
-    if "eps" not in given and (fail_under or not given.get("minimal")):
+    if "eps" not in given and not given.get("minimal"):
         raise typer.BadParameter("--eps is missing: give a perturbation budget, such as --eps 8/255")
+    if "eps" not in given and fail_under:
+        raise typer.BadParameter("--eps is missing: --fail-under is a floor on the accuracy at one ε, such as 8/255")
     floor = None if fail_under is None else parse_share(fail_under, "--fail-under")
 
     from robench.render.command import attack_commands

@@ -28,6 +28,8 @@ class AttackChunk(Chunk):
     """What other chunks found out about the model."""
     keep_examples: bool = False
     """Adds the columns `example` and `example_correct` at the largest ε."""
+    beyond_eps: bool = False
+    """Those examples include the smallest perturbations that are larger than ε."""
     eight_bits: bool = False
     gallery_size: int = 0
     queries: int = 0
@@ -111,7 +113,7 @@ class _Sweep:
                 if (rechecked := self.problem.log.rechecked) is not None:
                     for kept in self.results.attacked:
                         kept["rechecked"][images[rechecked]] = 1
-                if self.chunk.keep_examples:
+                if self.chunk.beyond_eps:
                     self.results.attacked[-1]["example"][images] = found["example"]
         for kept in self.results.attacked:
             kept |= {"radius": radius, "nearest": nearest}

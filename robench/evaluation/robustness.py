@@ -33,11 +33,16 @@ UNCONFIRMED_SHARE = 0.002
 """Rounding may undo the odd example that was found from labels alone."""
 
 
-def evaluate(task: EvalTask, executor: Executor, save_to: PathLike | None = None) -> list[AttackResult]:
-    """A record for each attack and ε, and with several attacks one for the worst case over them. They are stored."""
+def evaluate(
+    task: EvalTask, executor: Executor, save_to: PathLike | None = None, beyond_eps: bool = False
+) -> list[AttackResult]:
+    """A record for each attack and ε, and with several attacks one for the worst case over them. They are stored.
+
+    With `beyond_eps`, each image's smallest perturbation is saved however large it is.
+    """
     if isinstance(union := task.config.threats[0], Union):
         return _evaluate_union(task, union, executor)
-    examples = saving_examples(save_to, task.loaded.images) if save_to else nullcontext()
+    examples = saving_examples(save_to, task.loaded.images, beyond_eps) if save_to else nullcontext()
     with examples as saving:
         if saving and saving.writer.eight_bit and any(attack.minimises for attack in task.config.attacks):
             raise InputError("rounding to 8 bits would undo minimal examples: use --save-adversarial FILE.npz")
@@ -164,9 +169,13 @@ class AttackRun:
             chunks.append(AttackChunk(part, criterion, seed, attack, self.threats, nested, rechecks, queries=queries))
             before += len(part)
         eight_bits = bool(self._saving and self._saving.writer.eight_bit)
+        beyond_eps = bool(self._saving and self._saving.beyond_eps)
         size = gallery.share_of_each(len(chunks))
         return [
-            replace(one, gallery_size=size, keep_examples=self._keep_examples, eight_bits=eight_bits) for one in chunks
+            replace(
+                one, gallery_size=size, keep_examples=self._keep_examples, eight_bits=eight_bits, beyond_eps=beyond_eps
+            )
+            for one in chunks
         ]
 
 

@@ -21,8 +21,8 @@ from robench.files import PathLike
 class WorstExamples:
     """Sends a writer, for each image, the example that is worst for the model over all attacks."""
 
-    def __init__(self, writer: Writer, images: int) -> None:
-        self.writer = writer
+    def __init__(self, writer: Writer, images: int, beyond_eps: bool = False) -> None:
+        self.writer, self.beyond_eps = writer, beyond_eps
         self.correct = torch.full((images,), torch.inf)
         self._harm = torch.full((images,), -torch.inf)
         self.failure: Exception | None = None
@@ -43,10 +43,10 @@ class WorstExamples:
 
 
 @contextmanager
-def saving_examples(path: PathLike, images: ImageSet) -> Iterator[WorstExamples]:
+def saving_examples(path: PathLike, images: ImageSet, beyond_eps: bool = False) -> Iterator[WorstExamples]:
     """A bad path is refused at once. A later failure is not raised, but left in `failure`."""
     with ExitStack() as stack:
-        saving = WorstExamples(stack.enter_context(adversarial_writer(path, images)), len(images))
+        saving = WorstExamples(stack.enter_context(adversarial_writer(path, images)), len(images), beyond_eps)
         yield saving
         commit = stack.pop_all()
     try:

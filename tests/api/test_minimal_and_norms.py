@@ -51,7 +51,7 @@ def test_one_search_gives_every_radius_and_the_accuracy_at_any_eps(exact):
     assert rows[1].forward_passes == 0
 
 
-def test_the_lines_and_saved_examples_are_the_nearest_also_beyond_eps(cli, exact):
+def test_the_lines_are_of_the_nearest_examples_and_those_within_eps_are_saved(cli, exact):
     outputs = "--per-image", "images.csv", "--save-adversarial", "out.npz", "--output", "page.html", "--plot", "c.png"
     assert cli(*RUN, "--norm", "l2", "--minimal", "--eps", 0.05, *outputs).status == 0
     lines = list(csv.DictReader(Path("images.csv").read_text().splitlines()))
@@ -59,8 +59,15 @@ def test_the_lines_and_saved_examples_are_the_nearest_also_beyond_eps(cli, exact
     assert [int(line["robust"]) for line in lines] == (exact > 0.05).tolist()
     assert all(line["adversarial_prediction"] != line["label"] for line in lines[:-1])
     saved = torch.from_numpy(np.load("out.npz")["x"]).permute(0, 3, 1, 2)
-    assert (MODEL(saved).argmax(1) == LABELS).nonzero().tolist() == [[29]]
+    assert (MODEL(saved).argmax(1) == LABELS).tolist() == (exact > 0.05).tolist()
     assert "median of its smallest perturbations" in Path("page.html").read_text()
+
+
+def test_without_eps_every_nearest_example_is_saved(exact):
+    robench.attack(MODEL, dataset=(X, LABELS), minimal=True, save_adversarial="out.npz")
+    saved = torch.from_numpy(np.load("out.npz")["x"]).permute(0, 3, 1, 2)
+    assert (saved - X).abs().max() > 8 / 255
+    assert (MODEL(saved).argmax(1) == LABELS).nonzero().tolist() == [[29]]
 
 
 def test_without_eps_the_row_is_at_the_norms_usual_one_and_repeats(cli, exact):

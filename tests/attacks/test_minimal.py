@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 from defences import Around, stacked
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
 from victims import attack, digits_net, linear, standing, wrapped
 
 from robench.attacks.base import AttackLog, Problem
@@ -69,6 +71,18 @@ def test_a_linear_model_gets_its_exact_radii(norm, classes):
     model, (x, labels) = linear(classes, count=16)
     distances, findings = run(model, x, Criterion(labels), norm)
     assert is_exact(distances, exact_radii(model, x, labels, norm).amin(1)) and not findings
+
+
+def test_l1_finds_the_nearest_class_where_steps_towards_another_hide_it():
+    digits = load_digits()
+    fitted = LogisticRegression(max_iter=200).fit(digits.data[:500] / 16, digits.target[:500])
+    model, x = linear(10, (1, 8, 8))[0], torch.tensor(digits.data[500:700] / 16).float().view(-1, 1, 8, 8)
+    model[1].weight.data, model[1].bias.data = (
+        torch.tensor(fitted.coef_).float(),
+        torch.tensor(fitted.intercept_).float(),
+    )
+    labels = model(x).argmax(1)
+    assert is_exact(run(model, x, Criterion(labels), "l1")[0], exact_radii(model, x, labels, "l1").amin(1))
 
 
 def test_the_dct_radii_are_exact_where_no_pixel_is_clipped():

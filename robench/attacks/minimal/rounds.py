@@ -9,7 +9,7 @@ from robench.attacks.base import Problem
 from robench.attacks.findings import Finding
 from robench.attacks.minimal.search import Descent, Search
 from robench.attacks.sieve.rounds import MIN_CANDIDATES_AT_ONCE
-from robench.attacks.threats import L0
+from robench.attacks.threats import L0, L1
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ ROUNDS = (
     Round(Descent(20, softness=0.5, restart=True), classes=1, cutoff=0, repeat_above=0.02),
     Round(Descent(20, first_size=0.3), classes=2, cutoff=0.01, repeat_above=0.01),
 )
+L1_ROUND = Round(Descent(10, to_vertex=True), classes=3, cutoff=0.1)
+"""Projected steps cannot choose between pixels whose slopes are nearly equal."""
 MAX_RUNS = 4
 EXTENSION = (
     Round(Descent(40, first_size=0.3, softness=1, restart=True), classes=2, cutoff=0.01),
@@ -46,7 +48,9 @@ def run_rounds(problem: Problem, nearest: Tensor) -> Tensor:
     search = Search(problem, nearest)
     search.descend(WARM_UP, search.state.all_images)
     history = []
-    for round_ in ROUNDS:
+    # In a sparse ball, steps towards one class say little about how near the others are.
+    first = replace(ROUNDS[0], cutoff=ROUNDS[0].cutoff * search.threat.roughness)
+    for round_ in (first, *ROUNDS[1:]):
         history.append(_run_while_it_gains(search, round_))
         problem.advance(1 / len(ROUNDS))
     for _ in range(MAX_EXTENSIONS):
@@ -54,6 +58,8 @@ def run_rounds(problem: Problem, nearest: Tensor) -> Tensor:
             break
         problem.log.findings.add(Finding.STILL_GAINING)
         history += [_run_while_it_gains(search, round_) for round_ in EXTENSION]
+    if isinstance(search.threat, L1):
+        _run_while_it_gains(search, L1_ROUND)
     return search.nearest
 
 

@@ -10,7 +10,7 @@ from robench.attacks.base import Problem
 from robench.attacks.criterion import score_of, spread
 from robench.attacks.descent import GradientMonitor, accelerated, cosine_sizes
 from robench.attacks.findings import Finding
-from robench.attacks.minimal.steps import projected_step
+from robench.attacks.projected_step import projected_momentum, projected_step
 from robench.attacks.state import AttackState
 from robench.attacks.threats import L0, TINY, Sparse
 
@@ -25,8 +25,6 @@ UNDERCUT = 0.002
 JITTER = 0.4
 """A restart in a sparse ball weights the pixels at random, or it would soon change the same ones as before."""
 GROWTH_UNTIL_FOUND = 0.1
-L0_MOMENTUM = 0.5
-"""Less than sieve's, since a projected step remembers the changed pixels by itself."""
 SOFT_SHARE, LAST_SOFTNESS = 0.6, 0.05
 STRETCHES = (1, 1.001, 1.03)
 """Of a perturbation, until the unmodified model confirms it."""
@@ -40,6 +38,8 @@ class Descent:
     """Of the activations in the first step."""
     restart: bool = False
     """It starts from a random point, and not from the image's nearest example."""
+    to_vertex: bool = False
+    """In a sparse ball, each step goes to a vertex. That is exact where the model is linear."""
 
 
 class Search:
@@ -95,10 +95,13 @@ class Search:
             radii = self._resized(images, radii, gap, gain, pace)
             if columns is None and step == 0:
                 radii = torch.where(self.distances[images].isinf(), self._linear_radii(x_clean, gap, gradient), radii)
-            gradient = accelerated(velocity, rows, gradient, L0_MOMENTUM if isinstance(threat, L0) else threat.momentum)
+            gradient = accelerated(velocity, rows, gradient, projected_momentum(threat))
             if descent.restart and isinstance(threat, Sparse):
                 gradient *= torch.randn_like(x[:, :1]).mul_(JITTER * pace).exp_()
-            x = projected_step(threat, x, gradient, descent.first_size * pace, x_clean, radii)
+            if descent.to_vertex:
+                x = threat.step_within(x, gradient, 1, x_clean, radii)
+            else:
+                x = projected_step(threat, x, gradient, descent.first_size * pace, x_clean, radii)
         self._see(images, x, model.scorer(threat, precise=True)(x))
         if monitor.any_not_finite:
             self.problem.log.findings.add(Finding.BAD_GRADIENT)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from robench.attacks.descent import cosine_sizes
 from robench.attacks.findings import Finding
+from robench.attacks.projected_step import projected_momentum
 from robench.attacks.sieve.random_search import SearchRound, search
 from robench.attacks.state import MAX_RELATIVE_GAP, AttackState, CandidateBatch, StepSchedule
 from robench.attacks.threats import Ball, Sparse
@@ -16,6 +17,7 @@ from robench.attacks.threats import Ball, Sparse
 WARM_UP_STEPS = 4
 WARM_UP_SOFTNESS = (1.5, 1.0, 0.5, 0.3)
 WIDEST_RADIUS, JITTER = 4, 0.4
+WIDEST_PROJECTED_RADIUS = 3
 WIDENING = 1.5
 MIN_CANDIDATES_AT_ONCE = 64
 
@@ -33,16 +35,22 @@ class GradientRound:
     precise: bool = False
     softness: tuple[float, float] = (0.5, 0.1)
     """At the first and the last of the soft steps."""
-    least_breadth: float = 1.0
-    """In a sparse ball, a deep network is as hard to search as a large image is."""
+    projected: bool = False
+    """In a sparse ball, it takes projected steps. They get much further on deep networks, but start more slowly."""
+    untargeted: bool = False
+    """It lowers the cross-entropy, with one candidate per image."""
 
     def schedule(self, threat: Ball, x_clean: Tensor) -> StepSchedule:
         softness = np.geomspace(*self.softness, self.soft_steps).tolist()
         if not isinstance(threat, Sparse):
             sizes = cosine_sizes(self.steps, 2.0 if self.restarts else threat.reach)
             return StepSchedule(sizes, threat.momentum, self.precise, softness)
+        if self.projected:
+            radii = np.geomspace(WIDEST_PROJECTED_RADIUS, 1, int(0.6 * self.steps), endpoint=False).tolist()
+            sizes, momentum = cosine_sizes(self.steps, 1), projected_momentum(threat)
+            return StepSchedule(sizes, momentum, self.precise, softness, radii=radii, projected=True)
         # The first step reaches a vertex. Among many pixels, the others must be short and average many gradients.
-        breadth = max(threat.breadth(x_clean), self.least_breadth)
+        breadth = threat.breadth(x_clean)
         sizes, momentum = [1, *cosine_sizes(self.steps, 1 / breadth)[1:]], 1 - (1 - threat.momentum) / breadth
         # A pixel that is in use looks better than one that is not. So more are tried than will fit, as in L1 APGD.
         radii = np.geomspace(WIDEST_RADIUS * breadth, 1, (self.steps - 2) // 2, endpoint=False).tolist()
@@ -50,7 +58,7 @@ class GradientRound:
 
 
 EXTENSION = GradientRound(steps=60, cutoff=0, precise=True)
-SPARSE_EXTENSION = replace(EXTENSION, steps=80, soft_steps=60, softness=(0.3, 0.05), least_breadth=2.5)
+SPARSE_EXTENSION = replace(EXTENSION, steps=80, soft_steps=48, softness=(0.3, 0.05), projected=True)
 MAX_EXTENSIONS = 4
 
 
@@ -76,7 +84,7 @@ class Rounds:
         """The cutoff is a guess about the model, so it widens for as long as candidates near it still break."""
         state = self.state
         relative_gaps, columns = state.nearest_classes()
-        if isinstance(round_, SearchRound):
+        if isinstance(round_, SearchRound) or round_.untargeted:
             relative_gaps = relative_gaps[:, :1]
         done, cutoff = -torch.inf, round_.cutoff
         while True:
@@ -126,14 +134,15 @@ class Rounds:
 
     def _descend(self, round_: GradientRound, images: Tensor, columns: Tensor) -> None:
         state, threat = self.state, self.state.threat
-        batch = CandidateBatch(state, images, columns)
+        batch = CandidateBatch(state, images, None if round_.untargeted else columns)
         candidates = list(zip(images.tolist(), columns.tolist(), strict=True))
         before = state.lowest_gaps[images, columns]
         if round_.restarts:
             start = threat.sample(batch.x_clean)
         else:
             start = torch.stack([self._points.get(candidate, state.best[candidate[0]]) for candidate in candidates])
-        batch.descend(start, round_.schedule(threat, batch.x_clean))
+        loss = state.criterion.cross_entropy if round_.untargeted else None
+        batch.descend(start, round_.schedule(threat, batch.x_clean), loss)
         # Compared by value, not by `lowest_gaps`, where one lucky 16-bit score would block better points.
         for candidate, point, value in zip(candidates, batch.points, batch.values.tolist(), strict=True):
             if not round_.restarts or value <= self._values.get(candidate, value):

@@ -13,6 +13,11 @@ FEW_PIXELS = 6
 NEIGHBOUR_WEIGHT = 3
 
 
+def projected_momentum(threat: Ball) -> float:
+    """Less than usual in L0, where a projected step remembers the changed pixels by itself."""
+    return 0.5 if isinstance(threat, L0) else threat.momentum
+
+
 def projected_step(threat: Ball, x: Tensor, gradient: Tensor, size: float, x_clean: Tensor, radii: Tensor) -> Tensor:
     """A sparse ball's own step heads for a vertex, which falls behind this one when many pixels change."""
     size *= REACH[threat.norm]
