@@ -7,6 +7,7 @@ from pathlib import Path
 
 from robench.attacks.findings import Finding
 from robench.render.attack import attack_tables, median_text
+from robench.render.checkpoints import as_shown
 from robench.render.checks import checks_tables
 from robench.render.command import attack_commands, explain_command, nearby
 from robench.render.corruptions import corruption_heat_maps, corruption_tables, wide_corruption_tables
@@ -51,6 +52,7 @@ def attack_page(
     gates: Gates = (),
 ) -> str:
     """`commands` repeat the run, by default with `robench attack`."""
+    commands, results = commands or attack_commands(results), as_shown(results)
     rows, means = [row for row in results if not row.corruptions], [row for row in results if row.corruptions]
     models = list(dict.fromkeys(row.group for row in results))
     when = max(datetime.fromisoformat(row.created) for row in results)
@@ -63,7 +65,7 @@ def attack_page(
         *(_attack_sections(rows, wide) if rows else []),
         Section("Common corruptions", _corruptions(means, wide) if means else []),
         Section("What was tested", tested if len(tested) == 1 else [Folded(one.title, [one]) for one in tested]),
-        Section("Repeat it", [*map(Command, commands or attack_commands(results))]),
+        Section("Repeat it", [*map(Command, commands)]),
     ]
     subject = ", ".join(models) if len(models) <= 3 else f"{len(models)} models"
     return page(title or f"{'Adversarial' if rows else 'Corruption'} robustness of {subject}", lead, sections)
@@ -103,8 +105,8 @@ def _corruptions_sentence(row: AttackResult) -> Text:
     )
 
 
-def _of_group(row: AttackResult) -> tuple[str, str, str]:
-    return row.group, row.dataset, family_text(row)
+def _of_group(row: AttackResult) -> tuple[str, str, int, str]:
+    return row.group, row.dataset, row.samples, family_text(row)
 
 
 def _sentence(rows: Rows) -> Text:

@@ -53,6 +53,7 @@ def attack_view(
     gates: "Gates" = (),
 ) -> View:
     from robench.render.attack import attack_tables
+    from robench.render.checkpoints import as_shown
     from robench.render.curves import robustness_curves
     from robench.render.wide import records_and_tables
     from robench.render.wide_attacks import wide_attack_tables
@@ -63,10 +64,11 @@ def attack_view(
         return attack_page(results, title=title, wide=wide, commands=commands, gates=gates)
 
     records: formats.Records = results
-    tables = attack_tables(results)
+    shown = as_shown(results)
+    tables = attack_tables(shown)
     if wide:
-        records, tables = records_and_tables(wide_attack_tables(results))
-    return View(records, tables, lambda: robustness_curves(results), report, results)
+        records, tables = records_and_tables(wide_attack_tables(shown))
+    return View(records, tables, lambda: robustness_curves(shown), report, results)
 
 
 def corruptions_view(rows: Sequence["CorruptionResult"], wide: bool = False, gates: "Gates" = ()) -> View:

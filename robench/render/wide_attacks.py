@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from robench.quantities import format_eps
+from robench.render.checkpoints import regrouped
 from robench.render.labels import family_text, images_text, threat_text, weak_note
 from robench.render.table import grouped
 from robench.render.wide import CLEAN, Value, WideTable, shared
@@ -33,7 +34,7 @@ class _Accuracy:
 def wide_attack_tables(results: Sequence[AttackResult]) -> list[WideTable]:
     """Only results on the same images share a table. Models and attacks are in the order given."""
     tables = []
-    for rows, which in _by_images(results, lambda row: row.source_fingerprint or row.data_fingerprint):
+    for rows, which in _by_images(results, lambda row: row.images_key):
         weak = [row for row in rows if row.weak] if any(row.weak for row in headline_rows(rows)) else []
         accuracies = [_Accuracy(row, attack_label(row), row.robust_accuracy) for row in rows]
         accuracies.sort(key=lambda one: one.attack == WORST)
@@ -45,7 +46,7 @@ def wide_attack_tables(results: Sequence[AttackResult]) -> list[WideTable]:
 def wide_leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[WideTable]:
     tables = []
     for rows, which in _by_images(entries, lambda row: row.data_fingerprint):
-        rows = [row for row in rows if row.eps] or rows
+        rows = regrouped([row for row in rows if row.eps] or rows, lambda row: row.data_fingerprint)
         accuracies = [_Accuracy(row, attack, share) for row in rows for attack, share in row.by_attack.items()]
         if len({one.attack for one in accuracies}) > 1:
             accuracies += [_Accuracy(row, WORST, row.robust_accuracy) for row in rows]

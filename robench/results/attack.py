@@ -227,6 +227,11 @@ class AttackResult(Record):
         return self.model_copy(update=changes)
 
     @property
+    def images_key(self) -> str:
+        """The same for results on the same images, however those were resized."""
+        return self.source_fingerprint or self.data_fingerprint
+
+    @property
     def group(self) -> str:
         """The name of its row in a table, which checkpoints share."""
         return self.checkpoints.name if self.checkpoints else self.model
@@ -325,18 +330,21 @@ def told_apart[R: AttackResult](results: Sequence[R]) -> list[R]:
 
 
 def with_means[R: AttackResult](results: Sequence[R]) -> list[R]:
-    """Each result of one of several checkpoints gets the mean and standard deviation over all of them."""
+    """Each result of one of several checkpoints gets the mean and standard deviation over those on the same images."""
 
     def key(row: R) -> str:
-        return repr((row.checkpoints, row.dataset, row.threat, row.attack))
+        return repr((row.checkpoints, row.dataset, row.images_key, row.threat, row.attack))
 
     groups, means = defaultdict(list), {}
     for row in results:
         if row.checkpoints:
             groups[key(row)].append(row)
+    none: dict[str, float | None] = dict.fromkeys(("clean_mean", "clean_std", "robust_mean", "robust_std"))
     for group, rows in groups.items():
+        if len(rows) == 1:
+            continue
         clean, robust = [row.clean_accuracy for row in rows], [row.robust_accuracy for row in rows]
-        means[group] = {"robust_mean": fmean(robust), "robust_std": stdev(robust)}
+        means[group] = none | {"robust_mean": fmean(robust), "robust_std": stdev(robust)}
         if rows[0].clean_correct is not None:
             means[group] |= {"clean_mean": fmean(clean), "clean_std": stdev(clean)}
-    return [row.model_copy(update=means.get(key(row))) for row in results]
+    return [row.model_copy(update=means.get(key(row), none)) for row in results]

@@ -1,0 +1,56 @@
+"""Names, notes and columns say exactly what a table or a plot holds."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from victims import linear
+
+import robench
+from robench.render.views import attack_view
+from robench.results.attack import pack_bits, threat_key
+from robench.results.record import store_run
+
+MODEL, DATA = linear(2, (1, 4, 4), count=600)
+NET = {"model": "nets.py:lin", "dataset": "data.npz", "allow_low_accuracy": True}
+FGSM = NET | {"attack": "fgsm", "eps": 0.02}
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """Checkpoints a and b are nearly alike, and c is much worse."""
+    monkeypatch.chdir(tmp_path)
+    Path("nets.py").write_text("from victims import linear\ndef lin(): return linear(2, (1, 4, 4))[0]")
+    np.savez("data.npz", x=DATA[0].permute(0, 2, 3, 1), y=DATA[1])
+    for name, shift in {"a": 0, "b": 0.02, "c": 1}.items():
+        state = MODEL.state_dict()
+        torch.save(state | {"1.bias": state["1.bias"] + torch.tensor([shift, 0])}, f"{name}.pth")
+
+
+def wide_rows(results):
+    return json.loads(robench.format_results(results, "json", wide=True))["results"]
+
+
+def csv_rows(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_checkpoints_that_stopped_elsewhere_share_no_row_and_no_mean():
+    floor = robench.attack(**FGSM, weights="c.pth")[0].robust_accuracy
+    a, b, c = rows = robench.attack(**FGSM, weights="a.pth,b.pth,c.pth", early_stop=True, fail_under=floor)
+    assert a.samples == b.samples < c.samples and c.robust_mean is None
+    assert a.robust_mean == pytest.approx((a.robust_accuracy + b.robust_accuracy) / 2)
+    assert [row["model"] for row in wide_rows(rows)] == ["nets.py:lin (a.pth, b.pth)", "nets.py:lin (c.pth)"]
+    assert robench.format_results(rows).count("Mean ±") == 1
+    page = robench.format_results(rows, "html")
+    assert "(c.pth) classifies" in page and "over 2 checkpoints" in page and "a.pth,b.pth,c.pth" in page
+
+
+def test_a_renamed_checkpoint_leaves_the_name_of_its_row():
+    robench.attack(**FGSM, weights="a.pth,b.pth", samples=20)
+    robench.attack(**FGSM, weights="a.pth", name="m", samples=20)
+    assert {row["model"] for row in wide_rows(robench.leaderboard())} == {"m", "nets.py:lin (b.pth)"}
