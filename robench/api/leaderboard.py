@@ -91,12 +91,12 @@ class StoredResults:
         # The same weights may go by several names, and what broke one of them broke them all.
         evidence = defaultdict(list)
         for row in self._fitting:
-            evidence[row.data_fingerprint, row.threat, row.model_checksum].append(row)
+            evidence[row.data_fingerprint, row.board_threat, row.model_checksum].append(row)
         boards: dict[tuple[str, str], dict[Key, list[AttackResult]]] = defaultdict(dict)
         replaced = set()
         for row in (row for row in self._fitting if not self._models or _names(row) & self._models):
             if self.history.is_current(provenance := provenance_of(row)):
-                board = row.data_fingerprint, row.threat
+                board = row.data_fingerprint, row.board_threat
                 boards[board][self.history.key(provenance)] = evidence[*board, row.model_checksum]
             else:
                 replaced.add(row.model)

@@ -66,7 +66,8 @@ def _panel(axes: Axes, results: list[AttackResult], colours: dict[str, Any], sty
         _level_ticks(axes, end)
     axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
     title = "; ".join(dict.fromkeys(f"{row.dataset}, {images_text(row.samples)}" for row in results))
-    axes.set(xlabel=f"ε ({family_text(results[0])})", ylabel="Accuracy, with 95% interval", ylim=(-0.01, 1.02))
+    axes.set(ylabel="Accuracy, with 95% interval", ylim=(-0.01, 1.02))
+    axes.set_xlabel(wrapped(f"ε ({family_text(results[0])})", 64))
     axes.set_title(wrapped(title, 60), fontsize=11)
     axes.grid(alpha=0.3)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from robench.quantities import format_eps
+from robench.render.command import nearby
 from robench.results.analysis import AnalysisRecord
 from robench.results.attack import UNION, WORST_CASE, AttackResult, TransferResult
 from robench.results.corruptions import CORRUPTIONS
@@ -25,7 +26,8 @@ def radius_text(row: AttackResult | LeaderboardEntry) -> str:
 
 def budget_text(row: AttackResult | LeaderboardEntry) -> str:
     """To follow the norm or ε, if there is a query budget."""
-    return f", {row.access} only, {row.queries:,} queries" if row.access else ""
+    surrogate = f", surrogate {nearby(row.surrogate)}" if row.surrogate else ""
+    return f", {row.access} only, {row.queries:,} queries{surrogate}" if row.access else ""
 
 
 def family_text(row: AttackResult | LeaderboardEntry) -> str:

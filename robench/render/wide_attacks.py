@@ -116,6 +116,8 @@ def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], wh
         about["corruptions"] = first.threat
     if first.access:
         about |= {"access": first.access, "queries": first.queries}
+    if first.surrogate:
+        about["surrogate"] = first.surrogate
     return WideTable(title, about, values, notes, columns, worst)
 
 

@@ -232,6 +232,18 @@ class AttackResult(Record):
         return self.source_fingerprint or self.data_fingerprint
 
     @property
+    def surrogate(self) -> str | None:
+        """The one that guided a query attack. A white-box attacker knows everything, and gains nothing by one."""
+        if not self.access or "surrogate" not in self.repeat:
+            return None
+        return self.repeat["surrogate"] or "given in Python"
+
+    @property
+    def board_threat(self) -> str:
+        """The leaderboard's key of the threat model: an attacker with a surrogate knows more than one without."""
+        return f"{self.threat}, surrogate {self.surrogate}" if self.surrogate else self.threat
+
+    @property
     def group(self) -> str:
         """The name of its row in a table, which checkpoints share."""
         return self.checkpoints.name if self.checkpoints else self.model

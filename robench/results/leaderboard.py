@@ -73,9 +73,10 @@ class LeaderboardEntry(Record):
     """`threat` again if it is a selection of corruptions, since CSV has only `norm` and `eps`."""
     access: str | None = None
     queries: int | None = None
+    surrogate: str | None = None
 
     not_in_csv: ClassVar[set[str]] = {"transfers", "by_attack", "checkpoints", "test_set", "input"}
-    in_csv_if_set: ClassVar[set[str]] = {"published", "citation", "mce", "corruptions", "access", "queries"}
+    in_csv_if_set: ClassVar[set[str]] = {"published", "citation", "mce", "corruptions", "access", "queries", "surrogate"}
 
 
 def ranked(board: dict[Key, list[AttackResult]], history: History) -> list[LeaderboardEntry]:
@@ -126,7 +127,9 @@ def _entry(
     single = sorted((row for row in rows if row.attack != WORST_CASE), key=lambda row: -row.robust_accuracy)
     return LeaderboardEntry(
         **latest.model_dump(include={"dataset", "norm", "eps", "samples", "model_checksum", "data_fingerprint"}),
-        **latest.model_dump(include={"clean_correct", "clean_accuracy", "created", "threat", "input"}),
+        **latest.model_dump(include={"clean_correct", "clean_accuracy", "created", "input"}),
+        threat=latest.board_threat,
+        surrogate=latest.surrogate,
         access=latest.access,
         queries=latest.queries,
         rank=0,

@@ -54,3 +54,14 @@ def test_a_renamed_checkpoint_leaves_the_name_of_its_row():
     robench.attack(**FGSM, weights="a.pth,b.pth", samples=20)
     robench.attack(**FGSM, weights="a.pth", name="m", samples=20)
     assert {row["model"] for row in wide_rows(robench.leaderboard())} == {"m", "nets.py:lin (b.pth)"}
+
+
+def test_a_query_attack_with_a_surrogate_has_its_own_board():
+    run = NET | {"samples": 8, "eps": 0.05, "access": "labels", "queries": 30}
+    runs = [robench.attack(**run, **more)[0] for more in ({}, {"surrogate": "nets.py:lin"})]
+    plain, guided = board = robench.leaderboard(eps=0.05)
+    assert [row.robust_accuracy for row in board] == [row.robust_accuracy for row in runs]
+    assert plain.threat == runs[0].threat != guided.threat
+    for wide in (False, True):
+        assert robench.format_results(board, wide=wide).count("30 queries, surrogate nets.py:lin") == 1
+        assert [bool(row["surrogate"]) for row in csv_rows(robench.format_results(board, "csv", wide=wide))] == [0, 1]
