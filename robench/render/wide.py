@@ -1,7 +1,7 @@
 """`--wide`: a paper's table, with a row for each model and a column for each attack or ε."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any
 
@@ -47,8 +47,8 @@ class WideTable:
     notes: Sequence[str] = ()
     order: Sequence[str] = ()
     """Of the columns, if not that of the values."""
-    derived: Collection[str] = ()
-    """Columns that a table leaves out if they only repeat another."""
+    derived: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Columns that a table leaves out if they only repeat one of those that they are derived from."""
 
     @property
     def columns(self) -> list[str]:
@@ -70,10 +70,12 @@ class WideTable:
 
     def table(self) -> Table:
         by_column = grouped(self.values, lambda value: value.column)
-        contents = {name: [(one.model, one.shares, one.suspect) for one in its] for name, its in by_column.items()}
-        own = [its for name, its in contents.items() if name not in (CLEAN, *self.derived)]
+        contents = {
+            name: {one.model: ([round(share, 10) for share in one.shares], one.suspect) for one in its}
+            for name, its in by_column.items()
+        }
         best = self._best()
-        columns = [name for name in self.columns if name not in self.derived or contents.get(name) not in own]
+        columns = [name for name in self.columns if contents.get(name, {}) not in map(contents.get, self.derived.get(name, ()))]
         rows: list[list[str | Cell]] = [
             [model, *(_cell(values.get(column), (model, column) in best) for column in columns)]
             for model, values in self._rows().items()

@@ -48,8 +48,8 @@ def wide_leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[WideTab
     for rows, which in _by_images(entries, lambda row: row.data_fingerprint):
         rows = regrouped([row for row in rows if row.eps] or rows, lambda row: row.data_fingerprint)
         accuracies = [_Accuracy(row, attack, share) for row in rows for attack, share in row.by_attack.items()]
-        if len({one.attack for one in accuracies}) > 1:
-            accuracies += [_Accuracy(row, WORST, row.robust_accuracy) for row in rows]
+        # Two runs of even one attack may break different images.
+        accuracies += [_Accuracy(row, WORST, row.robust_accuracy) for row in rows]
         notes = []
         for eps, weak in grouped((row for row in rows if row.weak and row.eps), lambda row: row.eps).items():
             models = ", ".join(row.model for row in weak)
@@ -73,18 +73,19 @@ def _tables(
     """Several attacks at several ε get a table for each ε, if one would not fit on a page."""
     columns = {(one.attack, one.row.eps) for one in accuracies if one.attack != WORST}
     by_eps = grouped(sorted(accuracies, key=lambda one: one.row.eps), lambda one: one.row.eps)
-    parts = by_eps.values() if len(columns) > MOST_COLUMNS and len(set(attacks)) > 1 else [accuracies]
+    parts = by_eps.values() if len(columns) > MOST_COLUMNS and len(set(attacks) - {WORST}) > 1 else [accuracies]
     return [_table(part, attacks, notes, which, more_title) for part in parts]
 
 
 def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], which: str, more_title: str) -> WideTable:
     first = min(accuracies, key=lambda one: one.published).row
-    eps, attack = shared(one.row.eps for one in accuracies), shared(one.attack for one in accuracies)
+    single = [one for one in accuracies if one.attack != WORST]
+    eps, attack = shared(one.row.eps for one in accuracies), shared(one.attack for one in single)
 
     def column(one: _Accuracy) -> str:
         if eps is not None:
             return one.attack
-        return f"ε = {format_eps(one.row.eps)}" if attack else f"{one.attack} {format_eps(one.row.eps)}"
+        return f"ε = {format_eps(one.row.eps)}" if one.attack == attack else f"{one.attack} {format_eps(one.row.eps)}"
 
     values, incomplete, names = [], [], _row_names(accuracies)
     for model, own in grouped(accuracies, lambda one: names[id(one.row)]).items():
@@ -110,7 +111,11 @@ def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], wh
     filled = {value.column for value in values}
     in_order = sorted(accuracies, key=lambda one: (one.row.eps, attacks.index(one.attack)))
     columns = [name for name in (CLEAN, *map(column, in_order)) if name in filled]
-    worst = {column(one) for one in accuracies if one.attack == WORST}
+    worst = {
+        column(one): [column(other) for other in single if other.row.eps == one.row.eps]
+        for one in accuracies
+        if one.attack == WORST
+    }
     about = {"dataset": first.dataset + which, "norm": first.norm, "eps": eps, "samples": first.samples}
     if first.norm == CORRUPTIONS:
         about["corruptions"] = first.threat

@@ -65,3 +65,20 @@ def test_a_query_attack_with_a_surrogate_has_its_own_board():
     for wide in (False, True):
         assert robench.format_results(board, wide=wide).count("30 queries, surrogate nets.py:lin") == 1
         assert [bool(row["surrogate"]) for row in csv_rows(robench.format_results(board, "csv", wide=wide))] == [0, 1]
+
+
+def store(model, eps, robust, **changes):
+    """A result on ten images, of which those of `robust` are left right."""
+    (row,) = robench.attack(MODEL, dataset=[one[:10] for one in DATA], eps=eps, attack="fgsm", store=False)
+    bits = np.isin(np.arange(10), robust)
+    values = {"robust_bits": pack_bits(bits), "robust_accuracy": bits.mean(), "model": model, "model_checksum": model}
+    store_run("attack", [row.model_copy(update=values | changes)])
+
+
+def test_the_worst_case_over_two_runs_of_one_attack_is_shown():
+    store("a", 0.1, range(7))
+    store("a", 0.1, range(1, 8))
+    store("a", 0.2, range(6))  # as low as the worst case at 0.1, by chance
+    assert wide_rows(robench.leaderboard(eps=0.1))[0]["Worst case"] == 0.6
+    _, header, _, row, *_ = robench.format_results(robench.leaderboard(), wide=True).splitlines()
+    assert header.count("Worst case") == 1 and row.split()[2:] == ["70.00", "60.00", "60.00"]
