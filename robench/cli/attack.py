@@ -88,7 +88,8 @@ def attack(
     gate = Gate("--fail-under", allow_suspect=allow_suspect)
     gates = [] if floor is None else [(row, gate.floor(row, floor)) for row in headline_rows(results)]
     flags = {"--wide": wide, f"--fail-under={fail_under}": fail_under, "--allow-suspect": allow_suspect}
-    flags["--early-stop"] = given.get("early_stop")
+    if given.get("early_stop"):  # the results then have the floor among their own arguments
+        del flags[f"--fail-under={fail_under}"]
     commands = attack_commands(results, [flag for flag, is_given in flags.items() if is_given])
     destination.show(attack_view(results, wide, commands=commands, gates=gates))
     if unsaved:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,8 +30,15 @@ def can_stop_early(config: EvalConfig) -> bool:
     return not (config.corruptions or isinstance(config.threats[0], Union))
 
 
-def evaluate_until_settled(task: EvalTask, executor: Executor, gates_of: Judge) -> list[AttackResult]:
-    """As `evaluate`. The records of a sample are not stored, since they compare with no others."""
+def evaluate_until_settled(task: EvalTask, executor: Executor, gates_of: Judge, **arguments: Any) -> list[AttackResult]:
+    """As `evaluate`. The records of a sample are not stored, since they compare with no others.
+
+    `arguments` are those of `robench.attack` that asked for this, which the records need to repeat the run.
+    """
+
+    def repeatable(rows: list[AttackResult]) -> list[AttackResult]:
+        return [row.model_copy(update={"repeat": row.repeat | arguments}) for row in rows]
+
     count, config = len(task.loaded.images), task.config
     order = torch.randperm(count, generator=torch.Generator().manual_seed(derive_seed(config.seed, "early stop")))
     with task.started(executor) as run:
@@ -48,9 +56,9 @@ def evaluate_until_settled(task: EvalTask, executor: Executor, gates_of: Judge) 
                 one.outcome is Outcome.FAILED for one in gates
             )
             if may_stop and all(gate.settled for gate in gates) and RANDOM_MODEL not in rows[-1].finding_codes:
-                return rows
+                return repeatable(rows)
             start, end = end, _next_size(end, count, gates)
-    rows = records_of(run, [attack.results() for attack in attacks])
+    rows = repeatable(records_of(run, [attack.results() for attack in attacks]))
     executor.store_results("attack", rows)
     return rows
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from robench.render.corruptions import corruption_tables
-from robench.render.labels import budget_text, family_text, images_text, radius_text, weak_note
+from robench.render.labels import budget_text, early_stop_note, family_text, images_text, radius_text, weak_note
 from robench.render.queries import success_tables
 from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
 from robench.results.attack import UNION, AttackResult
@@ -102,7 +102,7 @@ def _notes(rows: list[AttackResult]) -> list[str]:
             accuracies = ", ".join(f"{percent(accuracy)} after {part}" for part, accuracy in row.parts.items())
             notes.append(f"{where}: robust accuracy under {row.attack} was {accuracies}.")
     if population := rows[0].sampled_from:
-        notes.append(f"The run stopped early. The intervals are of the accuracy on all {population:,} images.")
+        notes += [*early_stop_note(rows), f"The intervals are of the accuracy on all {population:,} images."]
     if any(row.radii for row in rows):
         notes.append("The median radius is that of the smallest perturbations of the correctly classified images.")
     if UNION in rows[0].norm:

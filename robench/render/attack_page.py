@@ -14,6 +14,7 @@ from robench.render.corruptions import corruption_heat_maps, corruption_tables, 
 from robench.render.curves import robustness_curves
 from robench.render.labels import (
     budget_text,
+    early_stop_note,
     family_text,
     first_synonym,
     images_text,
@@ -127,6 +128,8 @@ def _sentence(rows: Rows) -> Text:
         text += f". The median of its smallest perturbations is {median_text(first)}"
     if first.checkpoints and first.robust_mean is not None:
         text += f" (mean ± standard deviation over {len(first.checkpoints.weights)} checkpoints)"
+    for note in early_stop_note(rows):
+        text += f". {note.removesuffix('.')}"
     if any(row.verdict == "suspect" for row in rows):
         return Text(f"{text}. This result is suspect: the checks below found that it may be too high.", "warning")
     if first.access:

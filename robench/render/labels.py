@@ -68,6 +68,13 @@ def weak_note(rows: Sequence[AttackResult]) -> list[str]:
     )
 
 
+def early_stop_note(rows: Sequence[AttackResult]) -> list[str]:
+    """Of results on the same images."""
+    if (row := next((row for row in rows if row.sampled_from), None)) is None:
+        return []
+    return [f"The run stopped early, after a random {row.samples:,} of the {row.sampled_from:,} images."]
+
+
 def eps_text(row: Row) -> str:
     """A bound on DCT coefficients says little without the distance that it allows in pixels."""
     eps = format_eps(row.eps)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from robench.quantities import format_eps
 from robench.render.checkpoints import regrouped
-from robench.render.labels import family_text, images_text, threat_text, weak_note
+from robench.render.labels import early_stop_note, family_text, images_text, threat_text, weak_note
 from robench.render.table import grouped
 from robench.render.wide import CLEAN, Value, WideTable, shared
 from robench.results.attack import TRAINING_IMAGES, UNION, AttackResult, Checkpoints, headline_rows
@@ -19,10 +19,10 @@ type Row = AttackResult | LeaderboardEntry
 
 
 @dataclass(frozen=True)
-class _Accuracy:
+class _Accuracy[R: Row]:
     """Of one checkpoint under one attack."""
 
-    row: Row
+    row: R
     attack: str
     robust: float
 
@@ -35,12 +35,16 @@ def wide_attack_tables(results: Sequence[AttackResult]) -> list[WideTable]:
     """Only results on the same images share a table. Models and attacks are in the order given."""
     tables = []
     for rows, which in _by_images(results, lambda row: row.images_key):
-        weak = [row for row in rows if row.weak] if any(row.weak for row in headline_rows(rows)) else []
         accuracies = [_Accuracy(row, attack_label(row), row.robust_accuracy) for row in rows]
         accuracies.sort(key=lambda one: one.attack == WORST)
         target = "" if rows[0].target is None else f", target {rows[0].target}"
-        tables += _tables(accuracies, [one.attack for one in accuracies], weak_note(weak), which, target)
+        tables += _tables(accuracies, [one.attack for one in accuracies], _attack_notes, which, target)
     return tables
+
+
+def _attack_notes(rows: Sequence[AttackResult]) -> list[str]:
+    weak = [row for row in rows if row.weak] if any(row.weak for row in headline_rows(rows)) else []
+    return [*early_stop_note(rows), *weak_note(weak)]
 
 
 def wide_leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[WideTable]:
@@ -50,39 +54,47 @@ def wide_leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[WideTab
         accuracies = [_Accuracy(row, attack, share) for row in rows for attack, share in row.by_attack.items()]
         # Two runs of even one attack may break different images.
         accuracies += [_Accuracy(row, WORST, row.robust_accuracy) for row in rows]
-        notes = []
-        for eps, weak in grouped((row for row in rows if row.weak and row.eps), lambda row: row.eps).items():
-            models = ", ".join(row.model for row in weak)
-            notes.append(
-                f"Only weak attacks ran on {models} at ε = {format_eps(eps)}, so robustness may be overstated."
-            )
-        if seen := dict.fromkeys(row.model for row in rows if TRAINING_IMAGES in row.finding_codes):
-            notes.append(f"Some of these images were used to train {', '.join(seen)}.")
-        if published := [row for row in rows if row.published]:
-            notes.append(f"Published results are RobustBench's, on {published[0].samples:,} test images.")
-        if len(published) >= PUBLISHED_IN_TABLES:
-            notes.append("Only the best of them are shown, and those nearest to the others. --model chooses them.")
         attacks = sorted({one.attack for one in accuracies}, key=weakest_first)
-        tables += _tables(accuracies, attacks, notes, which)
+        tables += _tables(accuracies, attacks, _leaderboard_notes, which)
     return tables
 
 
-def _tables(
-    accuracies: list[_Accuracy], attacks: list[str], notes: list[str], which: str, more_title: str = ""
+def _leaderboard_notes(rows: Sequence[LeaderboardEntry]) -> list[str]:
+    notes = []
+    for eps, weak in grouped((row for row in rows if row.weak and row.eps), lambda row: row.eps).items():
+        models = ", ".join(row.model for row in weak)
+        notes.append(
+            f"Only weak attacks ran on {models} at ε = {format_eps(eps)}, so robustness may be overstated."
+        )
+    if seen := dict.fromkeys(row.model for row in rows if TRAINING_IMAGES in row.finding_codes):
+        notes.append(f"Some of these images were used to train {', '.join(seen)}.")
+    if published := [row for row in rows if row.published]:
+        notes.append(f"Published results are RobustBench's, on {published[0].samples:,} test images.")
+    if len(published) >= PUBLISHED_IN_TABLES:
+        notes.append("Only the best of them are shown, and those nearest to the others. --model chooses them.")
+    return notes
+
+
+def _tables[R: Row](
+    accuracies: list[_Accuracy[R]], attacks: list[str], notes_of: Callable[[list[R]], list[str]], which: str, more_title: str = ""
 ) -> list[WideTable]:
     """Several attacks at several ε get a table for each ε, if one would not fit on a page."""
     columns = {(one.attack, one.row.eps) for one in accuracies if one.attack != WORST}
     by_eps = grouped(sorted(accuracies, key=lambda one: one.row.eps), lambda one: one.row.eps)
     parts = by_eps.values() if len(columns) > MOST_COLUMNS and len(set(attacks) - {WORST}) > 1 else [accuracies]
-    return [_table(part, attacks, notes, which, more_title) for part in parts]
+    return [_table(part, attacks, notes_of(_rows(part)), which, more_title) for part in parts]
 
 
-def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], which: str, more_title: str) -> WideTable:
+def _rows[R: Row](accuracies: list[_Accuracy[R]]) -> list[R]:
+    return list({id(one.row): one.row for one in accuracies}.values())
+
+
+def _table(accuracies: Sequence[_Accuracy[Row]], attacks: list[str], notes: list[str], which: str, more_title: str) -> WideTable:
     first = min(accuracies, key=lambda one: one.published).row
     single = [one for one in accuracies if one.attack != WORST]
     eps, attack = shared(one.row.eps for one in accuracies), shared(one.attack for one in single)
 
-    def column(one: _Accuracy) -> str:
+    def column(one: _Accuracy[Row]) -> str:
         if eps is not None:
             return one.attack
         return f"ε = {format_eps(one.row.eps)}" if one.attack == attack else f"{one.attack} {format_eps(one.row.eps)}"
@@ -121,12 +133,14 @@ def _table(accuracies: list[_Accuracy], attacks: list[str], notes: list[str], wh
         about["corruptions"] = first.threat
     if first.access:
         about |= {"access": first.access, "queries": first.queries}
+    if isinstance(first, AttackResult) and first.sampled_from:
+        about["sampled_from"] = first.sampled_from
     if first.surrogate:
         about["surrogate"] = first.surrogate
     return WideTable(title, about, values, notes, columns, worst)
 
 
-def _row_names(accuracies: list[_Accuracy]) -> dict[int, str]:
+def _row_names(accuracies: Sequence[_Accuracy[Row]]) -> dict[int, str]:
     """By the id of a result. Checkpoints share a row only if they were given together, whatever they are called."""
     namesakes: dict[str, list[Checkpoints | None]] = defaultdict(list)
     names = {}

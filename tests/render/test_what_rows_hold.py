@@ -82,3 +82,22 @@ def test_the_worst_case_over_two_runs_of_one_attack_is_shown():
     assert wide_rows(robench.leaderboard(eps=0.1))[0]["Worst case"] == 0.6
     _, header, _, row, *_ = robench.format_results(robench.leaderboard(), wide=True).splitlines()
     assert header.count("Worst case") == 1 and row.split()[2:] == ["70.00", "60.00", "60.00"]
+
+
+def test_a_run_that_stopped_early_says_so_and_can_be_repeated(cli):
+    (row,) = robench.attack(**FGSM, early_stop=True, fail_under="20%")
+    assert "stopped early, after a random 250 of the 600" in robench.format_results([row], "latex", wide=True)
+    (again,) = robench.attack(**row.repeat)
+    assert (again.samples, again.robust_bits) == (250, row.robust_bits)
+    run = "attack --model nets.py:lin --dataset data.npz --eps 0.02 --attack fgsm --early-stop --fail-under 20%"
+    page = cli(*run.split(), "--format", "html").out
+    assert page.count("--early-stop --fail-under 0.2") == page.count("--early-stop") == 1
+
+
+def test_a_note_is_only_under_the_table_that_it_is_about():
+    for eps in (0.1, 0.2, 0.3, 0.4):
+        store("strong", eps, range(5))
+        store("strong", eps, range(5), attack="sieve", weak=False)
+    store("doubtful", 0.4, range(5))
+    tables = robench.format_results(robench.leaderboard(), wide=True).split("Accuracy (%)")[1:]
+    assert ["Only weak attacks ran on doubtful" in table for table in tables] == [False, False, False, True]
