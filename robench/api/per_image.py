@@ -27,8 +27,9 @@ def write_per_image(path: PathLike | None, rows: Sequence[AttackResult], returne
     """`returned` is what the caller would lose if this raised an ordinary error."""
     if path is None:
         return
+    several_norms = any(row.has_several_norms for row in rows)
     lines = [
-        vars(line) | ({"access": row.access, "queries": row.queries} if row.access else {})
+        vars(line) | ({"access": row.access, "queries": row.queries} if row.access else {}) | ({"threat": row.threat} if several_norms else {})
         for row in headline_rows(rows)
         if not row.corruptions
         for line in row.per_image

@@ -28,7 +28,7 @@ from robench.render.plots import model_colours
 from robench.render.suite import gate_tables
 from robench.render.table import Table, grouped, percent, percent_range
 from robench.render.wide_attacks import wide_attack_tables
-from robench.results.attack import UNION, WORST_CASE, AttackResult, headline_rows
+from robench.results.attack import WORST_CASE, AttackResult, headline_rows
 from robench.results.attack_labels import attack_label
 from robench.results.gates import Gates, Outcome, overall
 from robench.results.per_image import Example
@@ -78,9 +78,7 @@ def _attack_sections(rows: Rows, wide: bool) -> list[Section]:
     if wide or len(rows) > MOST_ROWS:
         tables = [*(one.table() for one in wide_attack_tables(rows)), Folded("Every result, with its interval", tables)]
     colours = model_colours(row.group for row in rows)
-    curves = grouped(
-        (row for row in rows if UNION not in row.norm), lambda row: (row.dataset, family_text(row))
-    ).values()
+    curves = grouped(rows, lambda row: (row.dataset, family_text(row))).values()
     return [
         Section("Results", [*tables, *(robustness_curves(its, colours) for its in curves)]),
         Section("By class", list(_classes(by_model))),

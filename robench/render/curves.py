@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from robench.quantities import format_eps
-from robench.render.labels import family_text, images_text
+from robench.render.labels import family_text, images_text, radius_text
 from robench.render.plots import Axes, Figure, line_styles, model_colours, new_figure, wrapped
 from robench.render.queries import success_panel
 from robench.render.table import grouped
-from robench.results.attack import UNION, WORST_CASE, AttackResult
+from robench.results.attack import WORST_CASE, AttackResult
 from robench.results.attack_labels import attack_label
 from robench.results.statistics import wilson_interval
 
@@ -27,14 +27,14 @@ def robustness_curves(results: Sequence[AttackResult], colours: dict[str, Any] |
     from matplotlib.lines import Line2D
 
     # The worst case is drawn only where it does not lie on the curve of one attack.
-    single = {(row.model, row.eps, row.robust_accuracy) for row in results if row.attack != WORST_CASE}
-    if all((row.model, row.eps, row.robust_accuracy) in single for row in results):
+    single = {(row.model, row.threat, row.robust_accuracy) for row in results if row.attack != WORST_CASE}
+    if all((row.model, row.threat, row.robust_accuracy) in single for row in results):
         results = [row for row in results if row.attack != WORST_CASE]
     colours = colours or model_colours(row.group for row in results)
     # The strongest gets the solid line.
     styles = line_styles(map(attack_label, sorted(results, key=lambda row: (row.weak, row.attack == WORST_CASE))))
     by_model = grouped(results, lambda row: row.group)
-    by_norm = grouped((row for row in results if UNION not in row.norm), family_text)
+    by_norm = grouped(results, lambda row: row.threat if row.has_several_norms else family_text(row))
     panels = [partial(_panel, results=rows, colours=colours, styles=styles) for rows in by_norm.values()]
     panels += [partial(success_panel, results=rows, colours=colours) for rows in by_norm.values() if rows[0].access]
     figure = new_figure(6.2 * len(panels), 3.8 + 0.2 * max(len(by_model), len(styles)))
@@ -60,7 +60,9 @@ def _panel(axes: Axes, results: list[AttackResult], colours: dict[str, Any], sty
             _whole_curve(axes, rows, end, color=colours[model], linestyle=styles[attack]["linestyle"])
         else:
             _curve(axes, rows, color=colours[model], **styles[attack])
-    if not found:
+    if several_norms := results[0].has_several_norms:
+        axes.set_xticks(ticks, ["0", radius_text(results[0])])
+    elif not found:
         _eps_ticks(axes, ticks)
     elif results[0].norm == "linf":
         _level_ticks(axes, end)
@@ -68,6 +70,8 @@ def _panel(axes: Axes, results: list[AttackResult], colours: dict[str, Any], sty
     title = "; ".join(dict.fromkeys(f"{row.dataset}, {images_text(row.samples)}" for row in results))
     axes.set(ylabel="Accuracy, with 95% interval", ylim=(-0.01, 1.02))
     axes.set_xlabel(wrapped(f"ε ({family_text(results[0])})", 64))
+    if several_norms:
+        title = f"Worst case over the norms: {title}"
     axes.set_title(wrapped(title, 60), fontsize=11)
     axes.grid(alpha=0.3)
 

@@ -9,7 +9,7 @@ from robench.render.checkpoints import regrouped
 from robench.render.labels import early_stop_note, family_text, images_text, threat_text, weak_note
 from robench.render.table import grouped
 from robench.render.wide import CLEAN, Value, WideTable, shared
-from robench.results.attack import TRAINING_IMAGES, UNION, AttackResult, Checkpoints, headline_rows
+from robench.results.attack import TRAINING_IMAGES, AttackResult, Checkpoints, headline_rows
 from robench.results.attack_labels import WORST, attack_label, weakest_first
 from robench.results.corruptions import CORRUPTIONS
 from robench.results.leaderboard import LeaderboardEntry
@@ -131,6 +131,8 @@ def _table(accuracies: Sequence[_Accuracy[Row]], attacks: list[str], notes: list
     about = {"dataset": first.dataset + which, "norm": first.norm, "eps": eps, "samples": first.samples}
     if first.norm == CORRUPTIONS:
         about["corruptions"] = first.threat
+    if first.has_several_norms:
+        about["threat"] = first.threat
     if first.access:
         about |= {"access": first.access, "queries": first.queries}
     if isinstance(first, AttackResult) and first.sampled_from:
@@ -156,7 +158,7 @@ def _row_names(accuracies: Sequence[_Accuracy[Row]]) -> dict[int, str]:
 
 def _family(row: Row) -> str:
     """What the threat models of one table share: all but a single ε."""
-    return row.threat if row.norm == CORRUPTIONS or UNION in row.norm else family_text(row)
+    return row.threat if row.norm == CORRUPTIONS or row.has_several_norms else family_text(row)
 
 
 def _by_images[R: Row](rows: Sequence[R], images: Callable[[R], str]) -> Iterator[tuple[list[R], str]]:

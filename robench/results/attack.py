@@ -227,6 +227,11 @@ class AttackResult(Record):
         return self.model_copy(update=changes)
 
     @property
+    def has_several_norms(self) -> bool:
+        """`eps` is then that of the first."""
+        return UNION in self.norm
+
+    @property
     def images_key(self) -> str:
         """The same for results on the same images, however those were resized."""
         return self.source_fingerprint or self.data_fingerprint

@@ -7,6 +7,7 @@ import numpy as np
 
 from robench.results.attack import (
     RANDOM_MODEL,
+    UNION,
     WORST_CASE,
     AttackResult,
     Checkpoints,
@@ -77,6 +78,11 @@ class LeaderboardEntry(Record):
 
     not_in_csv: ClassVar[set[str]] = {"transfers", "by_attack", "checkpoints", "test_set", "input"}
     in_csv_if_set: ClassVar[set[str]] = {"published", "citation", "mce", "corruptions", "access", "queries", "surrogate"}
+
+    @property
+    def has_several_norms(self) -> bool:
+        """`eps` is then that of the first."""
+        return UNION in self.norm
 
 
 def ranked(board: dict[Key, list[AttackResult]], history: History) -> list[LeaderboardEntry]:

@@ -40,6 +40,8 @@ def to_csv(records: Sequence[BaseModel]) -> str:
     """Programs may read CSV by position, so a field that version 1 lacks is a column only where it is asked for."""
     optional = {name for record in records for name in getattr(record, "in_csv_if_set", ())}
     left_out = _JSON_ONLY | {name for name in optional if not any(_is_set(one, name) for one in records)}
+    if any(getattr(record, "has_several_norms", False) for record in records):
+        left_out -= {"threat"}  # only it has the ε of each
     return as_csv(
         [one.model_dump(mode="json", exclude=left_out.union(getattr(one, "not_in_csv", ()))) for one in records]
     )

@@ -101,3 +101,13 @@ def test_a_note_is_only_under_the_table_that_it_is_about():
     store("doubtful", 0.4, range(5))
     tables = robench.format_results(robench.leaderboard(), wide=True).split("Accuracy (%)")[1:]
     assert ["Only weak attacks ran on doubtful" in table for table in tables] == [False, False, False, True]
+
+
+def test_the_worst_case_over_several_norms_has_every_eps_and_is_plotted():
+    rows = robench.attack(**FGSM | {"norm": "linf,l2", "eps": "0.02,0.1"}, samples=20, per_image="each.csv")
+    texts = [robench.format_results(its, "csv", wide=wide) for its in (rows, robench.leaderboard()) for wide in (0, 1)]
+    for text in [*texts, Path("each.csv").read_text()]:
+        assert {row["threat"] for row in csv_rows(text) if row["norm"] == "linf+l2"} == {"linf 0.02 + l2 0.1"}
+    *_, axes = attack_view(rows).draw().axes
+    assert axes.get_xticklabels()[-1].get_text() == "0.02, 0.1"
+    assert axes.lines[0].get_ydata()[-1] == rows[-1].robust_accuracy
