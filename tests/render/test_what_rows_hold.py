@@ -12,7 +12,7 @@ from victims import linear
 
 import robench
 from robench.render.views import attack_view
-from robench.results.attack import pack_bits, threat_key
+from robench.results.attack import pack_bits
 from robench.results.record import store_run
 
 MODEL, DATA = linear(2, (1, 4, 4), count=600)
@@ -111,3 +111,11 @@ def test_the_worst_case_over_several_norms_has_every_eps_and_is_plotted():
     *_, axes = attack_view(rows).draw().axes
     assert axes.get_xticklabels()[-1].get_text() == "0.02, 0.1"
     assert axes.lines[0].get_ydata()[-1] == rows[-1].robust_accuracy
+
+
+def test_success_against_queries_is_one_line_for_the_checkpoints():
+    rows = robench.attack(**NET, weights="a.pth,c.pth", samples=20, eps=0.05, access="scores", queries=30)
+    axes = attack_view(rows).draw().axes[-1]
+    (line,) = (line for line in axes.lines if len(line.get_xdata()))
+    assert line.get_ydata()[-1] == pytest.approx(np.mean([row.success_curve[-1][1] for row in rows]))
+    assert "checkpoints" in axes.get_legend().get_texts()[-1].get_text()
