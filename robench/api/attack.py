@@ -76,7 +76,10 @@ def attack(
         gate = Gate("--fail-under", risk=EARLY_STOP_RISK / (len(models) * len(config.threats)))
         floor = parse_share(fail_under, "--fail-under")
         evaluation = partial(
-            evaluate_until_settled, gates_of=lambda rows: [gate.floor(row, floor) for row in headline_rows(rows)], early_stop=True, fail_under=floor
+            evaluate_until_settled,
+            gates_of=lambda rows: [gate.floor(row, floor) for row in headline_rows(rows)],
+            early_stop=True,
+            fail_under=floor,
         )
     guard = reserved_for_examples(save_adversarial) if save_adversarial else nullcontext()
     with guard, reserved_for_per_image(per_image), executor:

@@ -29,7 +29,9 @@ def write_per_image(path: PathLike | None, rows: Sequence[AttackResult], returne
         return
     several_norms = any(row.has_several_norms for row in rows)
     lines = [
-        vars(line) | ({"access": row.access, "queries": row.queries} if row.access else {}) | ({"threat": row.threat} if several_norms else {})
+        vars(line)
+        | ({"access": row.access, "queries": row.queries} if row.access else {})
+        | ({"threat": row.threat} if several_norms else {})
         for row in headline_rows(rows)
         if not row.corruptions
         for line in row.per_image

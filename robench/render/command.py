@@ -15,7 +15,17 @@ _DEFAULTS = {"norm": "linf", "attack": ["sieve"], "seed": 0, "per_class": False,
 _DEFAULTS |= {"corruption": list(NAMES), "severity": list(SEVERITIES)}
 _NOT_FOR_EXPLAIN = (
     *("samples", "index", "attack", "steps", "step_size", "restarts", "random_start", "target", "per_class"),
-    *("calibration", "surrogate", "bpda", "eot_samples", "reject_class", "access", "queries", "early_stop", "fail_under"),
+    *(
+        "calibration",
+        "surrogate",
+        "bpda",
+        "eot_samples",
+        "reject_class",
+        "access",
+        "queries",
+        "early_stop",
+        "fail_under",
+    ),
 )
 
 

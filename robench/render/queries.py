@@ -29,7 +29,9 @@ def success_tables(results: Sequence[AttackResult]) -> list[Table]:
 def success_panel(axes: Axes, results: list[AttackResult], colours: dict[str, Any]) -> None:
     styles = line_styles(map(radius_text, results))
     # Checkpoints share a colour and a name in the legend, so they share a line, as they do against ε.
-    lines = grouped((row for row in results if row.success_curve), lambda row: (row.group, row.dataset, radius_text(row)))
+    lines = grouped(
+        (row for row in results if row.success_curve), lambda row: (row.group, row.dataset, radius_text(row))
+    )
     for (model, _, eps), rows in lines.items():
         counts, shares = np.array([row.success_curve for row in rows]).transpose(2, 0, 1)
         axes.plot(counts[0], shares.mean(0), color=colours[model], markersize=4, clip_on=False, **styles[eps])

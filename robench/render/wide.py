@@ -75,7 +75,9 @@ class WideTable:
             for name, its in by_column.items()
         }
         best = self._best()
-        columns = [name for name in self.columns if contents.get(name, {}) not in map(contents.get, self.derived.get(name, ()))]
+        columns = [
+            name for name in self.columns if contents.get(name, {}) not in map(contents.get, self.derived.get(name, ()))
+        ]
         rows: list[list[str | Cell]] = [
             [model, *(_cell(values.get(column), (model, column) in best) for column in columns)]
             for model, values in self._rows().items()

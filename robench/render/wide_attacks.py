@@ -63,9 +63,7 @@ def _leaderboard_notes(rows: Sequence[LeaderboardEntry]) -> list[str]:
     notes = []
     for eps, weak in grouped((row for row in rows if row.weak and row.eps), lambda row: row.eps).items():
         models = ", ".join(row.model for row in weak)
-        notes.append(
-            f"Only weak attacks ran on {models} at ε = {format_eps(eps)}, so robustness may be overstated."
-        )
+        notes.append(f"Only weak attacks ran on {models} at ε = {format_eps(eps)}, so robustness may be overstated.")
     if seen := dict.fromkeys(row.model for row in rows if TRAINING_IMAGES in row.finding_codes):
         notes.append(f"Some of these images were used to train {', '.join(seen)}.")
     if published := [row for row in rows if row.published]:
@@ -76,7 +74,11 @@ def _leaderboard_notes(rows: Sequence[LeaderboardEntry]) -> list[str]:
 
 
 def _tables[R: Row](
-    accuracies: list[_Accuracy[R]], attacks: list[str], notes_of: Callable[[list[R]], list[str]], which: str, more_title: str = ""
+    accuracies: list[_Accuracy[R]],
+    attacks: list[str],
+    notes_of: Callable[[list[R]], list[str]],
+    which: str,
+    more_title: str = "",
 ) -> list[WideTable]:
     """Several attacks at several ε get a table for each ε, if one would not fit on a page."""
     columns = {(one.attack, one.row.eps) for one in accuracies if one.attack != WORST}
@@ -89,7 +91,9 @@ def _rows[R: Row](accuracies: list[_Accuracy[R]]) -> list[R]:
     return list({id(one.row): one.row for one in accuracies}.values())
 
 
-def _table(accuracies: Sequence[_Accuracy[Row]], attacks: list[str], notes: list[str], which: str, more_title: str) -> WideTable:
+def _table(
+    accuracies: Sequence[_Accuracy[Row]], attacks: list[str], notes: list[str], which: str, more_title: str
+) -> WideTable:
     first = min(accuracies, key=lambda one: one.published).row
     single = [one for one in accuracies if one.attack != WORST]
     eps, attack = shared(one.row.eps for one in accuracies), shared(one.attack for one in single)

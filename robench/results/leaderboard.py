@@ -77,7 +77,15 @@ class LeaderboardEntry(Record):
     surrogate: str | None = None
 
     not_in_csv: ClassVar[set[str]] = {"transfers", "by_attack", "checkpoints", "test_set", "input"}
-    in_csv_if_set: ClassVar[set[str]] = {"published", "citation", "mce", "corruptions", "access", "queries", "surrogate"}
+    in_csv_if_set: ClassVar[set[str]] = {
+        "published",
+        "citation",
+        "mce",
+        "corruptions",
+        "access",
+        "queries",
+        "surrogate",
+    }
 
     @property
     def has_several_norms(self) -> bool:
