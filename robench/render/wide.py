@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import RootModel
 
 from robench.render.table import Cell, Table, grouped
+from robench.results.attack import UNION
 
 CLEAN = "Clean"
 SUSPECT_NOTE = "? marks a suspect result, which may be too high."
@@ -15,6 +16,10 @@ SUSPECT_NOTE = "? marks a suspect result, which may be too high."
 
 class WideRow(RootModel[dict[str, Any]]):
     """A row for JSON and CSV, with a key for each column."""
+
+    @property
+    def has_several_norms(self) -> bool:
+        return UNION in (self.root.get("norm") or "")
 
 
 @dataclass(frozen=True)
