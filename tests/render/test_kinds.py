@@ -28,7 +28,7 @@ from robench.results.training import TrainResult
 )
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")
 def test_every_format_is_recognised_even_with_windows_line_ends(kind, form, tmp_path):
-    record = kind.model_construct(**dict.fromkeys(kind.model_fields))
+    record = kind.model_construct(**dict.fromkeys(kind.model_fields) | {"norm": "linf"})
     text = render([record], [Table("Title", ["a", "b"], [["1", "2"]])], form)
     (tmp_path / "report").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert kinds.REPORT.recognises(tmp_path / "report")
