@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from robench.quantities import format_eps
 from robench.render.checkpoints import regrouped
-from robench.render.labels import early_stop_note, family_text, images_text, threat_text, weak_note
+from robench.render.labels import early_stop_note, family_text, images_text, radius_text, threat_text, weak_note
 from robench.render.table import grouped
 from robench.render.wide import CLEAN, Value, WideTable, shared
 from robench.results.attack import TRAINING_IMAGES, AttackResult, Checkpoints, headline_rows
@@ -61,9 +61,9 @@ def wide_leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[WideTab
 
 def _leaderboard_notes(rows: Sequence[LeaderboardEntry]) -> list[str]:
     notes = []
-    for eps, weak in grouped((row for row in rows if row.weak and row.eps), lambda row: row.eps).items():
+    for eps, weak in grouped((row for row in rows if row.weak and row.eps), radius_text).items():
         models = ", ".join(row.model for row in weak)
-        notes.append(f"Only weak attacks ran on {models} at ε = {format_eps(eps)}, so robustness may be overstated.")
+        notes.append(f"Only weak attacks ran on {models} at ε = {eps}, so robustness may be overstated.")
     if seen := dict.fromkeys(row.model for row in rows if TRAINING_IMAGES in row.finding_codes):
         notes.append(f"Some of these images were used to train {', '.join(seen)}.")
     if published := [row for row in rows if row.published]:
