@@ -7,12 +7,14 @@ from pathlib import Path
 
 from robench.attacks.findings import Finding
 from robench.render.attack import attack_tables, median_text
+from robench.render.checkpoints import as_shown
 from robench.render.checks import checks_tables
 from robench.render.command import attack_commands, explain_command, nearby
 from robench.render.corruptions import corruption_heat_maps, corruption_tables, wide_corruption_tables
 from robench.render.curves import robustness_curves
 from robench.render.labels import (
     budget_text,
+    early_stop_note,
     family_text,
     first_synonym,
     images_text,
@@ -26,7 +28,7 @@ from robench.render.plots import model_colours
 from robench.render.suite import gate_tables
 from robench.render.table import Table, grouped, percent, percent_range
 from robench.render.wide_attacks import wide_attack_tables
-from robench.results.attack import UNION, WORST_CASE, AttackResult, headline_rows
+from robench.results.attack import WORST_CASE, AttackResult, headline_rows
 from robench.results.attack_labels import attack_label
 from robench.results.gates import Gates, Outcome, overall
 from robench.results.per_image import Example
@@ -51,6 +53,7 @@ def attack_page(
     gates: Gates = (),
 ) -> str:
     """`commands` repeat the run, by default with `robench attack`."""
+    commands, results = commands or attack_commands(results), as_shown(results)
     rows, means = [row for row in results if not row.corruptions], [row for row in results if row.corruptions]
     models = list(dict.fromkeys(row.group for row in results))
     when = max(datetime.fromisoformat(row.created) for row in results)
@@ -63,7 +66,7 @@ def attack_page(
         *(_attack_sections(rows, wide) if rows else []),
         Section("Common corruptions", _corruptions(means, wide) if means else []),
         Section("What was tested", tested if len(tested) == 1 else [Folded(one.title, [one]) for one in tested]),
-        Section("Repeat it", [*map(Command, commands or attack_commands(results))]),
+        Section("Repeat it", [*map(Command, commands)]),
     ]
     subject = ", ".join(models) if len(models) <= 3 else f"{len(models)} models"
     return page(title or f"{'Adversarial' if rows else 'Corruption'} robustness of {subject}", lead, sections)
@@ -75,9 +78,7 @@ def _attack_sections(rows: Rows, wide: bool) -> list[Section]:
     if wide or len(rows) > MOST_ROWS:
         tables = [*(one.table() for one in wide_attack_tables(rows)), Folded("Every result, with its interval", tables)]
     colours = model_colours(row.group for row in rows)
-    curves = grouped(
-        (row for row in rows if UNION not in row.norm), lambda row: (row.dataset, family_text(row))
-    ).values()
+    curves = grouped(rows, lambda row: (row.dataset, family_text(row))).values()
     return [
         Section("Results", [*tables, *(robustness_curves(its, colours) for its in curves)]),
         Section("By class", list(_classes(by_model))),
@@ -103,8 +104,8 @@ def _corruptions_sentence(row: AttackResult) -> Text:
     )
 
 
-def _of_group(row: AttackResult) -> tuple[str, str, str]:
-    return row.group, row.dataset, family_text(row)
+def _of_group(row: AttackResult) -> tuple[str, str, int, str]:
+    return row.group, row.dataset, row.samples, family_text(row)
 
 
 def _sentence(rows: Rows) -> Text:
@@ -125,6 +126,8 @@ def _sentence(rows: Rows) -> Text:
         text += f". The median of its smallest perturbations is {median_text(first)}"
     if first.checkpoints and first.robust_mean is not None:
         text += f" (mean ± standard deviation over {len(first.checkpoints.weights)} checkpoints)"
+    for note in early_stop_note(rows):
+        text += f". {note.removesuffix('.')}"
     if any(row.verdict == "suspect" for row in rows):
         return Text(f"{text}. This result is suspect: the checks below found that it may be too high.", "warning")
     if first.access:

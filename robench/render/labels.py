@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from robench.quantities import format_eps
+from robench.render.command import nearby
 from robench.results.analysis import AnalysisRecord
 from robench.results.attack import UNION, WORST_CASE, AttackResult, TransferResult
 from robench.results.corruptions import CORRUPTIONS
@@ -25,7 +26,8 @@ def radius_text(row: AttackResult | LeaderboardEntry) -> str:
 
 def budget_text(row: AttackResult | LeaderboardEntry) -> str:
     """To follow the norm or ε, if there is a query budget."""
-    return f", {row.access} only, {row.queries:,} queries" if row.access else ""
+    surrogate = f", surrogate {nearby(row.surrogate)}" if row.surrogate else ""
+    return f", {row.access} only, {row.queries:,} queries{surrogate}" if row.access else ""
 
 
 def family_text(row: AttackResult | LeaderboardEntry) -> str:
@@ -64,6 +66,13 @@ def weak_note(rows: Sequence[AttackResult]) -> list[str]:
         if weak
         else []
     )
+
+
+def early_stop_note(rows: Sequence[AttackResult]) -> list[str]:
+    """Of results on the same images."""
+    if (row := next((row for row in rows if row.sampled_from), None)) is None:
+        return []
+    return [f"The run stopped early, after a random {row.samples:,} of the {row.sampled_from:,} images."]
 
 
 def eps_text(row: Row) -> str:
