@@ -105,9 +105,11 @@ def _attack_queries(loaded: ModelAndData, config: EvalConfig) -> int:
     # The judge sees the clean image, an example at each ε, and the one that is rounded to be saved.
     judged = (len(config.threats) + 2) * (SAMPLES if Finding.RANDOM in loaded.diagnostics.findings else 1)
     checks = judged + math.ceil(loaded.check_queries / len(loaded.images))
-    if config.budget.queries <= checks:
+    # A search of a query or two breaks nothing, and the model would pass any gate.
+    if config.budget.queries < 2 * checks:
         raise InputError(
-            f"--queries {config.budget.queries} is too small: the checks take {checks} per image, before any attack"
+            f"--queries {config.budget.queries} is too small: the checks take {checks} per image, "
+            f"and the search needs as many again. Give at least --queries {2 * checks}"
         )
     return config.budget.queries - checks
 

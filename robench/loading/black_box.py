@@ -20,6 +20,7 @@ from robench.attacks.queries.budget import Budget
 from robench.data.classes import IMAGENET_CLASSES, known_classes, present_classes
 from robench.data.images import ImageSet
 from robench.errors import InputError, ModelError
+from robench.loading.accuracy_check import STAGES
 from robench.loading.model_check import BATCH, ModelCheck, channel_choices, require_fitting_preprocessing
 from robench.loading.models import LoadedModel
 from robench.models.black_box import BlackBox, Endpoint
@@ -128,7 +129,8 @@ def checking_black_box(
             device,
             Passes(),
             Batcher(BATCH),
-            spare_passes=SPARE_SHARE * endpoint.limit,
+            # With the floor, all small budgets pay the same, so a refusal can name the least that will do.
+            spare_passes=max(SPARE_SHARE * endpoint.limit, min(samples, STAGES[-1])),
             box=classifier.network,
             identity=identity,
             class_map=given.get("class_map"),

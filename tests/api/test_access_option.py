@@ -180,3 +180,11 @@ def test_a_result_is_labelled_in_every_format_and_ranks_by_itself(cli, tmp_path,
     assert boards == {("linf 0.03", 1), ("linf 0.03, scores, 20 queries", 1), ("linf 0.03, labels, 30 queries", 1)}
     line = f"attack --model client.py:build --dataset data.npz --eps {EPS} --access labels --queries 30 --format json"
     assert cli(*line.split()).rows[0]["robust_bits"] == result.results[1].robust_bits
+
+
+def test_a_budget_that_the_checks_almost_use_up_is_refused_with_the_least_that_will_do():
+    options = {"dataset": DATA, "eps": EPS, "access": "scores", "store": False}
+    for queries in (3, 5, 9):
+        with pytest.raises(InputError, match="at least --queries 10"):
+            robench.attack(MODEL, queries=queries, **options)
+    assert robench.attack(MODEL, queries=10, **options)
