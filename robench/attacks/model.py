@@ -22,7 +22,7 @@ from robench.attacks.masking.surrogates import Adaptive, Surrogate, with_predict
 from robench.attacks.masking.trace import ScoreFn, Wrapper
 from robench.attacks.threats import Ball, Threat
 from robench.errors import InputError, blaming
-from robench.models.black_box import BlackBox
+from robench.models.black_box import endpoint_in
 from robench.models.classifier import Function, access_of
 from robench.runtime import tuning
 from robench.runtime.batching import Batcher, fitting_batch_size
@@ -49,14 +49,17 @@ class Counted(nn.Module):
         super().__init__()
         self.model, self.passes = model, passes
         self.training = False
+        self._endpoint = endpoint_in(model)
 
     def forward(self, x: Tensor) -> Tensor:
         # A copy, since some models normalise their input in place.
         x = x.clone()
         if x.requires_grad:
             x.register_hook(self._count_backward)
+        sent = self._endpoint.queries if self._endpoint else 0
         scores = self.model(x)
-        self.passes.forward += len(x)
+        # A black box may add a query of its own, to check an answer.
+        self.passes.forward += self._endpoint.queries - sent if self._endpoint else len(x)
         return scores
 
     def _count_backward(self, gradient: Tensor | None) -> None:
@@ -85,7 +88,7 @@ class AttackModel:
         """What the judge runs. `unmodified` runs an ONNX network's conversion, and this runs onnxruntime."""
         self.eot_samples = adaptive.eot_samples if adaptive else None
         """The user's own number, if given."""
-        is_queried = any(isinstance(one, BlackBox) for one in model.modules())
+        is_queried = endpoint_in(model) is not None
         self.prior = adaptive.surrogate if adaptive and is_queried else None
         """The user's surrogate, which a query attack runs by itself."""
         self._half_suffices: dict[Ball, bool] = {}

@@ -53,6 +53,7 @@ class BlackBoxCheck(ModelCheck):
         are_whole = bool((answers == answers.round()).all())
         if answers.shape[1] == 1 and are_whole and model.access == Access.LABELS:
             endpoint.classes = self._least_classes(images, class_count, int(answers.max()))
+            endpoint.most_classes = len(model.classes or ()) or endpoint.most_classes
         elif answers.shape[1] == 1:
             model.single_probability = bool(((answers >= 0) & (answers <= 1)).all())
             if not answers.is_floating_point() or (are_whole and not model.single_probability):
@@ -61,6 +62,8 @@ class BlackBoxCheck(ModelCheck):
         again = model(probes[:REPEATED].flip(0)).flip(0)
         if agree(again, scores[:REPEATED], 2e-3):
             self.identity += repr([[f"{score:.2e}" for score in row] for row in scores.tolist()])
+            if endpoint.classes:
+                endpoint.controls = [*zip(model.prepare(probes).split(1), scores.argmax(1).tolist(), strict=True)]
         else:
             self.diagnostics.findings.add(Finding.RANDOM)
         return images, scores.shape[1]
@@ -138,6 +141,11 @@ def checking_black_box(
         yield check
     classifier.single_probability = twin.single_probability
     check.passes.forward, endpoint.limit = endpoint.queries, sys.maxsize
+
+
+def reserved_queries(budget: Budget) -> int:
+    """What `Endpoint.controls` may take during the run."""
+    return PROBES if budget.access == Access.LABELS else 0
 
 
 def _code_and_weights(network: nn.Module) -> Iterator[object]:

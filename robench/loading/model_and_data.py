@@ -19,7 +19,7 @@ from robench.data.selection import chosen_count, chosen_rows
 from robench.data.transform import ImageTransform
 from robench.errors import InputError, unknown_name
 from robench.loading.accuracy_check import AccuracyCheck, Expected, takes_any_range
-from robench.loading.black_box import checking_black_box
+from robench.loading.black_box import checking_black_box, reserved_queries
 from robench.loading.corrupted import checked_as
 from robench.loading.images import choose_images, dataset_of, was_trained_on
 from robench.loading.model_check import ModelCheck, checking_model
@@ -68,7 +68,7 @@ class ModelAndData:
     diagnostics: Diagnostics | None = None
     """Kept from the first time that it is prepared for an attack."""
     check_queries: int = 0
-    """What the checks took of a query budget."""
+    """What the checks took of a query budget, or may yet take."""
 
     @property
     def access(self) -> Access:
@@ -159,6 +159,6 @@ def load_model_and_data(
         has_seen_images=has_seen_images,
         weights_digest=weights_digest(origin, card),
         expected_card=None if "index" in given else expected,
-        check_queries=check.passes.forward if budget else 0,
+        check_queries=check.passes.forward + reserved_queries(budget) if budget else 0,
         diagnostics=check.diagnostics,
     )

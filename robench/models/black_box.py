@@ -20,7 +20,10 @@ Form = Callable[[Tensor], Any]
 class Endpoint:
     """The callable, and how to talk to it. It has no `__dict__`, so checksums and working copies do not look inside."""
 
-    __slots__ = ("_modules", "batch_size", "classes", "form", "limit", "names", "network", "path", "queries")
+    __slots__ = (
+        *("_modules", "batch_size", "classes", "controls", "form", "limit", "most_classes", "names", "network"),
+        *("path", "queries", "width"),
+    )
 
     def __init__(self, network: nn.Module, batch_size: int, limit: int, names: Sequence[str]) -> None:
         self.network, self.batch_size, self.names = network, batch_size, {name: at for at, name in enumerate(names)}
@@ -32,6 +35,11 @@ class Endpoint:
         """The keys that lead from what it returns to its answers."""
         self.classes = 0
         """If it returns classes and not scores, how many there are at least."""
+        self.most_classes = MOST_CLASSES
+        self.width = 0
+        """How many numbers it returned for each image at first."""
+        self.controls: list[tuple[Tensor, int]] = []
+        """Images and the classes that it gave them. Each may be sent once more, to see whether it still works."""
 
     def forms(self, device: torch.device) -> Iterator[tuple[str, Form]]:
         """The likeliest first."""
@@ -43,7 +51,22 @@ class Endpoint:
 
     def ask(self, x: Tensor) -> Tensor:
         """On the CPU, with a row for each image."""
-        return torch.cat([self._read(self._call(batch), len(batch)) for batch in x.split(self.batch_size)])
+        return torch.cat([self._answers(batch) for batch in x.split(self.batch_size)])
+
+    def admit_class(self, index: int) -> None:
+        """A class beyond the known ones is an error code if an image that had a known class now gets one too."""
+        if self.controls:
+            x, before = self.controls.pop()
+            if (now := float(self.ask(x))) != before and not 0 <= now < self.classes:
+                raise ModelError(f"it now returns {now:g} for an image that it gave class {before} earlier")
+        self.classes = index + 1
+
+    def _answers(self, x: Tensor) -> Tensor:
+        rows = self._read(self._call(x), len(x))
+        self.width = self.width or rows.shape[1]
+        if rows.shape[1] != self.width:
+            raise ModelError(f"its answer for each image changed in length, from {self.width} to {rows.shape[1]}")
+        return rows
 
     def _call(self, x: Tensor) -> Any:
         if self.queries + len(x) > self.limit:
@@ -135,7 +158,13 @@ class BlackBox(nn.Module):
         if not endpoint.classes:
             return answers.float()
         classes = answers[:, 0].float().round()
-        if answers.shape[1] > 1 or not ((classes >= 0) & (classes < MOST_CLASSES)).all():
-            raise ModelError(f"it returned {answers[:4].squeeze(1).tolist()}, and not class indices that count from 0")
-        endpoint.classes = max(endpoint.classes, int(classes.max()) + 1)
+        if len(bad := answers[~((classes >= 0) & (classes < endpoint.most_classes)), 0]):
+            expected = f"class indices that count from 0 and stay below {endpoint.most_classes:,}"
+            raise ModelError(f"it returned {bad[:4].tolist()}, and not {expected}")
+        if (highest := int(classes.max())) >= endpoint.classes:
+            endpoint.admit_class(highest)
         return functional.one_hot(classes.long(), endpoint.classes).float()
+
+
+def endpoint_in(model: nn.Module) -> Endpoint | None:
+    return next((one.endpoint for one in model.modules() if isinstance(one, BlackBox)), None)

@@ -95,8 +95,24 @@ def test_a_model_that_changes_its_answer_for_the_judge_is_suspect():
 
 def test_a_class_that_the_data_lacks_is_a_wrong_answer():
     x = torch.full((4, 1, 4, 4), 0.1)
-    row = attack(lambda x: 7 * (x.mean((1, 2, 3)) < 0.09), (x, [0] * 4), EPS, access="labels", queries=30)
+    service = Service(lambda x: 7 * (x.mean((1, 2, 3)) < 0.09))
+    row = attack(service, (x, [0] * 4), EPS, access="labels", queries=30)
     assert [line.adversarial_prediction for line in row.per_image] == [7] * 4
+    assert sum(service.batches) == row.forward_passes
+
+
+@pytest.mark.parametrize(
+    ("access", "good", "bad", "message"),
+    [
+        ("labels", lambda x: MODEL(x).argmax(1), lambda x: [99] * len(x), "now returns 99 for an image"),
+        ("scores", MODEL, lambda x: MODEL(x)[:, :2], "changed in length, from 3 to 2"),
+    ],
+)
+@pytest.mark.parametrize("after", [11, 100])
+def test_answers_that_go_bad_during_the_run_stop_it(access, good, bad, message, after):
+    service = Service(lambda x: bad(x) if sum(service.batches[:-1]) >= after else good(x))
+    with pytest.raises(InputError, match=message):
+        attack(service, DATA, EPS, access=access, queries=30)
 
 
 def test_the_callers_own_module_is_run_in_evaluation_mode_and_left_as_it_was():
@@ -151,6 +167,7 @@ def test_a_budget_too_small_for_the_checks_is_not_exceeded(samples, queries):
         (lambda x: MODEL(x).argmax(1), {"access": "scores"}, "use --access labels"),
         (lambda x: ["cat"] * len(x), {"access": "labels"}, "'cat' is neither a number nor the name of a class"),
         (lambda x: [-1] * len(x), {"access": "labels"}, "count from 0"),
+        (Classifier(Function(lambda x: [3] * len(x)), classes=[*"abc"]), {"access": "labels"}, "stay below 3"),
         (lambda x: [0], {"access": "labels"}, r"for 7 images it returned \[0\]"),
     ],
 )
