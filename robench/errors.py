@@ -21,6 +21,13 @@ class ModelError(InputError):
         return f"the model failed ({self.args[0]})"
 
 
+class QueriesOnly(InputError):
+    """The model works outside PyTorch, or returns only classes. Its argument says how that showed."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. It can only be queried: use `robench attack` with --access scores or --access labels"
+
+
 class OutputError(OSError):
     """The work is done, but some of it could not be written. The command line exits with status 4."""
 

@@ -31,7 +31,8 @@ def corruptions(
     executor = Executor(**take(loading, ExecutionOptions.__annotations__))
     models = take_models(model, loading)
     with executor:
-        loaded = distinctly_named([one.load(executor.device, loading | {"norm": CORRUPTIONS}) for one in models])
+        loading |= {"norm": CORRUPTIONS, "batch_size": config.batch_size}
+        loaded = distinctly_named([one.load(executor.device, loading) for one in models])
         tasks = [corruption_task(one, config) for one in loaded]
         means = with_means([mean for task in tasks for mean in evaluate_corruptions(task, executor)])
     return [row for mean in means for row in corruption_rows(mean)]

@@ -17,7 +17,7 @@ from robench.data.images import ImageSet
 from robench.data.sampling import subset_rows
 from robench.data.selection import chosen_count, chosen_rows
 from robench.data.transform import ImageTransform
-from robench.errors import InputError, unknown_name
+from robench.errors import InputError, QueriesOnly, unknown_name
 from robench.loading.accuracy_check import AccuracyCheck, Expected, takes_any_range
 from robench.loading.black_box import checking_black_box, reserved_queries
 from robench.loading.corrupted import checked_as
@@ -130,6 +130,8 @@ def load_model_and_data(
         with checking as check:
             try:
                 sample, classes = check.fit(whole.subset(rows), whole.class_count)
+            except QueriesOnly:
+                raise
             except InputError as error:
                 raise InputError(f"{error}{factory_hint(classifier.network, loaded.name)}") from error
             whole = replace(whole, transform=sample.transform)

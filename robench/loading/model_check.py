@@ -15,13 +15,14 @@ from robench.attacks.model import Counted, Passes
 from robench.data.classes import IMAGENET_CLASSES
 from robench.data.images import VALUES_AT_A_TIME, ImageSet
 from robench.data.sampling import spread_order
-from robench.errors import InputError, ModelError
+from robench.errors import InputError, ModelError, QueriesOnly
 from robench.loading.alternatives import NO_ANSWER
 from robench.loading.conventions import Preprocessing
 from robench.loading.conversion_check import check_conversion
 from robench.loading.workaround_search import find_workarounds
+from robench.models.black_box import Endpoint, as_array
 from robench.models.checksum import computation_checksum
-from robench.models.classifier import Classifier
+from robench.models.classifier import Classifier, Function
 from robench.runtime.batching import Batcher
 from robench.runtime.numerics import true_float32
 from robench.runtime.working_copy import working_copy
@@ -62,6 +63,8 @@ class ModelCheck:
             if fits:
                 raise InputError("the model takes N×H×W×C input, not N×C×H×W: add --layout nhwc") from failures[0]
         if isinstance(failures[0], ModelError):
+            if self._takes_arrays(images):
+                raise QueriesOnly("the model takes NumPy arrays, not PyTorch tensors") from failures[0]
             raise self._explained(images, failures[0]) from failures[0]
         raise failures[0]
 
@@ -95,6 +98,15 @@ class ModelCheck:
     def _outputs(self, inputs: Tensor) -> dict[str, Tensor]:
         self.passes.forward += len(inputs)
         return self.model.outputs(inputs)
+
+    def _takes_arrays(self, images: ImageSet) -> bool:
+        if isinstance(self.model.network, Function):
+            endpoint = Endpoint(self.model.network, batch_size=2, limit=2, names=images.classes or ())
+            endpoint.form = as_array
+            with suppress(ModelError):
+                endpoint.ask(self.model.prepare(images.read([0, 0]).to(self.device)))
+                return True
+        return False
 
     def _explained(self, images: ImageSet, error: ModelError) -> InputError:
         """The data is at fault only if the model takes images of another shape."""

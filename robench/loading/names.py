@@ -1,6 +1,7 @@
 """Which models a command is about, and what its results call them. `--weights a,b,c` makes one of each checkpoint."""
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,13 +9,16 @@ from typing import Any
 
 import torch
 
+from robench.attacks.queries.budget import Budget
 from robench.data.published import HUB
-from robench.errors import InputError
+from robench.errors import InputError, QueriesOnly
 from robench.files import PathLike
 from robench.loading.model_and_data import ModelAndData, load_model_and_data
 from robench.loading.models import Model
+from robench.models.classifier import Access
 from robench.quantities import listed
 from robench.results.attack import Checkpoints, with_weights_name
+from robench.results.corruptions import CORRUPTIONS
 
 Weights = PathLike | Sequence[PathLike] | None
 
@@ -33,7 +37,14 @@ class NamedModel:
 
     def load(self, device: torch.device, shared: dict[str, Any], spelt: str | None = None) -> ModelAndData:
         """`spelt` is the model as the user wrote it, if `model` has since been made absolute."""
-        loaded = load_model_and_data(self.model, device=device, **self.options(shared))
+        try:
+            loaded = load_model_and_data(self.model, device=device, **self.options(shared))
+        except QueriesOnly:
+            if shared.get("norm") != CORRUPTIONS:
+                raise
+            # Corruptions need only labels, and keep to no budget.
+            unlimited = Budget(Access.LABELS, sys.maxsize)
+            loaded = load_model_and_data(self.model, device=device, budget=unlimited, **self.options(shared))
         if loaded.name.startswith(f"{HUB}:"):  # only the whole spec says which entry was loaded
             spelt = None
         network = spelt or loaded.name.removesuffix(with_weights_name("", self.weights))

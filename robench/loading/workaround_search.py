@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from robench.attacks.masking.gradient_checks import backward_error
 from robench.attacks.masking.trace import ScoreFn
 from robench.attacks.model import Counted, Passes
-from robench.errors import InputError
+from robench.errors import InputError, QueriesOnly
 from robench.models.classifier import Classifier, Function
 from robench.own_code import is_installed
 from robench.runtime.numerics import true_float32
@@ -129,7 +129,7 @@ class _Search:
         return workarounds
 
     def scores(self, workarounds: Workarounds) -> Tensor | None:
-        with suppress(InputError), self._model(workarounds) as model:
+        with _may_fail(InputError), self._model(workarounds) as model:
             return _scores_or_none(model, self.x[:2])
         return None
 
@@ -161,9 +161,19 @@ def _all_outputs(classifier: Classifier, x: Tensor) -> Tensor:
     return torch.cat(rows, 1)
 
 
+@contextmanager
+def _may_fail(*kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except QueriesOnly:  # no workaround helps, and a service may charge for each try
+        raise
+    except kinds:
+        pass
+
+
 def _scores_or_none(model: ScoreFn, x: Tensor) -> Tensor | None:
     """Running out of memory is a failure like any other here, since large fixed batch sizes are tried."""
-    with suppress(InputError, RuntimeError), seeded(0):
+    with _may_fail(InputError, RuntimeError), seeded(0):
         return model(x)
     return None
 

@@ -17,6 +17,10 @@ Form = Callable[[Tensor], Any]
 """Gives images the type that the callable takes."""
 
 
+def as_array(x: Tensor) -> np.ndarray:
+    return x.cpu().numpy().copy()
+
+
 class Endpoint:
     """The callable, and how to talk to it. It has no `__dict__`, so checksums and working copies do not look inside."""
 
@@ -46,7 +50,7 @@ class Endpoint:
         own = next((weight.device for module in self._modules for weight in module.parameters()), torch.device("cpu"))
         for place in dict.fromkeys([own, device]):
             yield "a tensor", lambda x, place=place: x.to(place, copy=True)  # type: ignore[misc]
-        yield "a NumPy array", lambda x: x.cpu().numpy().copy()
+        yield "a NumPy array", as_array
         yield "a list", Tensor.tolist
 
     def ask(self, x: Tensor) -> Tensor:
@@ -142,7 +146,7 @@ class Endpoint:
         return self
 
     def __reduce__(self) -> NoReturn:
-        raise InputError("under --access, the model is queried from one process only")
+        raise InputError("a model that can only be queried runs in one process only")
 
 
 class BlackBox(nn.Module):

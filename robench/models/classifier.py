@@ -5,11 +5,12 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robench.errors import InputError, ModelError, first_line, unknown_name
+from robench.errors import InputError, ModelError, QueriesOnly, first_line, unknown_name
 from robench.runtime.batching import is_out_of_memory
 from robench.runtime.cpu_tensors import cannot_move, mixes_devices
 from robench.runtime.workarounds import Workarounds
@@ -191,6 +192,8 @@ def outputs_of(output: Any) -> dict[str, Tensor]:
     if found := _tensors_in(output, ""):
         return found
     kind = f"a tensor of {output.dtype}" if isinstance(output, Tensor) else type(output).__name__
+    if isinstance(output, Tensor | np.ndarray | list | tuple | Mapping):
+        raise QueriesOnly(f"the model returned {kind}, not logits in a PyTorch tensor")
     raise InputError(f"the model returned {kind}, in which robench finds no logits")
 
 

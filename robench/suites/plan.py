@@ -200,7 +200,8 @@ class SuitePlan:
     def _load(self, model: int, data: int, device: torch.device, config: EvalConfig) -> list[ModelAndData]:
         """One for each of its checkpoints."""
         norms = ",".join(sorted({threat.norm for threat in self._threats}))  # several select no RobustBench entry
-        options = self._data_options[data] | self._model_options[model] | {"norm": norms} | config.load_arguments
+        options = self._data_options[data] | self._model_options[model] | config.load_arguments
+        options |= {"norm": norms, "batch_size": config.batch_size}
         entry, written = self.suite.data[data], self.suite.models[model]
         adaptive: Any = {key: options.pop(key) for key in AdaptiveOptions.__annotations__ if key in options}
         with self._parsed.blaming(("models", model), f"on {entry.label}: " if len(self.suite.data) > 1 else ""):

@@ -205,3 +205,18 @@ def test_a_budget_that_the_checks_almost_use_up_is_refused_with_the_least_that_w
         with pytest.raises(InputError, match="at least --queries 10"):
             robench.attack(MODEL, queries=queries, **options)
     assert robench.attack(MODEL, queries=10, **options)
+
+
+def test_a_numpy_model_without_access_is_refused_at_once():
+    with pytest.raises(InputError, match=r"returned ndarray.*--access scores or --access labels$"):
+        attack(service := Service(lambda x: logits(np.asarray(x))), DATA, EPS)
+    assert service.batches == [2]
+    with pytest.raises(InputError, match=r"takes NumPy arrays.*--access labels$"):
+        attack(logits, DATA, EPS)
+
+
+@pytest.mark.parametrize("answer", [logits, lambda x: logits(np.asarray(x)).argmax(1).tolist()])
+def test_corruptions_take_a_numpy_model(answer):
+    options = {"dataset": DATA, "corruption": "gaussian_noise", "batch_size": 8, "store": False}
+    rows, expected = (robench.corruptions(model, **options) for model in (answer, MODEL))
+    assert [row.correct for row in rows] == [row.correct for row in expected]

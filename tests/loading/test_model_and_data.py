@@ -72,7 +72,7 @@ def test_logits_are_found_in_any_output(after):
         (stripe_reader(2), {}, "labels from 0 to 2, but the model has 2 classes"),
         (stripe_reader(size=(8, 8)), {}, "cannot take the 3×12×12 images"),
         (Then(stripe_reader(channels=1), before=lambda x: x.reshape(-1, 144)), {}, r"returned shape \(6, 3\)"),
-        (Then(stripe_reader(), lambda z: z.argmax(1)), {}, "finds no logits"),
+        (Then(stripe_reader(), lambda z: z.argmax(1)), {}, "not logits.*--access labels"),
         (stripe_reader(), {"mean": "0.5,0.5"}, "--mean has 2 values"),
         (stripe_reader(), {"mean": "123.7"}, "write 123.7/255"),
         (stripe_reader(), {"std": [1, 0, 1]}, "--std must be greater than 0"),
