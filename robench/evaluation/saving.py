@@ -9,6 +9,7 @@ from torch import Tensor
 from robench import progress
 from robench.attacks.base import Problem
 from robench.attacks.descent import cosine_sizes, descend
+from robench.attacks.queries.attack import RandomSearch
 from robench.attacks.threats import Ball, Linf, Sparse, Threat, per_image
 from robench.data.images import ImageSet
 from robench.data.saving import Writer, adversarial_writer
@@ -86,12 +87,21 @@ def round_examples(problem: Problem, x: Tensor, success: Tensor) -> tuple[Tensor
     rounded = to_eight_bits(threat, x, problem.x_clean)
     scored = judge.score(model, rounded, problem.criterion, set())
     lost = (scored["success"] < success).nonzero()[:, 0]
-    if len(lost) and isinstance(threat, Ball) and model.has_gradients:
-        problem = problem.subset(lost)
-        grad_fn = model.grad_fn(problem.criterion.margin, threat, precise=True)
-        further = descend(
-            grad_fn, threat, problem.x_clean, x[lost], cosine_sizes(30, 0.5), momentum=0.5, batcher=model.batcher
-        )
+    if (spent := problem.log.queries.spent) is not None:
+        # Under a budget, an image must have queries left for the search and for the judge.
+        spent[lost] += judge.SAMPLES if model.is_random else 1
+        lost = lost[spent[lost] < problem.log.queries.limit]
+    if len(lost) and (further := _pushed_further(problem := problem.subset(lost), x[lost])) is not None:
         rounded[lost] = to_eight_bits(threat, further, problem.x_clean)
         scored["correct"][lost] = judge.score(model, rounded[lost], problem.criterion, set())["correct"]
     return rounded, scored["correct"]
+
+
+def _pushed_further(problem: Problem, x: Tensor) -> Tensor | None:
+    model, threat = problem.model, problem.threat
+    if problem.log.queries.spent is not None:
+        return RandomSearch().run(problem, to_eight_bits)
+    if not (isinstance(threat, Ball) and model.has_gradients):
+        return None
+    grad_fn = model.grad_fn(problem.criterion.margin, threat, precise=True)
+    return descend(grad_fn, threat, problem.x_clean, x, cosine_sizes(30, 0.5), momentum=0.5, batcher=model.batcher)

@@ -220,3 +220,13 @@ def test_corruptions_take_a_numpy_model(answer):
     options = {"dataset": DATA, "corruption": "gaussian_noise", "batch_size": 8, "store": False}
     rows, expected = (robench.corruptions(model, **options) for model in (answer, MODEL))
     assert [row.correct for row in rows] == [row.correct for row in expected]
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 8.9 / 255), ("l2", 0.1)])
+@pytest.mark.parametrize("access", ["scores", "labels"])
+def test_examples_survive_rounding_within_the_budget(access, norm, eps, tmp_path):
+    options = {"access": access, "queries": 100, "norm": norm}
+    row = attack(service := Service(MODEL), DATA, eps, save_adversarial=tmp_path / "saved", **options)
+    assert sum(service.batches) == row.forward_passes <= 20 * 100
+    assert row.robust_bits == attack(MODEL, DATA, eps, **options).robust_bits
+    assert attack(MODEL, tmp_path / "saved", 0).clean_correct <= row.robust_correct < 20

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from robench.attacks.base import Attack, Problem
 from robench.attacks.queries.labels import search_labels
-from robench.attacks.queries.oracle import Oracle
+from robench.attacks.queries.oracle import Oracle, Rounding
 from robench.attacks.queries.proposals import Proposals
 from robench.attacks.queries.scores import search_scores
 from robench.attacks.queries.state import Search
@@ -26,12 +26,13 @@ class RandomSearch(Attack):
     needs = Access.LABELS
     columns = ("queries",)
 
-    def run(self, problem: Problem) -> Tensor:
+    def run(self, problem: Problem, rounding: Rounding | None = None) -> Tensor:
+        """With `rounding`, an example counts only if it works once it is rounded."""
         log, images, x_clean = problem.log.queries, problem.images, problem.x_clean
         if log.spent is None or log.directions is None:
             log.directions = torch.zeros_like((problem.whole or problem).x_clean)
             log.spent = torch.zeros(len(log.directions), dtype=torch.int64, device=x_clean.device)
-        oracle, proposals = Oracle(problem, log.spent[images]), Proposals(problem)
+        oracle, proposals = Oracle(problem, log.spent[images], rounding), Proposals(problem)
         search = Search(oracle.all_rows, x_clean, log.directions[images], oracle.clean_rivals)
         broken = torch.zeros_like(oracle.all_rows, dtype=torch.bool)
         if problem.model.access == Access.SCORES:

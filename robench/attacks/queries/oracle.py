@@ -1,18 +1,24 @@
 """The only way in which a query attack reaches the model. It counts each image's queries, and keeps the answers."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from robench.attacks.base import Problem
 from robench.attacks.criterion import are_probabilities, spread
 from robench.attacks.masking.surrogates import Surrogate
+from robench.attacks.threats import Threat, per_image
+
+Rounding = Callable[[Threat, Tensor, Tensor], Tensor]
+"""From examples and their clean images to the examples as they will be saved."""
 
 
 class Oracle:
     """`rows` index the problem's images."""
 
-    def __init__(self, problem: Problem, spent: Tensor) -> None:
-        self.problem, self.log, self.spent = problem, problem.log.queries, spent
+    def __init__(self, problem: Problem, spent: Tensor, rounding: Rounding | None = None) -> None:
+        self.problem, self.log, self.spent, self._rounding = problem, problem.log.queries, spent, rounding
         self._on_logit_scale = Surrogate(logarithm=are_probabilities(problem.clean_scores)).on_logit_scale
         logits, self.all_rows = self._on_logit_scale(problem.clean_scores), torch.arange(len(spent)).to(spent.device)
         # An example must be wrong by more than rounding, or another batch size would undo it.
@@ -25,6 +31,10 @@ class Oracle:
     def ask(self, rows: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """The margins, which are -∞ where the criterion is met, and the classes that are nearest to meeting it."""
         log, model = self.log, self.problem.model
+        if self._rounding:
+            threat, x_clean = self.problem.threat, self.problem.x_clean[rows]
+            # The search on labels also asks outside the ball, where nothing is saved.
+            x = torch.where(per_image(threat.contains(x, x_clean)), self._rounding(threat, x, x_clean), x)
         self.spent[rows] += 1
         self.problem.advance(len(rows) / (len(self.spent) * log.limit))
         # A kept answer holds only for the same query to a model with the same clean scores.
