@@ -48,9 +48,9 @@ def _shorthand_for(key: str) -> BeforeValidator:
 
 
 class BudgetEntry(Document):
-    """A model and a threat model may both have these keys. The threat model's take precedence."""
+    """A model and a threat model may both have these keys. They must not disagree."""
 
-    access: str | None = None
+    access: Annotated[str, AfterValidator(str.lower)] | None = None
     queries: Count | None = None
 
     @property
@@ -264,7 +264,7 @@ class SuitePlan:
         with self._parsed.blaming((*keys, "eps")):
             threats = parse_norms(entry.norm or "linf", entry.radii())
         with self._parsed.blaming(keys if entry.budget else ("models", suite.models.index(model))):
-            budget = parse_budget(**model.budget | entry.budget)
+            budget = parse_budget(**_joint_budget(model, entry))
         if budget and not (entry.attacks or entry.minimal):
             attacks = [RANDOM_SEARCH]  # the suite's attacks are for its white-box threat models
         listed_at = (*keys, "attacks") if entry.attacks or "attacks" not in suite.model_fields_set else ("attacks",)
@@ -274,6 +274,16 @@ class SuitePlan:
         options = suite.model_dump(include={"per_class", "calibration", "batch_size", "seed"})
         with self._parsed.blaming(keys):
             return EvalConfig(threats, attacks, entry.tuning, budget=budget, **options)
+
+
+def _joint_budget(model: SuiteModel, threat: SuiteThreat) -> dict[str, Any]:
+    for key, value in threat.budget.items():
+        if (own := model.budget.get(key, value)) != value:
+            raise InputError(
+                f"this threat model has `{key}: {value}`, but the model {model.label} has `{key}: {own}`: "
+                "give it in one place only"
+            )
+    return model.budget | threat.budget
 
 
 def _threats_of(configs: list[EvalConfig]) -> list[Threat]:

@@ -230,3 +230,17 @@ def test_examples_survive_rounding_within_the_budget(access, norm, eps, tmp_path
     assert sum(service.batches) == row.forward_passes <= 20 * 100
     assert row.robust_bits == attack(MODEL, DATA, eps, **options).robust_bits
     assert attack(MODEL, tmp_path / "saved", 0).clean_correct <= row.robust_correct < 20
+
+
+@pytest.mark.parametrize(
+    ("threat", "message"),
+    [
+        ({"access": "scores"}, "`access: scores`, but the model service has `access: labels`"),
+        ({"access": "labels", "queries": 100}, "`queries: 100`, but the model service has `queries: 20`"),
+    ],
+)
+def test_a_suite_refuses_a_threat_model_that_contradicts_the_model(threat, message, tmp_path):
+    model = {"model": "client.py:build", "name": "service", "access": "labels", "queries": 20}
+    (tmp_path / "suite.yaml").write_text(yaml.safe_dump({"models": [model], "threats": [{"eps": EPS} | threat]}))
+    with pytest.raises(InputError, match=message):
+        robench.run(tmp_path / "suite.yaml")
