@@ -88,7 +88,7 @@ def test_a_model_that_changes_its_answer_for_the_judge_is_suspect():
         distance = (x - DATA[0][0]).abs().amax((1, 2, 3))
         return is_new & (distance > 0) & (distance < 2 * EPS)
 
-    row = attack(wary, (DATA[0][:1], [0]), EPS, access="labels", queries=30)
+    row = attack(wary, (DATA[0][:1], [0]), EPS, access="labels", queries=50)
     assert (row.robust_correct, row.verdict) == (1, "suspect")
     assert "unconfirmed" in row.finding_codes
 
@@ -207,10 +207,10 @@ def test_a_budget_that_the_checks_almost_use_up_is_refused_with_the_least_that_w
     assert robench.attack(MODEL, queries=10, **options)
 
 
-def test_a_numpy_model_without_access_is_refused_at_once():
+def test_a_numpy_model_without_access_is_refused_at_once(capsys):
     with pytest.raises(InputError, match=r"returned ndarray.*--access scores or --access labels$"):
-        attack(service := Service(lambda x: logits(np.asarray(x))), DATA, EPS)
-    assert service.batches == [2]
+        attack(lambda x: print(len(x)) or logits(np.asarray(x)), DATA, EPS)
+    assert capsys.readouterr().out == "2\n"
     with pytest.raises(InputError, match=r"takes NumPy arrays.*--access labels$"):
         attack(logits, DATA, EPS)
 

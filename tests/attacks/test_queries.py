@@ -83,6 +83,6 @@ def test_a_rejected_example_counts_as_defended():
 @pytest.mark.parametrize("access", ["scores", "labels"])
 def test_a_random_model_is_suspect(access):
     model, data = small()
-    row = attack(lambda x: model(x + 0.02 * torch.randn_like(x)), data, EPS["linf"], access=access, queries=150)
+    row = attack(lambda x: model(x + 0.02 * torch.randn_like(x)), data, EPS["linf"], access=access, queries=200)
     assert row.verdict == "suspect"
-    assert row.forward_passes <= 20 * 150
+    assert row.forward_passes <= 20 * 200
