@@ -91,7 +91,10 @@ def _parse(spec: str, shared: dict[str, Any], known: Mapping[str, Attack]) -> At
     tunable, given = known[name].tunable, parse_arguments(rest)
     if unknown := given.keys() - tunable:
         raise unknown_name(f"parameter of {name}", min(unknown), tunable)
-    settings = {key: _checked(key, value) for key, value in (shared | given).items() if key in tunable}
+    try:
+        settings = {key: _checked(key, value) for key, value in (shared | given).items() if key in tunable}
+    except InputError as error:  # the shared options are checked already, so this is about a parameter
+        raise InputError(f"in {spec}, {str(error).removeprefix('--')}") from error
     return replace(known[name], name=":".join([name, *rest]), **settings)  # type: ignore[type-var]
 
 

@@ -332,6 +332,6 @@ def parse_threats(norm: str, eps: str | float | Sequence[str | float]) -> list[T
 def searchable(threat: Threat) -> Ball:
     """For attacks and commands that take steps of a fixed length, which find little in a sparse ball."""
     if not isinstance(threat, Ball) or isinstance(threat, Sparse):
-        attacks = "sieve or autoattack" if isinstance(threat, L1) else "sieve"
+        attacks = "sieve, minimal or autoattack" if isinstance(threat, L1) else "sieve or minimal"
         raise InputError(f"--norm {threat.norm} is only for `robench attack` with --attack {attacks}")
     return threat

@@ -86,6 +86,11 @@ class AccuracyCheck:
         found = f"{_found(correct / count, count, name)}, near chance ({1 / self.classes:.1%})"
         if (predicted + 1 == labels).sum() > count / 2 and self.classes > 2:
             return f"{found}. The labels seem to count from 1: add --class-map 1-based"
+        if (predicted == labels + 1).sum() > count / 2 and self.classes > 2:
+            return (
+                f"{found}. The model seems to count its classes from 1: subtract 1 from its answers. "
+                "--class-map 1-based is for data whose labels count from 1"
+            )
         return (
             f"{found}. Likely causes: weights not loaded (--weights), an unusual normalisation (--mean, --std), "
             "classes in another order (--class-map), the wrong --dataset or --image-size"

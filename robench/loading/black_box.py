@@ -48,8 +48,10 @@ class BlackBoxCheck(ModelCheck):
 
     def fit(self, images: ImageSet, class_count: int) -> tuple[ImageSet, int]:
         """Asks about a few fixed patterns, and then about some of them again in another batch."""
+        endpoint, model = self.box.endpoint, self.model
+        endpoint.prefers_classes = model.access == Access.LABELS or (class_count > 2 and not self.class_map)
         images, answers = self._first_answers(images)
-        endpoint, model, probes = self.box.endpoint, self.model, _probes(images.shape).to(self.device)
+        probes = _probes(images.shape).to(self.device)
         are_whole = bool((answers == answers.round()).all())
         if answers.shape[1] == 1 and are_whole and model.access == Access.LABELS:
             endpoint.classes = self._least_classes(images, class_count, int(answers.max()))

@@ -21,7 +21,7 @@ from robench.loading.robustbench import entry_for
 from robench.models.architectures import build_architecture, check_architecture, is_architecture
 from robench.models.classifier import Classifier, Function
 from robench.models.exported import load_model_file
-from robench.models.factories import absolute_spec, build_from_factory, call_factory, is_own_code, split_spec
+from robench.models.factories import absolute_spec, build_from_factory, call_factory, is_own_code, split_spec, wrapping_hint
 from robench.models.hubs import HUBS, load_published
 from robench.models.onnx_file import is_onnx
 from robench.models.onnx_network import OnnxNetwork, load_onnx
@@ -107,7 +107,10 @@ def is_file_name(spec: str) -> bool:
 
 def _built_in(arch: str | None, checkpoint: Checkpoint | None, images: Callable[[], ImageSet]) -> LoadedModel:
     if not arch:
-        raise InputError("name a model with --model, or give --arch and --weights")
+        raise InputError(
+            "name a model with --model, or give --arch and --weights. "
+            "To repeat a run of a Python object, pass it again: `**row.repeat | {'model': model}`"
+        )
     check_architecture(arch)
     if not checkpoint:
         raise InputError(f"--arch {arch} needs --weights; `robench train --arch {arch}` makes some")
@@ -130,7 +133,8 @@ def _built_in(arch: str | None, checkpoint: Checkpoint | None, images: Callable[
 
 def _in_memory(model: Any, will_change: bool) -> LoadedModel:
     if not callable(model):
-        raise InputError(f"a model is a torch.nn.Module, a function or a name, not {type(model).__name__}")
+        kind = type(model).__name__
+        raise InputError(f"a model is a torch.nn.Module, a function or a name, not {kind}{wrapping_hint(model)}")
     network = call_factory(model, "the factory")
     network = _own_copy(network) if will_change else network
     classifier = _as_classifier(network)

@@ -1,5 +1,6 @@
 """Any callable as a network that can only be queried. robench never copies, traces or differentiates it."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, Self
@@ -26,7 +27,7 @@ class Endpoint:
 
     __slots__ = (
         *("_modules", "batch_size", "classes", "controls", "form", "limit", "most_classes", "names", "network"),
-        *("path", "queries", "width"),
+        *("path", "prefers_classes", "queries", "width"),
     )
 
     def __init__(self, network: nn.Module, batch_size: int, limit: int, names: Sequence[str]) -> None:
@@ -37,6 +38,8 @@ class Endpoint:
         self.form: Form = Tensor.cpu
         self.path: tuple[Any, ...] | None = None
         """The keys that lead from what it returns to its answers."""
+        self.prefers_classes = False
+        """Whether a single number beside a class is only its confidence, and not the score of a binary model."""
         self.classes = 0
         """If it returns classes and not scores, how many there are at least."""
         self.most_classes = MOST_CLASSES
@@ -91,7 +94,7 @@ class Endpoint:
     def _read(self, output: Any, count: int) -> Tensor:
         if self.path is None:
             # Scores rather than classes, and among several the logits, or else those as many as the classes.
-            found = {path: rows.shape[1] for path, rows in self._candidates(output, count, ())}
+            found = dict(self._candidates(output, count, ()))
             self.path = min(found, default=(), key=lambda path: self._unlike_scores(path, found[path]))
         try:
             answers = output
@@ -105,8 +108,12 @@ class Endpoint:
                 f"and not a class or a row of scores for each: {error}"
             ) from error
 
-    def _unlike_scores(self, path: tuple[Any, ...], width: int) -> tuple[int, ...]:
-        return width == 1, "logits" not in path, width < len(self.names), width, "aux" in str(path)
+    def _unlike_scores(self, path: tuple[Any, ...], rows: Tensor) -> tuple[int, ...]:
+        width, name = rows.shape[1], str(path).lower()
+        if width > 1:
+            return 0, "logits" not in path, width < len(self.names), width, "aux" in name
+        is_class = not rows.is_floating_point()
+        return 1, "logits" not in path, is_class != self.prefers_classes, not re.search("label|class|pred", name)
 
     def _candidates(self, output: Any, count: int, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
         with suppress(TypeError, ValueError, RuntimeError):

@@ -116,6 +116,8 @@ def call_factory(factory: Any, name: str, task: object = None) -> nn.Module:
     """`factory` may also be the model itself: a module, or a function of the images."""
     if isinstance(factory, nn.Module):
         return factory
+    if not callable(factory) and (hint := wrapping_hint(factory)):
+        raise InputError(f"{name} is {type(factory).__name__}, not a function{hint}")
     required = _required(factory)
     if len(required) == 1 and required != ["task"] and not isinstance(getattr(factory, "func", factory), type):
         return Function(factory)
@@ -125,8 +127,21 @@ def call_factory(factory: Any, name: str, task: object = None) -> nn.Module:
     with blaming(f"calling {name} with {task} failed" if arguments else f"calling {name} failed"):
         network = factory(**arguments)
     if isinstance(network, type) or not callable(network):
-        raise InputError(f"{name} returned {type(network).__name__}, not a torch.nn.Module or a function of images")
+        returned = f"{name} returned {type(network).__name__}"
+        raise InputError(f"{returned}, not a torch.nn.Module or a function of images{wrapping_hint(network)}")
     return network if isinstance(network, nn.Module) else Function(network)
+
+
+def wrapping_hint(model: object) -> str:
+    """How to make a function of a scikit-learn estimator or an onnxruntime session."""
+    for method, call, access in (
+        ("predict_proba", "predict_proba(x.reshape(len(x), -1))", "scores"),
+        ("predict", "predict(x.reshape(len(x), -1))", "labels"),
+        ("get_inputs", "run(None, {model.get_inputs()[0].name: x})", "scores"),
+    ):
+        if hasattr(model, method):
+            return f". Wrap it as `lambda x: model.{call}`, and use --access {access}"
+    return ""
 
 
 def factory_hint(network: nn.Module, name: str) -> str:

@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 from sklearn.linear_model import LogisticRegression
+from sklearn.svm import SVC
 from torch import nn
 from victims import attack, linear
 
@@ -50,6 +51,7 @@ class Service:
         ("scores", lambda x: [MODEL(image[None])[0] for image in x]),
         ("labels", lambda x: logits(x).argmax(1).tolist()),
         ("labels", lambda x: logits(x).argmax(1).astype(float)),
+        ("labels", lambda x: {"confidence": logits(x).max(1), "id": np.arange(len(x)), "label": logits(x).argmax(1)}),
         ("labels", lambda x: [str(index) for index in logits(np.array(json.loads(json.dumps(x)))).argmax(1)]),
     ],
 )
@@ -168,6 +170,11 @@ def test_a_budget_too_small_for_the_checks_is_not_exceeded(samples, queries):
         (lambda x: ["cat"] * len(x), {"access": "labels"}, "'cat' is neither a number nor the name of a class"),
         (lambda x: [-1] * len(x), {"access": "labels"}, "count from 0"),
         (Classifier(Function(lambda x: [3] * len(x)), classes=[*"abc"]), {"access": "labels"}, "stay below 3"),
+        (lambda x: {"p": logits(x).max(1), "label": logits(x).argmax(1)}, {"access": "scores"}, "use --access labels"),
+        (LogisticRegression(), {}, r"lambda x: model\.predict_proba.*--access scores"),
+        (lambda: SVC(), {}, r"lambda x: model\.predict\(.*--access labels"),
+        (MODEL, {"attack": "bsr:copies=0"}, "in bsr:copies=0, copies must be greater than 0"),
+        (MODEL, {"attack": "pgd", "norm": "l1"}, "sieve, minimal or autoattack"),
         (lambda x: [0], {"access": "labels"}, r"for 7 images it returned \[0\]"),
     ],
 )
@@ -244,3 +251,18 @@ def test_a_suite_refuses_a_threat_model_that_contradicts_the_model(threat, messa
     (tmp_path / "suite.yaml").write_text(yaml.safe_dump({"models": [model], "threats": [{"eps": EPS} | threat]}))
     with pytest.raises(InputError, match=message):
         robench.run(tmp_path / "suite.yaml")
+
+
+@pytest.mark.parametrize(("in_data", "in_model", "message"), [(1, 0, "add --class-map 1-based"), (0, 1, "subtract 1")])
+def test_classes_that_count_from_one_are_named_as_the_cause(in_data, in_model, message):
+    options = {"dataset": (DATA[0], DATA[1] + in_data), "eps": EPS, "access": "labels", "queries": 30, "store": False}
+    with pytest.raises(InputError, match=message):
+        robench.attack(lambda x: logits(x).argmax(1) + in_model, **options)
+
+
+def test_repeating_a_run_asks_for_the_callable_again():
+    row = attack(logits, DATA, EPS, access="scores", queries=30)
+    with pytest.raises(InputError, match="pass it again"):
+        robench.attack(**row.repeat)
+    (again,) = robench.attack(**row.repeat | {"model": logits, "dataset": DATA})
+    assert again.robust_bits == row.robust_bits
