@@ -21,7 +21,14 @@ from robench.loading.robustbench import entry_for
 from robench.models.architectures import build_architecture, check_architecture, is_architecture
 from robench.models.classifier import Classifier, Function
 from robench.models.exported import load_model_file
-from robench.models.factories import absolute_spec, build_from_factory, call_factory, is_own_code, split_spec, wrapping_hint
+from robench.models.factories import (
+    absolute_spec,
+    build_from_factory,
+    call_factory,
+    is_own_code,
+    split_spec,
+    wrapping_hint,
+)
 from robench.models.hubs import HUBS, load_published
 from robench.models.onnx_file import is_onnx
 from robench.models.onnx_network import OnnxNetwork, load_onnx

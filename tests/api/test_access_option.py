@@ -217,7 +217,7 @@ def test_a_budget_that_the_checks_almost_use_up_is_refused_with_the_least_that_w
 def test_a_numpy_model_without_access_is_refused_at_once(capsys):
     with pytest.raises(InputError, match=r"returned ndarray.*--access scores or --access labels$"):
         attack(lambda x: print(len(x)) or logits(np.asarray(x)), DATA, EPS)
-    assert capsys.readouterr().out == "2\n"
+    assert capsys.readouterr().err == "2\n"
     with pytest.raises(InputError, match=r"takes NumPy arrays.*--access labels$"):
         attack(logits, DATA, EPS)
 
