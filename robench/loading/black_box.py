@@ -20,6 +20,7 @@ from robench.attacks.queries.budget import Budget
 from robench.data.classes import IMAGENET_CLASSES, known_classes, present_classes
 from robench.data.images import ImageSet
 from robench.errors import InputError, ModelError
+from robench.loading.accuracy_check import STAGES
 from robench.loading.model_check import BATCH, ModelCheck, channel_choices, require_fitting_preprocessing
 from robench.loading.models import LoadedModel
 from robench.models.black_box import BlackBox, Endpoint
@@ -47,11 +48,14 @@ class BlackBoxCheck(ModelCheck):
 
     def fit(self, images: ImageSet, class_count: int) -> tuple[ImageSet, int]:
         """Asks about a few fixed patterns, and then about some of them again in another batch."""
+        endpoint, model = self.box.endpoint, self.model
+        endpoint.prefers_classes = model.access == Access.LABELS or (class_count > 2 and not self.class_map)
         images, answers = self._first_answers(images)
-        endpoint, model, probes = self.box.endpoint, self.model, _probes(images.shape).to(self.device)
+        probes = _probes(images.shape).to(self.device)
         are_whole = bool((answers == answers.round()).all())
         if answers.shape[1] == 1 and are_whole and model.access == Access.LABELS:
             endpoint.classes = self._least_classes(images, class_count, int(answers.max()))
+            endpoint.most_classes = len(model.classes or ()) or endpoint.most_classes
         elif answers.shape[1] == 1:
             model.single_probability = bool(((answers >= 0) & (answers <= 1)).all())
             if not answers.is_floating_point() or (are_whole and not model.single_probability):
@@ -60,6 +64,8 @@ class BlackBoxCheck(ModelCheck):
         again = model(probes[:REPEATED].flip(0)).flip(0)
         if agree(again, scores[:REPEATED], 2e-3):
             self.identity += repr([[f"{score:.2e}" for score in row] for row in scores.tolist()])
+            if endpoint.classes:
+                endpoint.controls = [*zip(model.prepare(probes).split(1), scores.argmax(1).tolist(), strict=True)]
         else:
             self.diagnostics.findings.add(Finding.RANDOM)
         return images, scores.shape[1]
@@ -128,7 +134,8 @@ def checking_black_box(
             device,
             Passes(),
             Batcher(BATCH),
-            spare_passes=SPARE_SHARE * endpoint.limit,
+            # With the floor, all small budgets pay the same, so a refusal can name the least that will do.
+            spare_passes=max(SPARE_SHARE * endpoint.limit, min(samples, STAGES[-1])),
             box=classifier.network,
             identity=identity,
             class_map=given.get("class_map"),
@@ -136,6 +143,11 @@ def checking_black_box(
         yield check
     classifier.single_probability = twin.single_probability
     check.passes.forward, endpoint.limit = endpoint.queries, sys.maxsize
+
+
+def reserved_queries(budget: Budget) -> int:
+    """What `Endpoint.controls` may take during the run."""
+    return PROBES if budget.access == Access.LABELS else 0
 
 
 def _code_and_weights(network: nn.Module) -> Iterator[object]:

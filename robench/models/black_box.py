@@ -1,5 +1,6 @@
 """Any callable as a network that can only be queried. robench never copies, traces or differentiates it."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, Self
@@ -17,10 +18,17 @@ Form = Callable[[Tensor], Any]
 """Gives images the type that the callable takes."""
 
 
+def as_array(x: Tensor) -> np.ndarray:
+    return x.cpu().numpy().copy()
+
+
 class Endpoint:
     """The callable, and how to talk to it. It has no `__dict__`, so checksums and working copies do not look inside."""
 
-    __slots__ = ("_modules", "batch_size", "classes", "form", "limit", "names", "network", "path", "queries")
+    __slots__ = (
+        *("_modules", "batch_size", "classes", "controls", "form", "limit", "most_classes", "names", "network"),
+        *("path", "prefers_classes", "queries", "width"),
+    )
 
     def __init__(self, network: nn.Module, batch_size: int, limit: int, names: Sequence[str]) -> None:
         self.network, self.batch_size, self.names = network, batch_size, {name: at for at, name in enumerate(names)}
@@ -30,20 +38,42 @@ class Endpoint:
         self.form: Form = Tensor.cpu
         self.path: tuple[Any, ...] | None = None
         """The keys that lead from what it returns to its answers."""
+        self.prefers_classes = False
+        """Whether a single number beside a class is only its confidence, and not the score of a binary model."""
         self.classes = 0
         """If it returns classes and not scores, how many there are at least."""
+        self.most_classes = MOST_CLASSES
+        self.width = 0
+        """How many numbers it returned for each image at first."""
+        self.controls: list[tuple[Tensor, int]] = []
+        """Images and the classes that it gave them. Each may be sent once more, to see whether it still works."""
 
     def forms(self, device: torch.device) -> Iterator[tuple[str, Form]]:
         """The likeliest first."""
         own = next((weight.device for module in self._modules for weight in module.parameters()), torch.device("cpu"))
         for place in dict.fromkeys([own, device]):
             yield "a tensor", lambda x, place=place: x.to(place, copy=True)  # type: ignore[misc]
-        yield "a NumPy array", lambda x: x.cpu().numpy().copy()
+        yield "a NumPy array", as_array
         yield "a list", Tensor.tolist
 
     def ask(self, x: Tensor) -> Tensor:
         """On the CPU, with a row for each image."""
-        return torch.cat([self._read(self._call(batch), len(batch)) for batch in x.split(self.batch_size)])
+        return torch.cat([self._answers(batch) for batch in x.split(self.batch_size)])
+
+    def admit_class(self, index: int) -> None:
+        """A class beyond the known ones is an error code if an image that had a known class now gets one too."""
+        if self.controls:
+            x, before = self.controls.pop()
+            if (now := float(self.ask(x))) != before and not 0 <= now < self.classes:
+                raise ModelError(f"it now returns {now:g} for an image that it gave class {before} earlier")
+        self.classes = index + 1
+
+    def _answers(self, x: Tensor) -> Tensor:
+        rows = self._read(self._call(x), len(x))
+        self.width = self.width or rows.shape[1]
+        if rows.shape[1] != self.width:
+            raise ModelError(f"its answer for each image changed in length, from {self.width} to {rows.shape[1]}")
+        return rows
 
     def _call(self, x: Tensor) -> Any:
         if self.queries + len(x) > self.limit:
@@ -64,7 +94,7 @@ class Endpoint:
     def _read(self, output: Any, count: int) -> Tensor:
         if self.path is None:
             # Scores rather than classes, and among several the logits, or else those as many as the classes.
-            found = {path: rows.shape[1] for path, rows in self._candidates(output, count, ())}
+            found = dict(self._candidates(output, count, ()))
             self.path = min(found, default=(), key=lambda path: self._unlike_scores(path, found[path]))
         try:
             answers = output
@@ -78,8 +108,12 @@ class Endpoint:
                 f"and not a class or a row of scores for each: {error}"
             ) from error
 
-    def _unlike_scores(self, path: tuple[Any, ...], width: int) -> tuple[int, ...]:
-        return width == 1, "logits" not in path, width < len(self.names), width, "aux" in str(path)
+    def _unlike_scores(self, path: tuple[Any, ...], rows: Tensor) -> tuple[int, ...]:
+        width, name = rows.shape[1], str(path).lower()
+        if width > 1:
+            return 0, "logits" not in path, width < len(self.names), width, "aux" in name
+        is_class = not rows.is_floating_point()
+        return 1, "logits" not in path, is_class != self.prefers_classes, not re.search("label|class|pred", name)
 
     def _candidates(self, output: Any, count: int, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
         with suppress(TypeError, ValueError, RuntimeError):
@@ -119,7 +153,7 @@ class Endpoint:
         return self
 
     def __reduce__(self) -> NoReturn:
-        raise InputError("under --access, the model is queried from one process only")
+        raise InputError("a model that can only be queried runs in one process only")
 
 
 class BlackBox(nn.Module):
@@ -135,7 +169,13 @@ class BlackBox(nn.Module):
         if not endpoint.classes:
             return answers.float()
         classes = answers[:, 0].float().round()
-        if answers.shape[1] > 1 or not ((classes >= 0) & (classes < MOST_CLASSES)).all():
-            raise ModelError(f"it returned {answers[:4].squeeze(1).tolist()}, and not class indices that count from 0")
-        endpoint.classes = max(endpoint.classes, int(classes.max()) + 1)
+        if len(bad := answers[~((classes >= 0) & (classes < endpoint.most_classes)), 0]):
+            expected = f"class indices that count from 0 and stay below {endpoint.most_classes:,}"
+            raise ModelError(f"it returned {bad[:4].tolist()}, and not {expected}")
+        if (highest := int(classes.max())) >= endpoint.classes:
+            endpoint.admit_class(highest)
         return functional.one_hot(classes.long(), endpoint.classes).float()
+
+
+def endpoint_in(model: nn.Module) -> Endpoint | None:
+    return next((one.endpoint for one in model.modules() if isinstance(one, BlackBox)), None)
