@@ -57,9 +57,7 @@ def attack(
     settings: dict[str, Any] = {"target": target, "per_class": per_class, "calibration": calibration}
     settings["budget"] = parse_budget(access, queries)
     if minimal and listed(attack) not in (["sieve"], [MINIMAL]):
-        raise InputError(
-            f"--minimal runs only its own attack: leave it out, and list {MINIMAL} under --attack"
-        )
+        raise InputError(f"--minimal runs only its own attack: leave it out, and list {MINIMAL} under --attack")
     attack = MINIMAL if minimal else attack
     usual = [1] if listed(attack) == [MINIMAL] else []
     config, executor, loading = parse_options(attack, eps, options, usual, **settings)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from robench.quantities import format_eps
+from robench.render.attack import median_text
 from robench.render.checkpoints import regrouped
 from robench.render.labels import early_stop_note, family_text, images_text, radius_text, threat_text, weak_note
 from robench.render.table import grouped
@@ -44,7 +45,9 @@ def wide_attack_tables(results: Sequence[AttackResult]) -> list[WideTable]:
 
 def _attack_notes(rows: Sequence[AttackResult]) -> list[str]:
     weak = [row for row in rows if row.weak] if any(row.weak for row in headline_rows(rows)) else []
-    return [*early_stop_note(rows), *weak_note(weak)]
+    medians = dict.fromkeys(f"{median_text(row)} for {row.model}" for row in rows if row.radii)
+    median_note = [f"The median of the smallest perturbations is {', '.join(medians)}."] if medians else []
+    return [*early_stop_note(rows), *median_note, *weak_note(weak)]
 
 
 def wide_leaderboard_tables(entries: Sequence[LeaderboardEntry]) -> list[WideTable]:

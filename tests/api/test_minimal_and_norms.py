@@ -70,6 +70,11 @@ def test_without_eps_every_nearest_example_is_saved(exact):
     assert (MODEL(saved).argmax(1) == LABELS).nonzero().tolist() == [[29]]
 
 
+def test_a_wide_table_gives_the_median(cli, exact):
+    shown = cli(*RUN, "--norm", "l2", "--minimal", "--wide", "--format", "markdown").out
+    assert f"smallest perturbations is {np.median(exact[2:]):.4g} for" in shown
+
+
 def test_without_eps_the_row_is_at_the_norms_usual_one_and_repeats(cli, exact):
     (row,) = cli(*RUN, "--norm", "l2", "--minimal", "--format", "json").rows
     assert (row["eps"], row["attack"], row["robust_correct"]) == (0.5, "minimal", (exact > 0.5).sum())
