@@ -30,6 +30,7 @@ SPARSE_ROUNDS = (
     GradientRound(steps=3, cutoff=0.6, soft_steps=3, softness=(0.7, 0.3)),
     GradientRound(steps=10, cutoff=0.22, soft_steps=8, softness=(1, 0.1)),
     GradientRound(steps=30, cutoff=0.25, projected=True, untargeted=True),
+    GradientRound(steps=20, cutoff=0.4, restarts=1, soft_steps=12, softness=(1, 0.05), projected=True, untargeted=True),
     GradientRound(steps=20, cutoff=0.1, restarts=1, soft_steps=16, softness=(3, 0.05)),
     GradientRound(steps=40, cutoff=0.055, restarts=1, soft_steps=24, precise=True, softness=(2, 0.2)),
     GradientRound(steps=60, cutoff=0.05, restarts=1, precise=True, projected=True, untargeted=True),
