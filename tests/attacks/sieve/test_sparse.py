@@ -201,3 +201,15 @@ def test_saved_images_stay_inside_and_fool_the_model(norm, tmp_path):
 def test_attacks_for_other_norms_refuse(norm, name):
     with pytest.raises(robench.InputError, match=r"--norm|L0 attack"):
         attack(nn.Flatten(), linear()[1], 1, norm=norm, attack=name)
+
+
+@each_norm
+def test_projected_steps_alone_find_the_answer(norm, monkeypatch):
+    only = rounds.GradientRound(steps=30, cutoff=10, restarts=1, projected=True, untargeted=True)
+    monkeypatch.setattr(sieve, "SPARSE_ROUNDS", [only])
+    monkeypatch.setattr(rounds.Rounds, "warm_up", lambda self: None)
+    monkeypatch.setattr(rounds.Rounds, "extend", lambda self: None)
+    monkeypatch.setattr(sieve, "SWAPS", replace(sieve.SWAPS, cutoff=0))
+    monkeypatch.setattr(sieve, "_recheck_and_escalate", lambda state: torch.zeros_like(state.broken))
+    model, data, truth = model_and_truth(norm, classes=2)
+    assert torch.equal(standing(attack(model, data, RADII[norm], norm=norm)), truth)
