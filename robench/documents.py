@@ -166,8 +166,16 @@ def _content(path: PathLike, max_bytes: int) -> bytes:
     return content
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        # Only double quotes escape Unicode's other line breaks, which would be read back as spaces.
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
+
+
 def to_yaml(values: Mapping[str, Any]) -> str:
-    return yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True, default_flow_style=None, width=118)
+    return yaml.dump(
+        dict(values), None, _Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None, width=118
+    )
 
 
 class _Builder:

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from robench.documents import MAX_BYTES, Document, anywhere, check_json_limits, parse_document, to_yaml
@@ -43,6 +43,7 @@ def test_aliases_and_merges(read):
 
 
 @given(st.text(max_size=12) | st.sampled_from(["nULL", "tRUE", "~", "", "<<"]))
+@example(name="a\x85b")
 def test_what_is_written_reads_back(tmp_path_factory, name):
     path = tmp_path_factory.mktemp("yaml") / "s.yaml"
     path.write_text(to_yaml({"name": name}), encoding="utf-8")
