@@ -87,7 +87,7 @@ def main():
     correct = scores.argmax(1) == labels
     for norm in norms.split(","):
         print(f"{options['model']}, {norm}: {correct.sum()} of {len(x)} images are classified correctly")
-        everything = NORMS[norm](float(NORMS[norm](0).distance(torch.ones_like(x[:1]), torch.zeros_like(x[:1]))))
+        everything = NORMS[norm](NORMS[norm](0).diameter(x))
         problem = Problem(model, everything, x[correct], Criterion(labels[correct]), scores[correct])
         ours = measure(Minimal().run, problem)
         distances = np.array(ours["distances"])

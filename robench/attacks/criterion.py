@@ -89,3 +89,8 @@ def standardised_log_odds(scores: Tensor, labels: Tensor) -> Tensor:
     scores = scores.clamp_min(floor.detach()[:, None])
     std, mean = torch.std_mean(scores.detach(), dim=1, keepdim=True)
     return log_odds((scores - mean) / std.clamp_min(1e-20), labels)
+
+
+def rounding_margin(logits: Tensor) -> Tensor:
+    """An example must be wrong by more than this, or another batch size would undo it."""
+    return 2e-5 * spread(logits)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from robench.attacks.base import Problem
-from robench.attacks.criterion import spread
+from robench.attacks.criterion import rounding_margin
 from robench.attacks.descent import GradientMonitor, Loss, descend
 from robench.attacks.findings import Finding
 from robench.attacks.threats import Sparse, searchable
 
 NEAREST_CLASSES = 9
+MIN_CANDIDATES_AT_ONCE = 64
 MAX_RELATIVE_GAP = 10.0
 """Relative gaps are capped at this, so a round with this cutoff takes every candidate."""
 NOISE_TOLERANCE = 2.5
@@ -46,8 +47,7 @@ class AttackState:
         self.threat = problem.threat if isinstance(problem.threat, Sparse) else searchable(problem.threat)
         self.all_images = torch.arange(len(problem.x_clean), device=problem.x_clean.device)
         logits = problem.clean_scores if self.model.keeps_scores else self.model.logits(problem.x_clean)
-        # An example must be wrong by more than rounding, or another batch size would undo it.
-        self.margin_tolerance = 2e-5 * spread(logits) + NOISE_TOLERANCE * self.model.diagnostics.noise
+        self.margin_tolerance = rounding_margin(logits) + NOISE_TOLERANCE * self.model.diagnostics.noise
         self.clean_gaps = self.criterion.gaps(logits, self.all_images)
         self.lowest_gaps = self.clean_gaps.clone()
         self.best_margin = self.clean_gaps.amin(1)
@@ -55,6 +55,11 @@ class AttackState:
         self.precise = False
         """Whether every later round must take its gradients in float32."""
         self.broken = self.best_margin < -self.margin_tolerance
+
+    @property
+    def candidates_at_once(self) -> int:
+        """Bounds memory by a multiple of the images' own."""
+        return max(2 * len(self.all_images), MIN_CANDIDATES_AT_ONCE)
 
     def survivors(self) -> Tensor:
         return self.all_images[~self.broken]

@@ -54,6 +54,11 @@ class Threat(ABC):
     @abstractmethod
     def distance(self, x: Tensor, x_clean: Tensor) -> Tensor: ...
 
+    def diameter(self, x: Tensor) -> float:
+        """The distance from a black image to a white one, of the size of those in `x`."""
+        white = torch.ones_like(x[:1])
+        return float(self.distance(white, 0 * white))
+
     def contains(self, x: Tensor, x_clean: Tensor) -> Tensor:
         pixels = x.flatten(1)
         near = self.distance(x, x_clean) <= self.eps * (1 + 1e-5) + self.rounding
@@ -183,7 +188,7 @@ class Dct(Ball):
 
 
 class Sparse(Ball):
-    """A ball whose best points change few pixels. A step heads for one of them, where a projected one would stall."""
+    """A ball whose best points change few pixels. Its own step heads for one of them: see also `projected_step`."""
 
     @abstractmethod
     def vertex(self, gradient: Tensor, x_clean: Tensor, radius: Radius) -> Tensor:

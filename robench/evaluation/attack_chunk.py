@@ -102,8 +102,7 @@ class _Sweep:
         radius, nearest = torch.full_like(clean["correct"], torch.inf), clean["prediction"].clone()
         with shares_of(len(wanted), self.advance) as advance:
             if len(images := wanted.nonzero()[:, 0]):
-                white = torch.ones_like(x_clean[:1])
-                everything = replace(threats[-1], eps=float(threats[-1].distance(white, 0 * white)))
+                everything = replace(threats[-1], eps=threats[-1].diameter(x_clean))
                 found = self._judged(everything, threats[-1], images, advance)
                 radius[images] = found["distance"].masked_fill(found["success"] <= 0.5, torch.inf)
                 nearest[images] = found["prediction"]

@@ -6,7 +6,7 @@ from robench.render.corruptions import corruption_tables
 from robench.render.labels import budget_text, early_stop_note, family_text, images_text, radius_text, weak_note
 from robench.render.queries import success_tables
 from robench.render.table import Cell, Columns, Table, from_columns, grouped, percent, percent_range
-from robench.results.attack import UNION, AttackResult
+from robench.results.attack import AttackResult
 from robench.results.per_image import ClassResult
 
 CHECKS = "Attack checks"
@@ -27,7 +27,7 @@ def _summary(rows: list[AttackResult]) -> Table:
     columns: Columns[AttackResult] = {
         "Model": lambda row: row.model,
         "Attack": lambda row: row.attack,
-        "ε": lambda row: radius_text(row),
+        "ε": radius_text,
         "Clean": lambda row: percent(row.clean_accuracy),
         "Robust": lambda row: Cell(percent(row.robust_accuracy), "bold"),
         "95% interval": lambda row: percent_range(row.interval),
@@ -105,7 +105,7 @@ def _notes(rows: list[AttackResult]) -> list[str]:
         notes += [*early_stop_note(rows), f"The intervals are of the accuracy on all {population:,} images."]
     if any(row.radii for row in rows):
         notes.append("The median radius is that of the smallest perturbations of the correctly classified images.")
-    if UNION in rows[0].norm:
+    if rows[0].has_several_norms:
         notes.append("An image counts as robust only if it is so in every one of these norms.")
     if any(row.verdict == "ok" for row in rows):
         notes.append('"ok" means that no check casts doubt on the robust accuracy, not that the model is robust.')

@@ -15,24 +15,15 @@ _DEFAULTS = {"norm": "linf", "attack": ["sieve"], "seed": 0, "per_class": False,
 _DEFAULTS |= {"corruption": list(NAMES), "severity": list(SEVERITIES)}
 _NOT_FOR_EXPLAIN = (
     *("samples", "index", "attack", "steps", "step_size", "restarts", "random_start", "target", "per_class"),
-    *(
-        "calibration",
-        "surrogate",
-        "bpda",
-        "eot_samples",
-        "reject_class",
-        "access",
-        "queries",
-        "early_stop",
-        "fail_under",
-    ),
+    *("calibration", "surrogate", "bpda", "eot_samples", "reject_class", "access", "queries"),
+    *("early_stop", "fail_under"),
 )
 
 
 def attack_commands(results: Sequence[AttackResult], more: Sequence[str] = ()) -> list[str]:
     """Models that were run alike share a command. One that was given in Python is MODEL, and such images DATASET."""
     # A run in several norms also gives the result in each.
-    unions = [row for row in results if UNION in row.norm]
+    unions = [row for row in results if row.has_several_norms]
     parts = {(row.model_checksum, part) for row in unions for part in row.threat.split(f" {UNION} ")}
     results = [row for row in results if (row.model_checksum, row.threat) not in parts]
     runs = {repr(arguments): arguments for arguments in map(_with_all_checkpoints, results)}

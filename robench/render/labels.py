@@ -19,7 +19,7 @@ def norm_name(norm: str) -> str:
 
 def radius_text(row: AttackResult | LeaderboardEntry) -> str:
     """ε, or under several norms that of each."""
-    if UNION not in row.norm:
+    if not row.has_several_norms:
         return format_eps(row.eps)
     return ", ".join(part.split()[1] for part in row.threat.split(f" {UNION} "))
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from robench.attacks.base import Problem
 from robench.attacks.findings import Finding
 from robench.attacks.minimal.search import Descent, Search
-from robench.attacks.sieve.rounds import MIN_CANDIDATES_AT_ONCE
 from robench.attacks.threats import L0, L1
 
 
@@ -85,8 +84,7 @@ def _run(search: Search, round_: Round, wanted: Tensor) -> None:
     estimates, columns = search.estimates.topk(min(round_.classes, search.estimates.shape[1]), largest=False)
     limit = (search.distances * (1 + round_.cutoff)).maximum(estimates[:, 0])
     images, ranks = ((estimates <= limit[:, None]) & estimates.isfinite() & wanted[:, None]).nonzero().unbind(1)
-    # Memory is bounded by a multiple of the images' own.
-    most = max(2 * len(wanted), MIN_CANDIDATES_AT_ONCE)
+    most = search.state.candidates_at_once
     for start in range(0, len(images), most):
         some = slice(start, start + most)
         search.descend(round_.descent, images[some], columns[images[some], ranks[some]])

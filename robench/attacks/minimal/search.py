@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robench.attacks.base import Problem
-from robench.attacks.criterion import score_of, spread
+from robench.attacks.criterion import rounding_margin, score_of
 from robench.attacks.descent import GradientMonitor, accelerated, cosine_sizes
 from robench.attacks.findings import Finding
 from robench.attacks.projected_step import projected_momentum, projected_step
@@ -55,7 +55,7 @@ class Search:
         self.estimates = torch.where(self.state.clean_gaps.isfinite(), self.threat.eps, torch.inf)
         # Examples end up right at the tolerance, so it must cover rounding even where an image's own logits are tiny.
         usual = self.model.logits(self.model.sample)
-        rounding = (2e-5 * spread(usual) + 1e-6 * usual.amax(1).abs()).nanmedian().nan_to_num()
+        rounding = (rounding_margin(usual) + 1e-6 * usual.amax(1).abs()).nanmedian().nan_to_num()
         self.tolerance = self.state.margin_tolerance.clamp_min(rounding)
 
     @torch.no_grad()

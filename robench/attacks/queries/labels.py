@@ -66,8 +66,7 @@ def search_labels(oracle: Oracle, proposals: Proposals, whole: Search, wanted: T
 def _first_examples(oracle: Oracle, proposals: Proposals, whole: Search) -> _LabelSearch:
     """Tries a few kinds of direction in turn, at a growing radius, and in the end images of another class."""
     threat, high = oracle.problem.threat, torch.full_like(oracle.clean_margins[whole.rows], torch.inf)
-    white = torch.ones_like(whole.x_clean[:1])
-    widest = math.log(float(threat.distance(white, 0 * white)) / threat.eps)
+    widest = math.log(threat.diameter(whole.x_clean) / threat.eps)
     search = _LabelSearch(**vars(whole), high=high, low=-high, precision=high, stride=high)
     known = [whole.direction.clone()] if whole.direction.any() else []  # from a larger ε
     transfers, plain = proposals.transfers(), [partial(proposals.plain, striped=one) for one in (False, True)]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robench.attacks.base import Problem
-from robench.attacks.criterion import are_probabilities, spread
+from robench.attacks.criterion import are_probabilities, rounding_margin
 from robench.attacks.masking.surrogates import Surrogate
 from robench.attacks.threats import Threat, per_image
 
@@ -21,8 +21,7 @@ class Oracle:
         self.problem, self.log, self.spent, self._rounding = problem, problem.log.queries, spent, rounding
         self._on_logit_scale = Surrogate(logarithm=are_probabilities(problem.clean_scores)).on_logit_scale
         logits, self.all_rows = self._on_logit_scale(problem.clean_scores), torch.arange(len(spent)).to(spent.device)
-        # An example must be wrong by more than rounding, or another batch size would undo it.
-        self._tolerance = 2e-5 * spread(logits)
+        self._tolerance = rounding_margin(logits)
         self.clean_margins, self.clean_rivals = self._read(self.all_rows, problem.clean_scores)
 
     def has_queries(self, rows: Tensor) -> Tensor:

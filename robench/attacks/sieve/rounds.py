@@ -19,7 +19,6 @@ WARM_UP_SOFTNESS = (1.5, 1.0, 0.5, 0.3)
 WIDEST_RADIUS, JITTER = 4, 0.4
 WIDEST_PROJECTED_RADIUS = 3
 WIDENING = 1.5
-MIN_CANDIDATES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -121,8 +120,7 @@ class Rounds:
         state = self.state
         if isinstance(round_, GradientRound) and round_.restarts:
             images, columns = images.repeat(round_.restarts), columns.repeat(round_.restarts)
-        # Memory is bounded by a multiple of the images' own.
-        most = max(2 * len(state.all_images), MIN_CANDIDATES_AT_ONCE)
+        most = state.candidates_at_once
         for some_images, some_columns in zip(images.split(most), columns.split(most), strict=True):
             unbroken = ~state.broken[some_images]
             if not unbroken.any():
